@@ -1,0 +1,1 @@
+"""AOTInductor: export, compile to a shared library, and run that."""

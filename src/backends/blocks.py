@@ -1,0 +1,81 @@
+"""Find the blocks that a model repeats, which regional backends compile once and reuse."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from .. import Call, Target
+from ..core.capture import observing
+from ..core.tensors import copied, shapes_in
+
+
+@dataclass
+class Block:
+    module: nn.Module
+    input_shapes: set[object] = field(default_factory=set)
+
+    @property
+    def kind(self) -> object:
+        weights = tuple((name, weight.shape) for name, weight in self.module.named_parameters())
+        return type(self.module), weights, frozenset(self.input_shapes)
+
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.module.parameters())
+
+    def observe(self, call: Call) -> None:
+        self.input_shapes.add(shapes_in(call))
+
+
+def repeated_blocks(target: Target) -> list[Block]:
+    """The blocks that the model declares or, failing that, those that are seen to repeat.
+
+    Empty if little repeats, as in a VAE: compiling many different blocks saves nothing.
+    """
+    root = target.module
+    if declared := getattr(root, "_repeated_blocks", None):
+        named = _outermost(root, lambda _, child: type(child).__name__ in declared)
+        if blocks := _called(target, named):
+            return blocks
+    listed = _called(target, _outermost(root, _is_listed_block))
+    times = Counter(block.kind for block in listed)
+    repeating = [block for block in listed if times[block.kind] > 1]
+    if 2 * sum(block.size for block in repeating) <= sum(block.size for block in listed):
+        return []
+    # A class that repeats is compiled everywhere, also where one instance is the odd one out.
+    classes = {type(block.module) for block in repeating}
+    return [block for block in listed if type(block.module) in classes]
+
+
+def run_examples(target: Target) -> None:
+    for args, kwargs in copied(target.calls):
+        target.forward(*args, **kwargs)
+
+
+def _is_listed_block(parent: nn.Module, child: nn.Module) -> bool:
+    is_composite = next(child.children(), None) is not None
+    is_callable = type(child).forward is not nn.Module.forward
+    return isinstance(parent, nn.ModuleList | nn.Sequential) and is_composite and is_callable
+
+
+def _outermost(
+    parent: nn.Module, is_block: Callable[[nn.Module, nn.Module], bool]
+) -> Iterator[nn.Module]:
+    for child in parent.children():
+        if is_block(parent, child):
+            yield child
+        else:
+            yield from _outermost(child, is_block)
+
+
+def _called(target: Target, modules: Iterator[nn.Module]) -> list[Block]:
+    """Those that the target really calls: `vae.decode` never reaches the encoder's."""
+    blocks = [Block(module) for module in dict.fromkeys(modules)]
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(observing(block.module, "forward", block.observe))
+        run_examples(target)
+    return [block for block in blocks if block.input_shapes]

@@ -1,0 +1,72 @@
+"""Replay a whole callable as one CUDA graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import Unsupported
+from ..core.tensors import tensors_in
+from .signature import Signature, split, split_call
+
+_MOST_GRAPHS = 4
+_WARM_UP_CALLS = 2
+
+
+def require_capturable(name: str, inputs: Any) -> None:
+    """A graph would bake in the value of a CPU tensor, and replay it for every later call."""
+    if any(not tensor.is_cuda for tensor in tensors_in(inputs)):
+        raise Unsupported(
+            f"CUDA graphs need every input on a GPU, and {name} gets a CPU tensor; "
+            "set cuda_graphs = false"
+        )
+
+
+class CudaGraphed:
+    """Captures a graph for each signature, and keeps the few most recently used."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._name = name
+        self._function = function
+        self._graphs: dict[Signature, _Graph] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signature, tensors = split_call(args, kwargs)
+        graph = self._graphs.pop(signature, None)
+        if graph is None:
+            require_capturable(self._name, tensors)
+            if len(self._graphs) >= _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            graph = _Graph(self._function, signature, tensors)
+        self._graphs[signature] = graph
+        return graph.replay(tensors)
+
+
+class _Graph:
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, tensors: Sequence[torch.Tensor]
+    ) -> None:
+        self._inputs = [tensor.clone() for tensor in tensors]
+
+        def run() -> Any:
+            args, kwargs = signature.filled(self._inputs)
+            return function(*args, **kwargs)
+
+        # Compiling, autotuning and cuBLAS's set-up cannot be captured, so they happen first.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_CALLS):
+                run()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._output_signature, self._outputs = split(run())
+
+    def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
+        for slot, tensor in zip(self._inputs, tensors, strict=True):
+            slot.copy_(tensor)
+        self._graph.replay()
+        # The next replay writes into the same memory.
+        return self._output_signature.filled([output.clone() for output in self._outputs])

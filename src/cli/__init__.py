@@ -1,0 +1,5 @@
+"""The `bench-backends` command."""
+
+from .app import main
+
+__all__ = ["main"]

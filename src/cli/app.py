@@ -1,0 +1,138 @@
+"""Arguments and exit codes. Commands import what they need, so that `--help` is instant."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.errors import BenchError
+
+EXIT_ROW_NOT_OK = 1
+EXIT_BAD_USAGE = 2
+EXIT_INTERRUPTED = 130
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+@app.callback(invoke_without_command=True)
+def run(
+    context: typer.Context,
+    backends: Annotated[str | None, _option("A,B", "Backends to compare with eager.")] = None,
+    workload: Annotated[str | None, _option("NAME", "A workload, Hub name or folder.")] = None,
+    config: Annotated[Path | None, _option("FILE", "Read this instead of ./bench.toml.")] = None,
+    device: Annotated[str | None, _option("cpu|cuda[:N]", "Default: a GPU if any.")] = None,
+    dtype: Annotated[str | None, _option("TYPE", "float32, bfloat16 or float16.")] = None,
+    height: Annotated[int | None, _option("N", "Image height in pixels.")] = None,
+    width: Annotated[int | None, _option("N", "Image width in pixels.")] = None,
+    steps: Annotated[int | None, _option("N", "Denoising steps in a generation.")] = None,
+    batch: Annotated[int | None, _option("N", "Images in a generation.")] = None,
+    prompt: Annotated[str | None, _option("TEXT", "What to draw.")] = None,
+    seed: Annotated[int | None, _option("N", "Seeds the noise, and random weights.")] = None,
+    weights: Annotated[str | None, _option("SOURCE", "random, pretrained or a folder.")] = None,
+    assignments: Annotated[
+        list[str] | None, _option("KEY=VALUE", "Set any key of bench.toml. Repeatable.", "--set")
+    ] = None,
+    samples: Annotated[int | None, _option("N", "Timed calls of each target.")] = None,
+    repeats: Annotated[int | None, _option("N", "Fresh workers for each backend.")] = None,
+    warm_start: Annotated[
+        bool | None, typer.Option("--warm-start", help="Also time a start from warm caches.")
+    ] = None,
+    timeout: Annotated[float | None, _option("SECONDS", "Limit for each worker.")] = None,
+    out: Annotated[str | None, _option("DIR", "Default: bench-results/<time>.")] = None,
+) -> None:
+    """Which compiler makes a pipeline fastest, at what compile cost, and is it still right?
+
+    With no command, runs the comparison. Flags override bench.toml.
+    """
+    if context.invoked_subcommand:
+        return
+    flags: dict[str, dict[str, Any]] = {
+        "run": {
+            "backends": backends,
+            "workload": workload,
+            "device": device,
+            "dtype": dtype,
+            "samples": samples,
+            "repeats": repeats,
+            "warm_start": warm_start,
+            "timeout": timeout,
+            "out": out,
+        },
+        "workload": {
+            "height": height,
+            "width": width,
+            "steps": steps,
+            "batch": batch,
+            "prompt": prompt,
+            "seed": seed,
+            "weights": weights,
+        },
+    }
+    from .run import run_comparison
+
+    with _errors_as_exit_codes():
+        result, interrupted = run_comparison(config, assignments or [], flags)
+    if interrupted:
+        raise typer.Exit(EXIT_INTERRUPTED)
+    raise typer.Exit(0 if result.succeeded else EXIT_ROW_NOT_OK)
+
+
+@app.command("list")
+def list_plugins() -> None:
+    """List backends and workloads: their origin, and whether they can run here."""
+    from .listing import show_listing
+
+    show_listing()
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")],
+    name: Annotated[str, typer.Option("--format", help="text or markdown.")] = "text",
+) -> None:
+    """Print a stored run again."""
+    from pkgutil import resolve_name
+
+    from ..core.registry import Registry
+    from ..core.store import load_run
+
+    with _errors_as_exit_codes():
+        render = resolve_name(Registry().reports[name].factory)
+        sys.stdout.write(render(load_run(folder)))
+
+
+@contextmanager
+def _errors_as_exit_codes() -> Iterator[None]:
+    from ..reports.content import printable
+
+    try:
+        yield
+    except (BenchError, OSError) as error:
+        print(f"bench-backends: {printable(str(error))}", file=sys.stderr)
+        usage = isinstance(error, BenchError)
+        raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_ROW_NOT_OK) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+
+
+def main() -> None:
+    # A scheduler's SIGTERM, or a closed terminal, stops a run as tidily as Ctrl-C does.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    app(prog_name="bench-backends")

@@ -1,0 +1,38 @@
+"""`bench-backends list`."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..core.availability import why_unavailable
+from ..core.registry import Catalogue, Registry
+from ..reports.content import printable
+
+
+def show_listing() -> None:
+    registry, console = Registry(), Console()
+    for catalogue in (registry.backends, registry.workloads):
+        console.print(_table(catalogue))
+        console.print()
+    console.print("A diffusers pipeline's Hub name or folder is a workload too.")
+    for problem in registry.problems:
+        console.print(Text(printable(f"Broken plugin {problem}"), "red"), soft_wrap=True)
+
+
+def _table(catalogue: Catalogue[Any]) -> Table:
+    table = Table(
+        Column(catalogue.kind, no_wrap=True),
+        Column("origin", no_wrap=True),
+        Column("status", overflow="fold"),
+        Column("description", overflow="fold"),
+        box=None,
+        pad_edge=False,
+    )
+    for name, spec in catalogue.items():
+        reason = why_unavailable(spec)
+        status = f"unavailable: {reason}" if reason else "available"
+        cells = (name, catalogue.origins[name], status, spec.description)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    return table

@@ -1,0 +1,1 @@
+"""The harness. It names no backend and no workload."""

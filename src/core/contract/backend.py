@@ -1,0 +1,85 @@
+"""The base class of a backend, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+TargetChoice = Literal["default", "all"] | list[str]
+
+
+class Call(NamedTuple):
+    """The arguments of one call: `target.forward(*call.args, **call.kwargs)`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class Target:
+    """One compilable part of a workload."""
+
+    name: str
+    module: torch.nn.Module
+    method: str
+    forward: Callable[..., Any]
+    """The uncompiled `module.<method>`."""
+    calls: list[Call]
+    """Examples from a real run: the first of each shape, then the last of the run."""
+    device: torch.device
+    notes: dict[str, Any] = field(default_factory=dict)
+    """JSON values that the backend wants stored with this target's figures."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    """Options of every backend. Subclass it to add more; raise ValueError in `__post_init__`."""
+
+    targets: TargetChoice = "default"
+
+
+class Backend:
+    """A compiler. It lives in a worker process, and only `compile` is required.
+
+    Any method may raise `Unsupported`. A backend may mutate or free what it is given.
+    """
+
+    must_compile: ClassVar[bool] = False
+    """Fail the row, rather than warn, if every layer of a target still ran eagerly."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        """Refuse a model or device before any time goes into measuring eager."""
+
+    def settings(self) -> AbstractContextManager[object]:
+        """Global settings to hold while compiling, and again around every call of a target.
+
+        Compilation is lazy, so settings made only in `compile` would miss it.
+        """
+        return nullcontext()
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        """Return a callable with the signature of `target.forward`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define compile()")
+
+    def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        """Compile the pipeline in place. Override it for a compiler that takes whole pipelines.
+
+        The harness looks every target up again afterwards, so components may be replaced.
+        """
+        for target in targets:
+            setattr(target.module, target.method, self.compile(target))
+
+    def save(self, folder: Path) -> None:
+        """Write what was compiled, so that `load` can start from it in another process."""
+
+    def load(self, folder: Path) -> None:
+        """Take up what `save` wrote. Called before compiling."""

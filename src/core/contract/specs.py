@@ -1,0 +1,60 @@
+"""What plugins register. Specs name their code by import string, so listing them is instant."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from .backend import BackendOptions
+from .workload import WorkloadOptions
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    factory: str
+    """`module:attribute`, imported only when it is used."""
+    _: KW_ONLY
+    description: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnableSpec(Spec):
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Option values that make this a preset. The user's are merged over them."""
+    requires: tuple[str, ...] = ()
+    """Top-level modules that must be installed."""
+    check: str | None = None
+    """`module:function`, called with the options before the run, in a process that has torch.
+
+    It raises ValueError to reject them. A workload's may return the names of its targets.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec(RunnableSpec):
+    options: type[BackendOptions] = BackendOptions
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Variables set before the worker starts."""
+    tolerance: float | None = None
+    """Declares the backend lossy: the relative L2 error that a target may have."""
+    default: bool | Callable[[str, str], bool] = False
+    """Whether it runs when no backends are named; a function gets the workload and device type."""
+    baseline: bool = False
+    """It leaves the model alone, and so is the row that every run includes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSpec(RunnableSpec):
+    options: type[WorkloadOptions] = WorkloadOptions
+    cuda_dtype: str = "bfloat16"
+    cpu_dtype: str = "float32"
+    default_priority: int | None = None
+    """When no workload is named, the highest priority that fits the device runs."""
+    gpu_memory_gib: float = 0
+    """Free GPU memory that it needs to be chosen as the default. With 0 it needs no GPU."""
+
+
+@dataclass(frozen=True)
+class ReportSpec(Spec):
+    """A report format. Its factory is a function from a stored run to text."""

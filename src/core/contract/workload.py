@@ -1,0 +1,72 @@
+"""The base class of a workload."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Part:
+    """Where a target is found. A path, not a module, because backends may replace modules."""
+
+    name: str
+    path: str
+    """Dotted attributes from `Workload.pipeline` to the module."""
+    method: str = "forward"
+    default: bool = True
+    """Whether backends compile it without being asked to."""
+
+    def module(self, pipeline: Any) -> Any:
+        return reduce(getattr, self.path.split("."), pipeline)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadOptions:
+    """Options of every workload. Subclass it to add more; raise ValueError in `__post_init__`."""
+
+    seed: int = 0
+
+
+class Workload(ABC):
+    """A model and a way to run it. The constructor builds it and sets the three attributes."""
+
+    pipeline: Any
+    """The object that holds the modules, and that `Backend.compile_pipeline` is given."""
+    parts: Sequence[Part]
+    step: str
+    """The name of the part whose time ranks the backends."""
+
+    is_pipeline: ClassVar[bool] = True
+    """False when `generate` is just one step, so that there is no generation to time."""
+
+    def __init__(self, options: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.options = options
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def generate(self) -> Any:
+        """Run the whole workload, on the same inputs every time."""
+
+    @abstractmethod
+    def generate_other(self) -> Any:
+        """Run it, as briefly as possible, on other inputs of the same shapes.
+
+        Backends never see these inputs before their accuracy is checked on them.
+        """
+
+    def image(self, output: Any) -> Image | None:
+        """A picture of what `generate` returned."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """JSON values to store with the result. A `summary` among them is shown with the table."""
+        return {}

@@ -1,0 +1,101 @@
+"""A run with nothing left to decide."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
+
+from .config import RunSettings
+from .contract.specs import BackendSpec, WorkloadSpec
+from .protocol import Job, Recipe
+
+S = TypeVar("S", BackendSpec, WorkloadSpec)
+
+
+@dataclass(frozen=True)
+class Configured(Generic[S]):
+    """A spec and its validated options."""
+
+    spec: S
+    options: dict[str, Any]
+
+    def recipe(self, factory: str | None = None) -> Recipe:
+        kind = self.spec.options
+        options_type = f"{kind.__module__}:{kind.__qualname__}"
+        return Recipe(factory or self.spec.factory, options_type, self.options)
+
+
+@dataclass(frozen=True)
+class Contender(Configured[BackendSpec]):
+    """A backend under the name of its row."""
+
+    name: str
+    env: Mapping[str, str]
+    python: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: RunSettings
+    workload: Configured[WorkloadSpec]
+    contenders: list[Contender]
+    device: str
+    dtype: str
+    choices: list[str]
+    """What was chosen for the user, and why."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """All that shapes eager's work."""
+        return {
+            **self.workload.options,
+            "device": device_type(self.device),
+            "dtype": self.dtype,
+            "matmul_precision": self.settings.matmul_precision,
+        }
+
+    def row_id(self, contender: Contender) -> str:
+        identity = json.dumps([contender.spec.name, contender.options, self.params], sort_keys=True)
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
+        return f"{self.workload.spec.name}/{contender.name}/{digest}"
+
+    def job(self, contender: Contender) -> Job:
+        tolerance, cap = contender.spec.tolerance, self.settings.max_tolerance
+        return Job(
+            backend=contender.recipe(),
+            workload=self.workload.recipe(),
+            requires=self.workload.spec.requires + contender.spec.requires,
+            is_baseline=contender.spec.baseline,
+            tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
+            device=self.device,
+            dtype=self.dtype,
+            matmul_precision=self.settings.matmul_precision,
+            samples=self.settings.samples,
+            generations=self.settings.generations,
+            warmup_generations=self.settings.warmup_generations,
+        )
+
+    def resolved_config(self) -> dict[str, Any]:
+        """The configuration that repeats this run. `env` values may be secrets, and stay out."""
+        run = asdict(self.settings) | {
+            "workload": self.workload.spec.name,
+            "backends": [contender.name for contender in self.contenders],
+            "device": self.device,
+            "dtype": self.dtype,
+            "out": None,
+        }
+        backends = {
+            contender.name: {
+                "use": contender.spec.name,
+                "options": contender.options,
+                "env": dict.fromkeys(contender.env),
+                "python": contender.python,
+            }
+            for contender in self.contenders
+        }
+        return {"run": run, "workload": self.workload.options, "backends": backends}
+
+
+def device_type(device: str) -> str:
+    return device.partition(":")[0]

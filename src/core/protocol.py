@@ -1,0 +1,91 @@
+"""What the parent and a worker say to each other, through files in the job's folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+from .results import Figures, Status
+
+JOB_FILE = "job.json"
+EVENTS_FILE = "events.jsonl"
+OUTCOME_FILE = "outcome.json"
+LOG_FILE = "worker.log"
+IMAGE_FILE = "image.png"
+
+FIRST_PHASE = "imports"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Code by its import string, and the validated options to call it with."""
+
+    factory: str
+    options_type: str
+    options: dict[str, Any]
+
+    def load_factory(self) -> Any:
+        return resolve_name(self.factory)
+
+    def load_options(self) -> Any:
+        return resolve_name(self.options_type)(**self.options)
+
+    @property
+    def packages(self) -> set[str]:
+        """The top-level packages that a worker must be able to import."""
+        return {path.split(":")[0].split(".")[0] for path in (self.factory, self.options_type)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    backend: Recipe
+    workload: Recipe
+    requires: tuple[str, ...] = ()
+    is_baseline: bool = False
+    tolerance: float | None = None
+    device: str
+    dtype: str
+    matmul_precision: str
+    samples: int | None = None
+    generations: int | None = None
+    warmup_generations: int = 1
+    save_to: str | None = None
+    load_from: str | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Job:
+        recipes = {role: Recipe(**data[role]) for role in ("backend", "workload")}
+        return cls(**{**data, **recipes})
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """What one worker found."""
+
+    status: Status = "ok"
+    reason: str | None = None
+    baseline: Figures | None = None
+    measured: Figures | None = None
+    compile_s: float | None = None
+    flops: int | None = None
+    psnr_db: float | None = None
+    image_identical: bool | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    free_bytes: int
+
+
+@dataclass(kw_only=True)
+class ProbeReport:
+    """What a short process with torch found out before the run."""
+
+    gpu: Gpu | None = None
+    rejections: dict[str, str] = field(default_factory=dict)
+    answers: dict[str, list[str] | None] = field(default_factory=dict)

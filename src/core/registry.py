@@ -1,0 +1,93 @@
+"""Find the backends, workloads and report formats that installed plugins offer."""
+
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Generic, TypeVar
+
+import pluggy
+
+from .contract import hooks
+from .contract.specs import BackendSpec, ReportSpec, Spec, WorkloadSpec
+from .errors import BenchError, ConfigError, summarise, unknown
+
+DISTRIBUTION = "bench-backends"
+
+S = TypeVar("S", bound=Spec)
+
+
+class Catalogue(dict[str, S], Generic[S]):
+    """The specs of one kind by name, and the distribution that each came from."""
+
+    def __init__(self, kind: str, spec_type: type[S]) -> None:
+        self.kind = kind
+        self.origins: dict[str, str] = {}
+        self._spec_type = spec_type
+
+    def add(self, spec: S, origin: str) -> None:
+        if not isinstance(spec, self._spec_type):
+            raise BenchError(f"it registered {spec!r}, which is no {self._spec_type.__name__}")
+        if spec.name in self:
+            raise BenchError(
+                f"the {self.kind} name {spec.name!r} is taken by {self.origins[spec.name]}"
+            )
+        self[spec.name] = spec
+        self.origins[spec.name] = origin
+
+    def __missing__(self, name: str) -> S:
+        raise ConfigError(unknown(self.kind, name, self))
+
+
+class Registry:
+    """Everything installed. A broken plugin is noted in `problems`, and breaks nothing else."""
+
+    def __init__(self, points: Iterable[EntryPoint] | None = None) -> None:
+        self.backends = Catalogue("backend", BackendSpec)
+        self.workloads = Catalogue("workload", WorkloadSpec)
+        self.reports = Catalogue("report format", ReportSpec)
+        self.problems: list[str] = []
+        self._plugins: list[pluggy.PluginManager] = []
+        found = entry_points(group=hooks.PROJECT) if points is None else points
+        # Built-ins go first, so that a stranger cannot take their names.
+        for point in sorted(found, key=lambda p: (_origin(p) != DISTRIBUTION, _origin(p), p.name)):
+            try:
+                self._load(point)
+            except (Exception, SystemExit) as error:
+                self.problems.append(f"{_origin(point)}: {summarise(error)}")
+
+    def _load(self, point: EntryPoint) -> None:
+        # One manager for each plugin keeps a fault, and the blame for it, with that plugin.
+        manager = pluggy.PluginManager(hooks.PROJECT)
+        manager.add_hookspecs(hooks)
+        manager.register(point.load(), name=point.name)
+        manager.check_pending()
+        self._plugins.append(manager)
+        offers: list[tuple[Catalogue[Any], pluggy.HookCaller]] = [
+            (self.backends, manager.hook.bench_register_backends),
+            (self.workloads, manager.hook.bench_register_workloads),
+            (self.reports, manager.hook.bench_register_reports),
+        ]
+        for catalogue, hook in offers:
+            for spec in (spec for specs in hook() for spec in specs):
+                try:
+                    catalogue.add(spec, _origin(point))
+                except BenchError as error:
+                    self.problems.append(f"{_origin(point)}: {error}")
+
+    def workload(self, name: str) -> WorkloadSpec:
+        """A registered workload, or one that a plugin makes out of the name."""
+        if name not in self.workloads:
+            for plugin in self._plugins:
+                spec: WorkloadSpec | None = plugin.hook.bench_resolve_workload(name=name)
+                if spec:
+                    return spec
+        return self.workloads[name]
+
+    def baseline(self) -> BackendSpec:
+        for spec in self.backends.values():
+            if spec.baseline:
+                return spec
+        raise BenchError(f"the built-in plugins were not found; install {DISTRIBUTION} with pip")
+
+
+def _origin(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.name

@@ -1,0 +1,124 @@
+"""What a run measured: the contents of `results.json`. A figure not measured is None."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .stats import Estimate
+
+SCHEMA = 1
+
+Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
+
+
+@dataclass(kw_only=True)
+class Timing:
+    median_ms: float
+    ci95_ms: tuple[float, float]
+    samples_ms: list[float]
+    timer: Literal["do_bench", "wall"]
+    wall_ms: float | None = None
+    """The cross-check: back-to-back calls under a synchronised wall clock."""
+    repeat_medians_ms: list[float] = field(default_factory=list)
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.median_ms, *self.ci95_ms)
+
+
+@dataclass(kw_only=True)
+class TargetFigures:
+    time: Timing | None = None
+    compiled: bool = False
+    compile_s: float | None = None
+    error: float | None = None
+    """The worst over `inputs_checked` inputs, before and after timing."""
+    error_limit: float | None = None
+    inputs_checked: int | None = None
+    flops: int | None = None
+    calls_per_generation: int | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The real dtypes and shapes of the timed call."""
+    eager_share: float | None = None
+    """The share of the target's layers that still ran as Python modules."""
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Figures:
+    """One side of a worker's comparison: eager, or the backend."""
+
+    step: Timing | None = None
+    pipeline: Timing | None = None
+    targets: dict[str, TargetFigures] = field(default_factory=dict)
+    error: float | None = None
+    peak_memory_bytes: int | None = None
+    device_memory_bytes: int | None = None
+    """All that the driver has handed out after a generation, with context and caches."""
+    clock_mhz: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+
+
+@dataclass(kw_only=True)
+class Row(Figures):
+    id: str
+    backend: str
+    use: str
+    """The registered backend behind the name."""
+    workload: str
+    params: dict[str, Any]
+    options: dict[str, Any]
+    lossy: bool
+    is_baseline: bool = False
+    status: Status
+    reason: str | None = None
+    repeats: int = 0
+    compile_s: float | None = None
+    warm_start_s: float | None = None
+    break_even_generations: int | None = None
+    baseline: Figures | None = None
+    speedup: float | None = None
+    speedup_ci95: tuple[float, float] | None = None
+    flops: int | None = None
+    tflops: float | None = None
+    peak_share: float | None = None
+    image: str | None = None
+    psnr_db: float | None = None
+    """None also when the image equals eager's."""
+    image_identical: bool | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    phases_s: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    log: str | None = None
+
+
+@dataclass(kw_only=True)
+class Ranking:
+    """The fastest of a class of backends, and those that cannot be told from it."""
+
+    fastest: str
+    ties: list[str]
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    text: str
+    lossless: Ranking | None = None
+    lossy: Ranking | None = None
+
+
+@dataclass(kw_only=True)
+class Run:
+    schema: int = SCHEMA
+    version: str = ""
+    started: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+    """The resolved `bench.toml`, without the values of `env` tables."""
+    verdict: Verdict | None = None
+    warnings: list[str] = field(default_factory=list)
+    results: list[Row]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(row.status in ("ok", "skipped") for row in self.results)

@@ -1,0 +1,98 @@
+"""Build a backend's row out of what its workers found."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from .combine import combine_figures, over
+from .launch import Attempt
+from .peaks import peak_tflops
+from .plan import Contender, Plan
+from .protocol import IMAGE_FILE, LOG_FILE, Outcome
+from .results import Row, Status
+from .sandbox import shares_compiler_caches
+from .stats import Estimate, across_processes, differ, ratio
+from .verdict import noise_floor
+
+
+def empty_row(plan: Plan, contender: Contender, status: Status, reason: str | None) -> Row:
+    return Row(
+        id=plan.row_id(contender),
+        backend=contender.name,
+        use=contender.spec.name,
+        workload=plan.workload.spec.name,
+        params=plan.params,
+        options=contender.options,
+        lossy=contender.spec.tolerance is not None,
+        is_baseline=contender.spec.baseline,
+        status=status,
+        reason=reason,
+    )
+
+
+def build_row(plan: Plan, contender: Contender, attempts: Sequence[Attempt], out: Path) -> Row:
+    """A backend's attempts end at its first fault, so the last one gives the status."""
+    if len(attempts) > 1 and attempts[-1].outcome.status == "interrupted":
+        attempts = attempts[:-1]
+    last = attempts[-1]
+    row = empty_row(plan, contender, last.outcome.status, last.outcome.reason)
+    row.model = last.outcome.model
+    row.environment = last.outcome.environment
+    row.phases_s = last.phases_s
+    row.log = _relative(last.folder / LOG_FILE, out)
+    row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
+    if last.outcome.measured is None:
+        return row
+
+    _add_figures(row, [attempt.outcome for attempt in attempts])
+    row.image = _relative(last.folder / IMAGE_FILE, out)
+    row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
+    if row.status == "ok" and row.repeats < plan.settings.repeats:
+        row.warnings.append(f"only {row.repeats} of {plan.settings.repeats} repeats finished")
+    if shares_compiler_caches(contender.env):
+        row.warnings.append("its env names a cache folder, so the compile time may not be cold")
+    return row
+
+
+def add_warm_start(row: Row, attempt: Attempt) -> None:
+    if attempt.outcome.status == "ok":
+        row.warm_start_s = attempt.outcome.compile_s
+    else:
+        row.warnings.append(
+            f"the warm start ended {attempt.outcome.status}: {attempt.outcome.reason}"
+        )
+
+
+def break_even(row: Row) -> int | None:
+    """Generations until compiling has paid for itself; None if it saves no measurable time."""
+    if row.baseline is None or row.compile_s is None:
+        return None
+    before, after = row.baseline.pipeline or row.baseline.step, row.pipeline or row.step
+    if before is None or after is None or after.median_ms >= before.median_ms:
+        return None
+    if not differ(before.estimate, after.estimate, floor=noise_floor(row)):
+        return None
+    return max(1, math.ceil(row.compile_s * 1000 / (before.median_ms - after.median_ms)))
+
+
+def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
+    pairs = [(o.baseline, o.measured) for o in outcomes if o.baseline and o.measured]
+    vars(row).update(vars(combine_figures([measured for _, measured in pairs])))
+    row.baseline = combine_figures([baseline for baseline, _ in pairs])
+    row.repeats = len(pairs)
+    row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
+    row.flops = outcomes[-1].flops
+
+    speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]
+    speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else across_processes(speedups)
+    row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
+    row.break_even_generations = break_even(row)
+    if row.flops and row.step:
+        row.tflops = row.flops / row.step.median_ms / 1e9
+        peak = peak_tflops(row.environment.get("device", ""), row.params["dtype"])
+        row.peak_share = row.tflops / peak if peak else None
+
+
+def _relative(file: Path, out: Path) -> str | None:
+    return file.relative_to(out).as_posix() if file.exists() else None

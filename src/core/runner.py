@@ -1,0 +1,115 @@
+"""Carry out a plan: one fresh worker at a time, with the results saved after each."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from .launch import Attempt, launch
+from .plan import Contender, Plan, device_type
+from .protocol import Job
+from .registry import DISTRIBUTION
+from .results import Row, Run
+from .rows import add_warm_start, build_row, empty_row
+from .sandbox import Sandbox, sandbox
+from .store import JOBS_FOLDER, save_run
+from .verdict import decide, run_warnings
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A worker entered a phase or, if `status` is set, ended."""
+
+    backend: str
+    repeat: int
+    phase: str
+    status: str | None = None
+
+
+class Runner:
+    """Ctrl-C stops the run, keeps what finished and sets `interrupted`."""
+
+    def __init__(self, plan: Plan, out: Path, on_progress: Callable[[Progress], None]) -> None:
+        self.interrupted = False
+        self._plan = plan
+        self._out = out
+        self._on_progress = on_progress
+        self._attempts: dict[str, list[Attempt]] = {c.name: [] for c in plan.contenders}
+        self._warm_starts: dict[str, Attempt] = {}
+        self._launched = 0
+        self._started = datetime.now(UTC).isoformat(timespec="seconds")
+
+    def run(self) -> Run:
+        try:
+            self._save()
+            # Backends take turns, so that slow drift of the machine reaches all of them alike.
+            for repeat in range(1, self._plan.settings.repeats + 1):
+                for contender in self._plan.contenders:
+                    if not self.interrupted and self._is_in_the_race(contender):
+                        self._measure(contender, repeat)
+                        self._save()
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return self._save()
+
+    def _is_in_the_race(self, contender: Contender) -> bool:
+        faultless = all(a.outcome.status == "ok" for a in self._attempts[contender.name])
+        return faultless and self._supports_device(contender)
+
+    def _supports_device(self, contender: Contender) -> bool:
+        return device_type(self._plan.device) in contender.spec.devices
+
+    def _measure(self, contender: Contender, repeat: int) -> None:
+        job = self._plan.job(contender)
+        packages = job.backend.packages | job.workload.packages
+        warm_start = self._plan.settings.warm_start and repeat == 1 and not job.is_baseline
+        with sandbox(contender.python, packages, contender.env) as box:
+            saved = str(box.folder / "saved") if warm_start else None
+            attempt = self._launch(replace(job, save_to=saved), box, contender.name, repeat)
+            self._attempts[contender.name].append(attempt)
+            if warm_start and attempt.outcome.status == "ok":
+                self._save()
+                # The same job on the caches that it left; only its start-up time is kept.
+                again = replace(job, load_from=saved, samples=6, generations=2)
+                name = f"{contender.name} (warm start)"
+                self._warm_starts[contender.name] = self._launch(again, box, name, repeat)
+
+    def _launch(self, job: Job, box: Sandbox, name: str, repeat: int) -> Attempt:
+        self._launched += 1
+        slug = re.sub(r"[^A-Za-z0-9]+", "-", name)[:60].strip("-")
+        attempt = launch(
+            job,
+            self._out / JOBS_FOLDER / f"{self._launched:02}-{slug}",
+            box,
+            self._plan.settings.timeout,
+            lambda phase: self._on_progress(Progress(name, repeat, phase)),
+        )
+        self.interrupted = attempt.outcome.status == "interrupted"
+        self._on_progress(Progress(name, repeat, "done", attempt.outcome.status))
+        return attempt
+
+    def _row(self, contender: Contender) -> Row:
+        if attempts := self._attempts[contender.name]:
+            row = build_row(self._plan, contender, attempts, self._out)
+            if contender.name in self._warm_starts:
+                add_warm_start(row, self._warm_starts[contender.name])
+            return row
+        if self._supports_device(contender):
+            return empty_row(self._plan, contender, "interrupted", "the run did not get this far")
+        reason = f"runs only on {' or '.join(contender.spec.devices)}, not on {self._plan.device}"
+        return empty_row(self._plan, contender, "unavailable", reason)
+
+    def _save(self) -> Run:
+        rows = [self._row(contender) for contender in self._plan.contenders]
+        run = Run(
+            version=version(DISTRIBUTION),
+            started=self._started,
+            config=self._plan.resolved_config(),
+            verdict=decide(rows),
+            warnings=run_warnings(rows),
+            results=rows,
+        )
+        save_run(run, self._out)
+        return run

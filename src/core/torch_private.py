@@ -1,0 +1,107 @@
+"""Every use of a private torch API. Covers torch 2.11 to 2.16.
+
+Imports of compiler modules are deferred, so that they count as compile time where they belong.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.utils import _pytree
+
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+tree_unflatten = _pytree.tree_unflatten
+
+Compiler = Literal["inductor", "dynamo"]
+
+
+@dataclass(frozen=True)
+class CompilerActivity:
+    """Running totals for this process."""
+
+    frames: int
+    graphs: int
+    cuda_graph_skips: int
+
+
+def compiler_activity() -> CompilerActivity:
+    counters = import_module("torch._dynamo.utils").counters
+    return CompilerActivity(
+        frames=counters["frames"]["total"],
+        graphs=counters["stats"]["unique_graphs"],
+        cuda_graph_skips=counters["inductor"]["cudagraph_skips"],
+    )
+
+
+def forbid_dynamo_fallback() -> None:
+    """Past its recompile limit, or on an error if so configured, Dynamo would just run eager."""
+    config = _config("dynamo")
+    config.suppress_errors = False
+    if hasattr(config, "fail_on_recompile_limit_hit"):
+        config.fail_on_recompile_limit_hit = True
+
+
+def cpu_attention_op() -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def setting_types(compiler: Compiler) -> dict[str, Any]:
+    """The declared type of every setting, by dotted name."""
+    return {name: entry.value_type for name, entry in _config(compiler)._config.items()}
+
+
+def patch_settings(compiler: Compiler, values: Mapping[str, Any]) -> AbstractContextManager[object]:
+    patch: AbstractContextManager[object] = _config(compiler).patch(dict(values))
+    return patch
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    """The settings that each mode of `torch.compile` stands for."""
+    modes: dict[str, dict[str, Any]] = import_module("torch._inductor").list_mode_options()
+    return modes
+
+
+def autotune_backends() -> set[str]:
+    """Inductor keeps no list of them, and ignores names that its source never asks about."""
+    source = inspect.getsource(import_module("torch._inductor.utils"))
+    return set(re.findall(r'autotune_backend\("(\w+)"', source))
+
+
+def aoti_compile(program: Any, path: Path, settings: Mapping[str, Any]) -> None:
+    import_module("torch._inductor").aoti_compile_and_package(
+        program, package_path=str(path), inductor_configs=dict(settings)
+    )
+
+
+def aoti_load(
+    path: Path, device: torch.device
+) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    """The package's bare entry point, from tensors to tensors. It checks nothing.
+
+    Single-threaded, because the pooled runner waits for each run to finish on the GPU before it
+    starts the next, and records events that a CUDA graph cannot capture.
+    """
+    model = import_module("torch._inductor").aoti_load_package(
+        str(path),
+        run_single_threaded=True,
+        device_index=-1 if device.index is None else device.index,
+    )
+    run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = model.loader.boxed_run
+    return run
+
+
+def own_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The live tables of a module's own parameters and buffers, non-persistent ones included."""
+    return [module._parameters, module._buffers]
+
+
+def _config(compiler: Compiler) -> Any:
+    return import_module(f"torch._{compiler}.config")

@@ -1,0 +1,51 @@
+"""Check plain data against a dataclass, with errors that name the key and the nearest choice."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from .errors import ConfigError, unknown
+
+T = TypeVar("T")
+
+
+def validate(kind: type[T], values: object, where: str) -> T:
+    """Build the dataclass `kind` from `values`, the table at the dotted key `where`."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{where}: expected a table, got {values!r}")
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    for key in values:
+        if key not in names:
+            raise ConfigError(f"{where}: {unknown('key', key, names)}")
+    try:
+        # Strict JSON validation takes a table for a dataclass, but not "no" for a boolean.
+        return TypeAdapter(kind).validate_json(json.dumps(values, default=str), strict=True)
+    except ValidationError as error:
+        raise ConfigError(_explain(error.errors(), where)) from None
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `over` laid on top, table by table."""
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _explain(problems: list[ErrorDetails], where: str) -> str:
+    first = problems[0]
+    if not first["loc"]:
+        return f"{where}: {first['msg'].removeprefix('Value error, ')}"
+    key = first["loc"][0]
+    # A union yields one problem for each of its members.
+    wanted = dict.fromkeys(
+        problem["msg"].removeprefix("Input should be ")
+        for problem in problems
+        if problem["loc"][:1] == (key,)
+    )
+    return f"{where}.{key}: expected {' or '.join(wanted)}, got {first['input']!r}"

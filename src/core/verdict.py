@@ -1,0 +1,115 @@
+"""Who won, which differences are only noise, and what casts doubt on the whole run."""
+
+import math
+from collections.abc import Sequence
+
+from .results import Ranking, Row, Verdict
+from .stats import Estimate, differ
+
+SINGLE_PROCESS_FLOOR = 0.02
+"""Identical processes differ by this much, which no interval from inside one of them shows."""
+
+DRIFT_WARNING = 0.03
+
+
+def noise_floor(*rows: Row) -> float:
+    """The smallest relative difference between these rows that can be believed."""
+    if all(row.repeats > 1 for row in rows):
+        return 0  # their intervals include the drift between processes
+    return max(SINGLE_PROCESS_FLOOR, _spread(_baseline_medians(rows)))
+
+
+def tied(first: Row, second: Row) -> bool:
+    assert first.step
+    assert second.step
+    return not differ(first.step.estimate, second.step.estimate, floor=noise_floor(first, second))
+
+
+def ties_with_baseline(row: Row) -> bool:
+    """Whether the row's speed-up over eager in its own worker is within the noise."""
+    assert row.speedup
+    assert row.speedup_ci95
+    speedup = Estimate(row.speedup, *row.speedup_ci95)
+    return not differ(speedup, Estimate(1, 1, 1), floor=noise_floor(row))
+
+
+def decide(rows: Sequence[Row]) -> Verdict:
+    """Only `ok` rows compete, by step time, and lossy ones only with each other."""
+    finishers = sorted((row for row in rows if row.status == "ok" and row.step), key=_step_ms)
+    lossless = _leaders([row for row in finishers if not row.lossy])
+    lossy = _leaders([row for row in finishers if row.lossy])
+    sentences = []
+    if lossless:
+        sentences.append(_lossless_sentence(lossless, finishers, rows))
+    if lossy:
+        error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
+        sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
+    text = " ".join(sentences) or "No backend finished with a correct result."
+    return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
+
+
+def run_warnings(rows: Sequence[Row]) -> list[str]:
+    warnings = []
+    for software in dict.fromkeys(map(_software, rows)):
+        medians = _baseline_medians([row for row in rows if _software(row) == software])
+        if (drift := _spread(medians)) > DRIFT_WARNING:
+            warnings.append(
+                f"the baseline drifted by {drift:.1%} between workers ({min(medians):.4g} to "
+                f"{max(medians):.4g} ms a step); quiet the machine, or raise --repeats"
+            )
+    if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
+        warnings.append("the workers built different weights, so their errors and images differ")
+    return warnings
+
+
+def _leaders(fastest_first: list[Row]) -> list[Row]:
+    return [row for row in fastest_first if tied(fastest_first[0], row)]
+
+
+def _ranking(leaders: list[Row]) -> Ranking | None:
+    names = [row.backend for row in leaders]
+    return Ranking(fastest=names[0], ties=names[1:]) if names else None
+
+
+def _lossless_sentence(leaders: list[Row], finishers: list[Row], rows: Sequence[Row]) -> str:
+    baseline = next((row for row in leaders if row.is_baseline), None)
+    if baseline is None:
+        return f"Fastest lossless: {_describe(leaders)}."
+    time = f"{_step_ms(baseline):.4g} ms a step"
+    if len(finishers) == 1:
+        verb = "was measured" if len(rows) == 1 else "finished with a correct result"
+        return f"Only {baseline.backend} {verb} ({time})."
+    others = [row for row in leaders if row is not baseline]
+    return f"No lossless backend beats {baseline.backend} ({time}){_ties(others)}."
+
+
+def _describe(leaders: list[Row], extra: str = "") -> str:
+    best = leaders[0]
+    return (
+        f"{best.backend} ({_step_ms(best):.4g} ms a step, {best.speedup:.2f}x, "
+        f"compiled in {best.compile_s:.0f} s{extra}){_ties(leaders[1:])}"
+    )
+
+
+def _ties(rows: list[Row]) -> str:
+    return f", in a tie with {' and '.join(row.backend for row in rows)}" if rows else ""
+
+
+def _step_ms(row: Row) -> float:
+    return row.step.median_ms if row.step else math.inf
+
+
+def _software(row: Row) -> tuple[object, ...]:
+    return tuple(row.environment.get(key) for key in ("torch", "diffusers", "device"))
+
+
+def _baseline_medians(rows: Sequence[Row]) -> list[float]:
+    """Eager's step in each worker, unless other software could explain a difference."""
+    if len(set(map(_software, rows))) > 1:
+        return []
+    steps = [row.baseline.step for row in rows if row.baseline and row.baseline.step]
+    return [median for step in steps for median in step.repeat_medians_ms]
+
+
+def _spread(values: Sequence[float]) -> float:
+    return max(values) / min(values) - 1 if values else 0

@@ -1,0 +1,60 @@
+"""`python -m bench_backends.core.worker job|probe FOLDER`"""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+from ..errors import Unsupported, summarise
+from ..files import read_json, write_json
+from ..protocol import JOB_FILE, OUTCOME_FILE, Job, Outcome
+from .phases import Phases
+from .probe import run_probe
+
+
+def main(mode: str, folder: Path) -> None:
+    _stop_with_parent()
+    request = read_json(folder / JOB_FILE)
+    answer = run_probe(request) if mode == "probe" else _run_job(Job.from_json(request), folder)
+    write_json(folder / OUTCOME_FILE, asdict(answer))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A normal exit would wait for whatever threads and pools a compiler left running.
+    os._exit(0)
+
+
+def _run_job(job: Job, folder: Path) -> Outcome:
+    phases = Phases(folder)
+    outcome = Outcome()
+    try:
+        from .comparison import compare_with_eager  # a missing torch is this row's fault too
+
+        compare_with_eager(job, folder, phases, outcome)
+    except BaseException as error:  # a backend may call sys.exit()
+        traceback.print_exc()
+        outcome.baseline = outcome.measured = None
+        outcome.status = "unavailable" if isinstance(error, Unsupported) else "failed"
+        outcome.reason = summarise(error)
+        if outcome.status == "failed":
+            outcome.reason += f" (during {phases.current})"
+    phases.begin("exit")
+    return outcome
+
+
+def _stop_with_parent() -> None:
+    """The parent holds standard input open for as long as it lives, and never writes to it."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a prompt fails instead of hanging
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

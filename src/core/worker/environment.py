@@ -1,0 +1,51 @@
+"""The software and hardware that a worker ran on."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGES = ("triton", "diffusers", "transformers")
+_COMPILER_VARIABLE = re.compile(r"TORCH(INDUCTOR|DYNAMO|_COMPILE)_|TRITON_|PYTORCH_|CUBLAS|CUDNN_")
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "device": _cpu_name(),
+        "cpu": _cpu_name(),
+        "cpu_threads": torch.get_num_threads(),
+        # Names only: a value may be a secret.
+        "variables": sorted(
+            name
+            for name in os.environ
+            if _COMPILER_VARIABLE.match(name) and not name.endswith(("_CACHE_DIR", "_REMOTE_CACHE"))
+        ),
+    }
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            facts[package] = version(package)
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        facts |= {
+            "device": card.name,
+            "device_total_bytes": card.total_memory,
+            "capability": f"{card.major}.{card.minor}",
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+        }
+    return facts
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()

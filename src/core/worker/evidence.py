@@ -1,0 +1,25 @@
+"""Find out how much of a module really runs compiled, whatever compiled it."""
+
+import cProfile
+import inspect
+from collections.abc import Callable
+
+from torch import nn
+
+
+class LayerCounter:
+    """Counts runs of the Python `forward` of a module's innermost layers.
+
+    Compiled code makes none. A C profiler sees them without changing what runs, whereas hooks or
+    a dispatch mode would make Dynamo compile again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        layers = (layer for layer in module.modules() if next(layer.children(), None) is None)
+        forwards = {inspect.unwrap(type(layer).forward) for layer in layers}
+        self._code = {id(forward.__code__) for forward in forwards if inspect.isfunction(forward)}
+
+    def count(self, work: Callable[[], object]) -> int:
+        profile = cProfile.Profile(builtins=False)
+        profile.runcall(work)
+        return sum(entry.callcount for entry in profile.getstats() if id(entry.code) in self._code)

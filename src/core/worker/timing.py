@@ -1,0 +1,156 @@
+"""Time a callable at a steady state."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from statistics import median
+from typing import Literal, NamedTuple
+
+import torch
+
+from ..results import Timing
+from ..stats import SMALLEST_RANK_INTERVAL, median_estimate
+from ..tensors import synchronize
+
+Work = Callable[[], object]
+
+TIGHT = 0.005
+"""Sampling stops once the interval's half-width is this share of the median."""
+SAMPLING_BUDGET_S = 5.0
+MOST_SAMPLES = 1000
+FEWEST_GENERATIONS = 3
+TIMER_DISAGREEMENT = 0.10
+
+# A GPU at its power cap needs about a second of load before its clock has come down.
+_SHORTEST_WARM_UP_S = {"cuda": 1.5, "cpu": 0.2}
+_LONGEST_WARM_UP_S = {"cuda": 6.0, "cpu": 1.0}
+_SETTLED = 0.01
+_LAP_S = 0.25
+_START_UP_FACTOR = 1.5
+
+
+class Lap(NamedTuple):
+    """Back-to-back calls between two synchronisations."""
+
+    seconds: float
+    calls: int
+
+    @property
+    def per_call_s(self) -> float:
+        return self.seconds / self.calls
+
+
+def start_up_s(laps: Iterable[Lap], steady_s: float) -> float:
+    """The time that clearly slow laps took beyond running at full speed."""
+    slow = (lap for lap in laps if lap.per_call_s > _START_UP_FACTOR * steady_s)
+    return sum(lap.seconds - lap.calls * steady_s for lap in slow)
+
+
+class Stopwatch:
+    def __init__(
+        self, device: torch.device, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._device = device
+        self._clock = clock
+
+    def lap(self, work: Work, calls: int = 1) -> Lap:
+        synchronize(self._device)
+        start = self._clock()
+        for _ in range(calls):
+            work()
+        synchronize(self._device)
+        return Lap(self._clock() - start, calls)
+
+    def warm_up(self, work: Work) -> list[Lap]:
+        """Keep the device under load until two laps in a row agree."""
+        laps = [self.lap(work)]
+        while True:
+            laps.append(self.lap(work, self._calls_per_lap(laps[-1].per_call_s)))
+            elapsed = sum(lap.seconds for lap in laps)
+            settled = abs(laps[-1].per_call_s / laps[-2].per_call_s - 1) <= _SETTLED
+            enough = _SHORTEST_WARM_UP_S if settled else _LONGEST_WARM_UP_S
+            if elapsed >= enough[self._device.type]:
+                return laps
+
+    def time_calls(self, work: Work, per_call_s: float, count: int | None) -> Timing:
+        """`do_bench` on a GPU, and the wall clock on a CPU. `per_call_s` is a first estimate."""
+        if self._device.type == "cuda":
+            return self._sample(_DoBench(work, per_call_s), "do_bench", per_call_s, count)
+        return self.time_by_wall(work, per_call_s, count)
+
+    def time_by_wall(self, work: Work, per_call_s: float, count: int | None) -> Timing:
+        def draw(samples: int) -> list[float]:
+            return [self.lap(work).seconds * 1000 for _ in range(samples)]
+
+        return self._sample(draw, "wall", per_call_s, count)
+
+    def time_generations(self, work: Work, count: int | None, most: int | None) -> Timing:
+        """One at a time: generations are too dear for batches, or for do_bench's spare calls."""
+        most = count or most or MOST_SAMPLES
+        samples = [
+            self.lap(work).seconds * 1000 for _ in range(count or min(most, FEWEST_GENERATIONS))
+        ]
+        while len(samples) < most and not _is_enough(samples):
+            samples.append(self.lap(work).seconds * 1000)
+        return _timing(samples, "wall")
+
+    def back_to_back_ms(self, work: Work, per_call_s: float, laps: int) -> float:
+        """What a call costs as a pipeline makes it: no cache flush, and every stream included."""
+        calls = self._calls_per_lap(per_call_s)
+        return median(self.lap(work, calls).per_call_s for _ in range(laps)) * 1000
+
+    def _calls_per_lap(self, per_call_s: float) -> int:
+        # On a GPU the queue starts empty, which costs a lone call its launch time.
+        on_gpu = self._device.type == "cuda"
+        return max(2 if on_gpu else 1, math.ceil((_LAP_S if on_gpu else _LAP_S / 5) / per_call_s))
+
+    @staticmethod
+    def _sample(
+        draw: Callable[[int], list[float]],
+        timer: Literal["do_bench", "wall"],
+        per_call_s: float,
+        count: int | None,
+    ) -> Timing:
+        if count:
+            return _timing(draw(count), timer)
+        # Half a second's worth or 20 calls, whichever is more, unless calls are too slow for that.
+        affordable = max(SMALLEST_RANK_INTERVAL, int(SAMPLING_BUDGET_S / per_call_s))
+        batch = min(max(20, int(0.5 / per_call_s)), affordable, MOST_SAMPLES // 4)
+        samples = draw(batch)
+        while len(samples) < MOST_SAMPLES and not _is_enough(samples):
+            samples += draw(min(batch, MOST_SAMPLES - len(samples)))
+        return _timing(samples, timer)
+
+
+class _DoBench:
+    """Draws a given number of samples from `do_bench`, whose own arguments are milliseconds."""
+
+    def __init__(self, work: Work, per_call_s: float) -> None:
+        self._work = work
+        self._ms_per_sample = per_call_s * 1000
+
+    def __call__(self, count: int) -> list[float]:
+        from triton.testing import do_bench
+
+        samples: list[float] = []
+        while (missing := count - len(samples)) > 0:
+            # Ask for a little more than is missing: another round costs seven untimed calls.
+            budget_ms = (missing * 1.05 + 1) * self._ms_per_sample
+            drawn = do_bench(self._work, warmup=0, rep=budget_ms, return_mode="all")
+            if len(drawn) < missing:  # its own estimate includes the cache flush
+                self._ms_per_sample = budget_ms / len(drawn)
+            samples += drawn
+        return samples[:count]
+
+
+def _is_enough(samples_ms: list[float]) -> bool:
+    spent = sum(samples_ms) / 1000 >= SAMPLING_BUDGET_S
+    return spent or median_estimate(samples_ms).relative_half_width <= TIGHT
+
+
+def _timing(samples_ms: list[float], timer: Literal["do_bench", "wall"]) -> Timing:
+    samples_ms = [float(f"{sample:.7g}") for sample in samples_ms]
+    estimate = median_estimate(samples_ms)
+    return Timing(
+        median_ms=estimate.value, ci95_ms=estimate.interval, samples_ms=samples_ms, timer=timer
+    )

@@ -1,0 +1,100 @@
+"""The built-in workloads: diffusers pipelines."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .. import WorkloadSpec, hookimpl
+from .options import FluxOptions, HubOptions, HunyuanOptions
+
+_REQUIRES = ("diffusers", "transformers")
+_HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+
+_FULL_SIZE = {"height": 1024, "width": 1024}
+_TINY = {"height": 64, "width": 64, "steps": 4}
+
+
+def _flux(name: str, model: str, **fields: Any) -> WorkloadSpec:
+    factory, check = f"{__name__}.flux:{model}", f"{__name__}.checks:check_family"
+    return WorkloadSpec(
+        name, factory, options=FluxOptions, check=check, requires=_REQUIRES, **fields
+    )
+
+
+def _hunyuan(name: str, model: str, **fields: Any) -> WorkloadSpec:
+    factory, check = f"{__name__}.hunyuan:{model}", f"{__name__}.checks:check_family"
+    return WorkloadSpec(
+        name,
+        factory,
+        options=HunyuanOptions,
+        check=check,
+        requires=_REQUIRES,
+        cuda_dtype="float16",
+        **fields,
+    )
+
+
+@hookimpl
+def bench_register_workloads() -> list[WorkloadSpec]:
+    return [
+        _flux(
+            "flux-dev",
+            "FluxDev",
+            description="FLUX.1-dev at its true size, 12 B parameters",
+            defaults={**_FULL_SIZE, "steps": 28, "repository": "black-forest-labs/FLUX.1-dev"},
+            cpu_dtype="bfloat16",
+            default_priority=1,
+            gpu_memory_gib=40,
+        ),
+        _flux(
+            "flux-schnell",
+            "FluxSchnell",
+            description="FLUX.1-schnell at its true size: 4 steps, no guidance",
+            defaults={
+                **_FULL_SIZE,
+                "steps": 4,
+                "guidance": 0.0,
+                "text_tokens": 256,
+                "repository": "black-forest-labs/FLUX.1-schnell",
+            },
+            cpu_dtype="bfloat16",
+        ),
+        _flux(
+            "flux-tiny",
+            "FluxTiny",
+            description="FLUX in miniature, for CPUs and tests",
+            defaults={**_TINY, "text_tokens": 16},
+            default_priority=0,
+        ),
+        _hunyuan(
+            "hunyuan-dit",
+            "HunyuanDit",
+            description="HunyuanDiT v1.1 at its true size, 1.5 B parameters",
+            defaults={
+                **_FULL_SIZE,
+                "steps": 50,
+                "repository": "Tencent-Hunyuan/HunyuanDiT-v1.1-Diffusers",
+            },
+        ),
+        _hunyuan(
+            "hunyuan-dit-tiny",
+            "HunyuanDitTiny",
+            description="HunyuanDiT in miniature, for CPUs and tests",
+            defaults=_TINY,
+        ),
+    ]
+
+
+@hookimpl
+def bench_resolve_workload(name: str) -> WorkloadSpec | None:
+    is_path = name.startswith(("/", "./", "../"))
+    if not (is_path or Path(name).is_dir() or _HUB_NAME.fullmatch(name)):
+        return None
+    return WorkloadSpec(
+        name,
+        f"{__name__}.hub:HubPipeline",
+        options=HubOptions,
+        defaults={"source": name},
+        check=f"{__name__}.hub:check",
+        requires=_REQUIRES,
+    )

@@ -1,0 +1,44 @@
+"""A stand-in tokenizer, so that text encoders with random weights need no vocabulary files."""
+
+import hashlib
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+
+_PADDING = 0
+
+
+class SeededTokenizer:
+    """Gives each byte of a prompt a seeded id, and has just what diffusers' pipelines use."""
+
+    added_tokens_encoder: ClassVar[dict[str, int]] = {}
+
+    def __init__(self, vocabulary: int, model_max_length: int, seed: int) -> None:
+        self.model_max_length = model_max_length
+        self._vocabulary = vocabulary
+        self._seed = seed
+
+    def __call__(
+        self, text: str | list[str], max_length: int | None = None, **_: Any
+    ) -> SimpleNamespace:
+        rows = [self._ids(prompt) for prompt in ([text] if isinstance(text, str) else text)]
+        # Without a length, pipelines only want to know whether they cut the prompt short.
+        length = max_length or 1
+        end = self._vocabulary - 1  # CLIP pools at the highest id
+        rows = [[*row[: length - 1], end] for row in rows]
+        ids = torch.tensor([row + [_PADDING] * (length - len(row)) for row in rows])
+        return SimpleNamespace(input_ids=ids, attention_mask=(ids != _PADDING).long())
+
+    def tokenize(self, text: str) -> list[str]:
+        return text.split()
+
+    def batch_decode(self, ids: torch.Tensor) -> list[str]:
+        return [""] * len(ids)
+
+    def _ids(self, prompt: str) -> list[int]:
+        """Every id depends on the whole prompt, so that prompts differ even when cut short."""
+        data = prompt.encode(errors="replace")
+        noise = hashlib.shake_256(f"{self._seed}/".encode() + data).digest(4 * len(data))
+        words = (int.from_bytes(noise[i : i + 4], "little") for i in range(0, len(noise), 4))
+        return [1 + word % (self._vocabulary - 2) for word in words]
