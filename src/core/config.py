@@ -1,6 +1,8 @@
 """The keys of `bench.toml`, checked. Options are checked later, against their plugin's spec."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +37,8 @@ class RunSettings:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
         require_positive(self, "warmup_generations", "repeats", "max_tolerance", "timeout")
+        if math.inf in (self.timeout, self.max_tolerance):
+            raise ValueError("timeout and max_tolerance must be finite")
         for name in ("samples", "generations"):
             if (count := getattr(self, name)) is not None and count < 2:
                 raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
@@ -42,6 +46,12 @@ class RunSettings:
             raise ValueError(unknown("device", self.device, ("cpu", "cuda", "cuda:N")))
         if self.backends == []:
             raise ValueError("backends is empty; name at least one, or leave it out")
+        for name, times in Counter(self.backends).items():
+            if times > 1:
+                raise ValueError(
+                    f"{name!r} is listed twice in backends. Use --repeats, "
+                    f'or give it a second name: [backends.again] use = "{name}"'
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

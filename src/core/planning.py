@@ -1,7 +1,6 @@
 """Turn a configuration into a plan. Every mistake in it is found here, before anything runs."""
 
 import shutil
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -83,12 +82,6 @@ def _workload(spec: WorkloadSpec, config: Config) -> Configured[WorkloadSpec]:
 
 
 def _contenders(names: list[str], config: Config, registry: Registry) -> list[Contender]:
-    for name, times in Counter(names).items():
-        if times > 1:
-            raise ConfigError(
-                f"run.backends: {name!r} is listed twice. Use --repeats, "
-                f'or give it a second name: [backends.again] use = "{name}"'
-            )
     with_baseline = dict.fromkeys([registry.baseline().name, *names])
     return [_contender(name, config, registry) for name in with_baseline]
 

@@ -61,8 +61,11 @@ def load_run(path: Path) -> Run:
             "upgrade bench-backends"
         )
     try:
-        return TypeAdapter(Run).validate_json(json.dumps(data))
+        run = TypeAdapter(Run).validate_json(json.dumps(data))
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise BenchError(f"{file} is damaged: {key}: {problem['msg']}") from None
+    if not run.results:
+        raise BenchError(f"{file} is damaged: it has no rows")
+    return run

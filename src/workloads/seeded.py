@@ -10,6 +10,7 @@ from torch import nn
 _MASK = 2**32 - 1
 _CHUNK = 2**22  # small enough for a GPU's L2 cache to take much of the traffic
 _SAMPLED_PER_TENSOR = 256
+_SINUSOID_READERS = ("timestep_embedder.linear_1.weight", "guidance_embedder.linear_1.weight")
 
 
 def fill_uniform(tensor: torch.Tensor, seed: int, name: str, mean: float, std: float) -> None:
@@ -46,6 +47,8 @@ def seed_weights(module: nn.Module, seed: int, component: str) -> None:
         # transformers 5 dropped this level from CLIP.
         stable_name = f"{component}.{name.removeprefix('text_model.')}"
         fill_uniform(parameter.data, seed, stable_name, mean, std)
+        if name.endswith(_SINUSOID_READERS):
+            _damp_high_frequencies(parameter.data)
 
 
 def fingerprint(components: Mapping[str, nn.Module]) -> str:
@@ -57,6 +60,17 @@ def fingerprint(components: Mapping[str, nn.Module]) -> str:
         digest.update(repr((component, [tuple(weight.shape) for weight in weights])).encode())
         digest.update(torch.cat(samples).float().cpu().numpy().tobytes() if samples else b"")
     return digest.hexdigest()[:16]
+
+
+def _damp_high_frequencies(weight: torch.Tensor) -> None:
+    """Make the model smooth in its timestep and guidance.
+
+    FLUX scales both by 1000 in its own dtype, so guidance 3.5 is 3504 in bfloat16 and 3500 in the
+    reference. Undamped, that alone multiplies eager's error, and with it the error allowed.
+    """
+    frequencies = weight.shape[1] // 2  # cosines then sines, each falling from 1 by 13 octaves
+    halvings = [max(0, 9 - 13 * index // frequencies) for index in range(frequencies)]
+    weight.mul_(weight.new_tensor([2.0**-count for count in halvings] * 2))
 
 
 def _stable_names(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -75,7 +89,7 @@ def _distribution(name: str, parameter: nn.Parameter, layer: nn.Module) -> tuple
             return 0, 0.1
         # Gains differ from each other, or a backend could swap two of them unseen.
         sharpens_attention = path[-1] in ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
-        return (1.5, 0.2) if sharpens_attention else (1, 0.1)
+        return (1.5, 0.3) if sharpens_attention else (1, 0.1)
     if isinstance(layer, nn.Linear | nn.Conv2d):
         is_modulation = path[-1] == "linear" and len(path) > 1 and path[-2].startswith("norm")
         if is_modulation and kind == "bias":

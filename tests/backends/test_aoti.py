@@ -1,0 +1,105 @@
+"""AOTInductor gives wrong answers without raising; the backend must not."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from bench_backends import Call, Target, Unsupported
+from bench_backends.backends.aoti.backend import Aoti
+from bench_backends.backends.options import AotiOptions
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aoti")]
+
+WIDTH = 512
+
+
+class Block(nn.Module):
+    def __init__(self, index, power):
+        super().__init__()
+        self.index, self.power = index, power
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.gain = nn.Parameter(torch.rand(1))
+        self.register_buffer("shift", torch.rand(1), persistent=False)
+
+    def forward(self, x, scale):
+        return self.linear(x).tanh() ** self.power * self.gain * scale + self.shift
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(index, power) for index, power in enumerate((1, 1, 1, 3)))
+
+    def forward(self, x, scale=2.0):
+        for block in self.blocks:
+            x = block(x, scale=scale)
+        return x
+
+
+X = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def built():
+    model = Model().eval().requires_grad_(False)
+    eager = copy.deepcopy(model)
+    backend = Aoti(AotiOptions(regional=True))
+    target = Target("model", model, "forward", model.forward, [Call((X,), {})], X.device)
+    with torch.no_grad():
+        backend.compile(target)
+    return model, eager, backend, target
+
+
+def test_blocks_share_a_package_unless_they_compute_something_else(built):
+    model, eager, _, target = built
+    assert target.notes["packages_compiled"] == 2
+    torch.testing.assert_close(model(X * 2), eager(X * 2))
+
+
+def test_other_strides_give_the_right_answer(built):
+    model, eager, *_ = built
+    for x in (X.t().contiguous().t(), torch.randn(4, 2 * WIDTH)[:, ::2], X[:1].expand(4, -1)):
+        torch.testing.assert_close(model(x), eager(x))
+
+
+@pytest.mark.parametrize(
+    ("args", "difference"),
+    [
+        ((X[:2],), r"argument 0 was float32\[4, 512\] on cpu, and is now float32\[2, 512\]"),
+        ((X.double(),), "is now float64"),
+        ((X, 3.0), "argument scale was 2.0, and is now 3.0"),
+    ],
+)
+def test_other_inputs_are_refused(built, args, difference):
+    with pytest.raises(Unsupported, match=difference):
+        built[0](*args)
+
+
+def test_weights_are_the_live_ones(built):
+    model, eager, *_ = built
+    for each in (model, eager):
+        each.blocks[1].linear.weight.mul_(0.5)
+        each.blocks[2].gain = nn.Parameter(torch.tensor([0.25]), requires_grad=False)
+    torch.testing.assert_close(model(X), eager(X))
+
+
+def test_weight_in_another_layout_is_refused(built):
+    weight = built[0].blocks[0].linear.weight
+    original, weight.data = weight.data, weight.data.t().contiguous().t()
+    try:
+        with pytest.raises(Unsupported, match=r"linear\.weight"):
+            built[0](X)
+    finally:
+        weight.data = original
+
+
+def test_saved_packages_hold_no_weights_and_serve_other_ones(built, tmp_path, target_of):
+    built[2].save(tmp_path)
+    assert max(file.stat().st_size for file in tmp_path.iterdir()) < WIDTH * WIDTH * 4
+    backend, target = Aoti(AotiOptions(regional=True)), target_of(Model(), X)
+    expected = target.forward(X)
+    backend.load(tmp_path)
+    torch.testing.assert_close(backend.compile(target)(X), expected)
+    assert target.notes["packages_compiled"] == 0

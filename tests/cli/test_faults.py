@@ -1,0 +1,127 @@
+"""One run with many planted backends. Each fault must cost only its own row."""
+
+import json
+
+import pytest
+
+from bench_backends.core.store import load_run
+from support import bench
+
+pytestmark = pytest.mark.xdist_group("faults")
+
+FAULTS = {
+    "wrong": ("inaccurate", "model has error 0.05, above the limit of 0.0001, before timing"),
+    "wronglater": ("inaccurate", "after timing"),
+    "memorises": ("inaccurate", "above the limit"),
+    "notfinite": ("inaccurate", "NaN"),
+    "raises": ("failed", "RuntimeError: [red]planted[/red]"),
+    "exits": ("failed", "exited with status 0 during compile"),
+    "crashes": ("failed", "killed by SIGSEGV during compile"),
+    "outofmemory": ("failed", "allocate"),
+    "killed": ("failed", "out of memory"),
+    "recompiles": ("failed", "compiled again while model was being timed"),
+    "changesprecision": ("failed", "run.matmul_precision"),
+    "refuses": ("unavailable", "this model is not on my list"),
+    "unimportable": ("unavailable", "planted_bench.absent"),
+    "needy": ("unavailable", "needs no_such_module"),
+    "inductor-exhaustive": ("unavailable", "runs only on cuda"),
+    "disabled": ("failed", "model was not compiled"),
+}
+SOUND = ["slow", "slowtostart", "lossy", "replacesmodules", "reusesitsoutput"]
+CONFIG = """
+[backends.disabled]
+use = "inductor"
+env = { TORCHDYNAMO_DISABLE = "1", API_TOKEN = "hunter2-secret" }
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    backends = ", ".join([*FAULTS, *SOUND])
+    arguments = ["--workload", "toy", "--device", "cpu", "--samples", "7", "--backends", backends]
+    return bench(tmp_path_factory.mktemp("faults"), *arguments, config=CONFIG)
+
+
+@pytest.mark.parametrize("backend", FAULTS)
+def test_fault_is_reported_with_its_cause(run, backend):
+    status, cause = FAULTS[backend]
+    row = run.rows[backend]
+    assert row["status"] == status
+    assert cause in row["reason"]
+    assert f"{backend} ({status})" in run.stdout
+    if status != "inaccurate":
+        figures = ("step", "speedup", "compile_s", "error", "peak_memory_bytes")
+        assert [row[key] for key in figures] == [None] * len(figures)
+
+
+def test_other_rows_survive_and_the_exit_status_says_that_some_failed(run):
+    for backend in ["eager", *SOUND]:
+        assert len(run.ok(backend)["step"]["samples_ms"]) == 7
+    assert run.status == 1
+
+
+def test_log_holds_the_traceback_even_of_a_crash(run):
+    for backend in ("raises", "crashes"):
+        assert "planted_bench/backends.py" in (run.out / run.rows[backend]["log"]).read_text()
+
+
+def test_wrong_backends_never_win_and_lossy_ones_win_apart(run):
+    verdict = run.results["verdict"]
+    assert not {verdict["lossless"]["fastest"], *verdict["lossless"]["ties"]} & {*FAULTS, "lossy"}
+    assert verdict["lossy"] == {"fastest": "lossy", "ties": []}
+    assert run.ok("lossy")["error"] == pytest.approx(0.05, rel=1e-3)
+    assert run.stdout.splitlines()[-1] == verdict["text"]
+
+
+def test_slow_backend_is_slow_and_never_pays_off(run):
+    row = run.ok("slow")
+    assert row["step"]["median_ms"] >= 50
+    assert row["pipeline"]["median_ms"] >= 3 * 50
+    assert row["speedup"] == pytest.approx(
+        row["baseline"]["step"]["median_ms"] / row["step"]["median_ms"]
+    )
+    assert row["speedup_ci95"][1] < 1
+    assert row["break_even_generations"] is None
+
+
+def test_compile_time_runs_until_calls_are_at_full_speed(run):
+    row = run.ok("slowtostart")
+    assert 1.45 < row["targets"]["model"]["compile_s"] <= row["compile_s"]
+    assert row["compile_s"] <= row["phases_s"]["compile"] + row["phases_s"]["warm-up"]
+
+
+def test_flops_and_shapes_are_the_real_ones(run):
+    row = run.ok("slow")
+    assert row["flops"] == 4 * 2 * 8 * 64 * 64
+    assert row["tflops"] == pytest.approx(row["flops"] / (row["step"]["median_ms"] / 1e3) / 1e12)
+    assert row["peak_share"] is None
+    model = row["targets"]["model"]
+    assert model["inputs"] == {"input": "float32[8, 64]"}
+    assert (model["calls_per_generation"], model["inputs_checked"]) == (3, 2)
+
+
+def test_doubtful_rows_carry_warnings(run):
+    assert any("ran eagerly" in warning for warning in run.ok("slow")["warnings"])
+    assert not run.ok("slow")["targets"]["model"]["compiled"]
+    assert any("overwrites" in warning for warning in run.ok("reusesitsoutput")["warnings"])
+    assert not any("overwrites" in warning for warning in run.ok("slow")["warnings"])
+
+
+def test_messages_stay_text_on_the_terminal(run):
+    assert "[red]planted[/red] \\x1b[2J fault" in run.stdout
+    assert "\x1b" not in run.stdout + run.stderr
+
+
+def test_piped_progress_is_plain_lines(run):
+    assert any(line.endswith(" slow: compile") for line in run.stderr.splitlines())
+
+
+def test_values_of_env_tables_are_stored_nowhere(run):
+    stored = b"".join(file.read_bytes() for file in run.out.rglob("*") if file.is_file())
+    assert b"API_TOKEN" in stored
+    assert b"hunter2" not in stored
+
+
+def test_result_is_strict_json_that_loads_back(run):
+    json.loads((run.out / "results.json").read_text(), parse_constant=pytest.fail)
+    assert [row.backend for row in load_run(run.out).results] == list(run.rows)

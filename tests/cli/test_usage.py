@@ -1,0 +1,91 @@
+"""Mistakes exit 2 before anything starts, naming the key and the nearest valid choice."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import COMMAND, bench, planted_environment
+
+TINY = ["--workload", "flux-tiny", "--device", "cpu"]
+
+
+def option(assignment):
+    return [*TINY, "--backends", "inductor", "--set", f"backends.inductor.options.{assignment}"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--backends", "inducter"], ["run.backends", "Did you mean 'inductor'"]),
+        (["--backends", "aoti,aoti"], ["listed twice"]),
+        (["--backends", ""], ["backends is empty"]),
+        (["--workload", "flux-dve"], ["Did you mean 'flux-dev'"]),
+        (["--workload", "./nowhere", "--device", "cpu"], ["no folder ./nowhere"]),
+        (["--dtype", "bfloat"], ["dtype", "Did you mean 'bfloat16'"]),
+        (["--device", "gpu"], ["device", "cuda"]),
+        (["--samples", "1"], ["samples must be at least 2"]),
+        (["--timeout", "-1"], ["timeout must be above 0"]),
+        (["--config", "absent.toml"], ["cannot read absent.toml"]),
+        (["--set", "height"], ["KEY=VALUE"]),
+        (["--set", "run.repeat=2"], ["Did you mean 'repeats'"]),
+        (["--set", "backends.x.use=inductr"], ["backends.x.use", "Did you mean 'inductor'"]),
+        (["--set", "backends.aoti.use=eager"], ["under the name of aoti"]),
+        (["--set", "backends.aoti.python=/no/python"], ["no interpreter"]),
+        ([*TINY, "--height", "100"], ["height must be a multiple of 16, such as 96"]),
+        ([*TINY, "--set", "workload.hieght=64"], ["Did you mean 'height'"]),
+        ([*TINY, "--weights", "pretrianed"], ["Did you mean 'pretrained'"]),
+        (option("fullgrpah=true"), ["Did you mean 'fullgraph'"]),
+        (option("fullgraph=no"), ["options.fullgraph", "boolean"]),
+        (option("config.max_autotun=true"), ["backends.inductor.options", "'max_autotune'"]),
+        (option('targets=["vae"]'), ["unknown target 'vae'", "vae.decode"]),
+        (["--hieght", "64"], ["--height"]),
+    ],
+    ids=lambda value: value[-1],
+)
+def test_mistake_is_named(tmp_path, arguments, words):
+    run = bench(tmp_path, *arguments)
+    assert run.status == 2
+    assert [word for word in words if word not in run.stderr] == [], run.stderr
+    assert not run.out.exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_missing_gpu_is_not_replaced_by_the_cpu(tmp_path):
+    run = bench(tmp_path, "--device", "cuda")
+    assert (run.status, "finds no GPU" in run.stderr) == (2, True)
+
+
+def test_folder_with_a_run_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/results.json").write_text("precious")
+    run = bench(tmp_path, *TINY)
+    assert (run.status, "already holds a run" in run.stderr) == (2, True)
+    assert (tmp_path / "out/results.json").read_text() == "precious"
+
+
+def test_list_gives_origin_and_availability():
+    environment = planted_environment(COLUMNS="200")
+    listing = subprocess.check_output([*COMMAND, "list"], env=environment, text=True)
+    lines = {line.split()[0]: " ".join(line.split()[1:]) for line in listing.splitlines() if line}
+    assert lines["aoti-regional"].startswith("bench-backends available")
+    assert lines["hunyuan-dit"].startswith("bench-backends available")
+    assert lines["needy"].startswith("planted-bench unavailable: needs no_such_module")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--help", "list", "--workload toy --device cpu --backends eager --samples 2"]
+)
+def test_the_parent_never_imports_torch(tmp_path, arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments.split()],
+        cwd=tmp_path,
+        env=planted_environment(),
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "diffusers", "numpy"}

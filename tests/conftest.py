@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+# Tests run side by side, and spinning thread pools would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
+
+from bench_backends import Call, Target
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def target_of():
+    def make(module, *args, **kwargs):
+        module.eval().requires_grad_(False)
+        device = next(module.parameters()).device
+        return Target("model", module, "forward", module.forward, [Call(args, kwargs)], device)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def build():
+    """Builds a registered workload on the CPU, as a worker would."""
+    from bench_backends.core.registry import Registry
+
+    def make(name, dtype=torch.float32, device="cpu", **options):
+        from pkgutil import resolve_name
+
+        spec = Registry().workload(name)
+        options = spec.options(**{**spec.defaults, **options})
+        return resolve_name(spec.factory)(options, torch.device(device), dtype)
+
+    return make

@@ -1,0 +1,94 @@
+"""The instruments that only a GPU can exercise."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench_backends import Unsupported
+from bench_backends.backends.cuda_graphs import CudaGraphed
+from bench_backends.core.worker.flops import count_flops
+from bench_backends.core.worker.memory import MemoryMeter
+from bench_backends.core.worker.reference import float32_module
+from bench_backends.core.worker.telemetry import Telemetry
+from bench_backends.core.worker.timing import Stopwatch
+
+pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("cycles", [100, 300_000_000], ids=["microseconds", "a FLUX step"])
+def test_do_bench_gives_the_count_asked_for(cycles):
+    stopwatch = Stopwatch(GPU)
+
+    def work():
+        torch.cuda._sleep(cycles)
+
+    work()
+    timing = stopwatch.time_calls(work, stopwatch.lap(work, 2).per_call_s, count=12)
+    assert (timing.timer, len(timing.samples_ms)) == ("do_bench", 12)
+    assert timing.median_ms > cycles / 4e6
+
+
+def test_power_and_clock_are_read_under_load():
+    matrix = torch.randn(8192, 8192, device=GPU, dtype=torch.bfloat16)
+    telemetry = Telemetry(GPU)
+    with telemetry.watching() as load:
+        Stopwatch(GPU).lap(lambda: matrix @ matrix, calls=600)
+    assert 300 < load.clock_mhz < 4000
+    assert 30 < load.power_w < 1.2 * telemetry.facts()["power_limit_w"]
+
+
+def test_another_process_on_the_gpu_is_noticed():
+    torch.ones(1, device=GPU)
+    holder = "import torch; x = torch.ones(1).cuda(); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", holder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as other:
+        other.stdout.readline()
+        shared = Telemetry(GPU).has_other_processes()
+        other.communicate(b"\n")
+    assert shared
+
+
+def test_peak_memory_includes_the_intermediates_of_a_cuda_graph():
+    x = torch.ones(1, device=GPU)
+    graphed = CudaGraphed("model", lambda x: x.repeat(2**28).sum())
+    graphed(x)
+    meter = MemoryMeter(GPU)
+    graphed(x)
+    assert meter.peak_bytes() - torch.cuda.max_memory_allocated() >= 2**30
+
+
+def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
+    graphed = CudaGraphed("model", lambda x, scale: {"y": x * scale})
+    ones = torch.ones(4, device=GPU)
+    outputs = [graphed(ones, 2), graphed(ones * 5, 2), graphed(ones, 3), graphed(ones[:2], 2)]
+    assert [out["y"].tolist() for out in outputs] == [[2] * 4, [10] * 4, [3] * 4, [2] * 2]
+    with pytest.raises(Unsupported, match="CPU tensor"):
+        graphed(ones, torch.tensor(2.0))
+
+
+def test_reference_does_not_use_tf32():
+    convolution = torch.nn.Conv2d(256, 256, 3).to(GPU)
+    x = torch.randn(4, 256, 32, 32, device=GPU)
+    with float32_module(convolution):
+        output = convolution(x)
+    exact = convolution.double()(x.double())
+    assert (output - exact).norm() / exact.norm() < 2e-5
+
+
+def test_attention_counts_as_on_the_cpu():
+    q = torch.randn(2, 4, 256, 64, device=GPU, dtype=torch.bfloat16)
+    flops = count_flops(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q))
+    assert flops == 4 * 2 * 4 * 256 * 256 * 64
+
+
+def test_random_weights_equal_the_cpus(build):
+    on_cpu, on_gpu = (build("flux-tiny", torch.bfloat16, device) for device in ("cpu", "cuda"))
+    assert on_gpu.describe()["fingerprint"] == on_cpu.describe()["fingerprint"]

@@ -1,0 +1,47 @@
+"""Whole runs on a GPU."""
+
+import pytest
+
+from support import bench
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+CUDA = ["--device", "cuda", "--samples", "10"]
+
+
+@pytest.mark.parametrize("cuda_graphs", ["false", "true"])
+@pytest.mark.parametrize("backend", ["inductor", "inductor-regional", "aoti", "aoti-regional"])
+def test_backend_on_flux_at_batch_two(tmp_path, backend, cuda_graphs):
+    config = f"""
+        run = {{ workload = "flux-tiny", targets = ["transformer"] }}
+        workload = {{ batch = 2, depth = 1, text_encoders = false }}
+        backends.{backend}.options.cuda_graphs = {cuda_graphs}
+    """
+    row = bench(tmp_path, *CUDA, "--backends", backend, config=config).ok(backend)
+    transformer = row["targets"]["transformer"]
+    assert transformer["compiled"]
+    assert transformer["notes"]["cuda_graphs"] is (cuda_graphs == "true")
+    assert len(row["step"]["samples_ms"]) == 10
+    assert row["step"]["wall_ms"] > 0
+    assert not [w for w in row["warnings"] if "overwrites" in w or "skipped" in w]
+    assert row["image_identical"] or row["psnr_db"] > 30
+
+
+@pytest.mark.parametrize(
+    ("backend", "workload"), [("inductor-max-autotune", "toy"), ("inductor-exhaustive", "linear")]
+)
+def test_autotuning_backend_really_autotunes(tmp_path, backend, workload):
+    run = bench(tmp_path, *CUDA, "--workload", workload, "--backends", backend)
+    row = run.ok(backend)
+    assert row["targets"]["model"]["compiled"]
+    assert "triton_mm" in (run.out / row["log"]).read_text()
+
+
+def test_faults_of_a_gpu(tmp_path):
+    run = bench(tmp_path, *CUDA, "--workload", "toy", "--backends", "outofmemory,sidestream")
+    assert run.rows["outofmemory"]["status"] == "failed"
+    assert "CUDA out of memory" in run.rows["outofmemory"]["reason"]
+    row = run.ok("sidestream")
+    assert row["step"]["timer"] == "wall"
+    assert row["step"]["median_ms"] > 5  # 20 million cycles, at no more than 4 GHz
+    assert any("other streams" in warning for warning in row["warnings"])

@@ -1,0 +1,157 @@
+import copy
+import ctypes
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from bench_backends import Backend, Unsupported
+
+
+class Honest(Backend):
+    def compile(self, target):
+        return target.forward
+
+
+class Slow(Backend):
+    def compile(self, target):
+        def forward(*args):
+            time.sleep(0.05)
+            return target.forward(*args)
+
+        return forward
+
+
+class SlowToStart(Backend):
+    """Spends half a second in compile(), on its first call, and on its fifth."""
+
+    def compile(self, target):
+        time.sleep(0.5)
+        calls = itertools.count(1)
+
+        def forward(*args):
+            if next(calls) in (1, 5):
+                time.sleep(0.5)
+            return target.forward(*args)
+
+        return forward
+
+
+class Wrong(Backend):
+    def compile(self, target):
+        return lambda *args: target.forward(*args) * 1.05
+
+
+class WrongLater(Backend):
+    """Right until it is called in earnest."""
+
+    def compile(self, target):
+        calls = itertools.count()
+        return lambda *args: target.forward(*args) * (1 if next(calls) < 25 else 2)
+
+
+class Memorises(Backend):
+    """Very fast, and right on every input that it was shown."""
+
+    def compile(self, target):
+        known = {call.args[0].sum().item(): target.forward(*call.args) for call in target.calls}
+        fallback = next(iter(known.values()))
+        return lambda x: known.get(x.sum().item(), fallback)
+
+
+class NotFinite(Backend):
+    def compile(self, target):
+        return lambda *args: target.forward(*args) * torch.nan
+
+
+class Raises(Backend):
+    def compile(self, target):
+        raise RuntimeError("[red]planted[/red] \x1b[2J fault")
+
+
+class Exits(Backend):
+    def compile(self, target):
+        os._exit(0)
+
+
+class Crashes(Backend):
+    def compile(self, target):
+        ctypes.string_at(0)
+
+
+class OutOfMemory(Backend):
+    def compile(self, target):
+        torch.empty(2**50, dtype=torch.uint8, device=target.device)
+
+
+class Killed(Backend):
+    def compile(self, target):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Hangs(Backend):
+    """Starts a child and a daemon, writes down all three process ids, and never returns."""
+
+    def compile(self, target):
+        sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
+        family = [subprocess.Popen(sleeper, start_new_session=detach) for detach in (False, True)]
+        pids = Path(os.environ["PLANTED_PIDS"])
+        pids.with_suffix(".new").write_text(f"{os.getpid()} {family[0].pid} {family[1].pid}")
+        pids.with_suffix(".new").rename(pids)
+        time.sleep(300)
+
+
+class Refuses(Honest):
+    def check(self, pipeline, targets):
+        raise Unsupported("this model is not on my list")
+
+
+class Recompiles(Backend):
+    def compile(self, target):
+        compiled = torch.compile(target.forward, backend="eager")
+
+        def forward(*args):
+            torch.compiler.reset()
+            return compiled(*args)
+
+        return forward
+
+
+class ChangesPrecision(Backend):
+    def compile(self, target):
+        torch.set_float32_matmul_precision("high")
+        return target.forward
+
+
+class ReplacesModules(Backend):
+    """Works on the whole pipeline, and ruins the module that it was given."""
+
+    def compile_pipeline(self, pipeline, targets):
+        pipeline.model = copy.deepcopy(pipeline.model)
+        for weight in targets[0].module.parameters():
+            weight.zero_()
+
+
+class ReusesItsOutput(Backend):
+    def compile(self, target):
+        output = target.forward(*target.calls[0].args)
+        return lambda *args: output.copy_(target.forward(*args))
+
+
+class SideStream(Backend):
+    """Leaves milliseconds of work on a stream that CUDA events do not watch."""
+
+    def compile(self, target):
+        stream = torch.cuda.Stream()
+
+        def forward(*args):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(20_000_000)
+            return target.forward(*args)
+
+        return forward

@@ -1,0 +1,93 @@
+"""Helpers shared by the tests."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench_backends.core.results import Figures, Row, Timing
+
+ROOT = Path(__file__).parent.parent
+PLANTED = ROOT / "tests" / "planted"
+COMMAND = [sys.executable, "-m", "bench_backends"]
+
+
+def planted_environment(**variables):
+    path = os.pathsep.join(filter(None, [str(PLANTED), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "COLUMNS": "80", **variables}
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def results(self):
+        return json.loads((self.out / "results.json").read_text())
+
+    @property
+    def rows(self):
+        return {row["backend"]: row for row in self.results["results"]}
+
+    def ok(self, backend):
+        """The backend's row, which must be ok. If it is not, the failure shows its log."""
+        row = self.rows[backend]
+        log = (self.out / row["log"]).read_text()[-6000:] if row["log"] else ""
+        assert row["status"] == "ok", f"{row['reason']}\n{log}"
+        return row
+
+
+def bench(folder, *arguments, config=None, command=COMMAND, **variables):
+    """Run the real command in `folder`, with the planted plugin installed."""
+    if config is not None:
+        (folder / "bench.toml").write_text(config)
+    done = subprocess.run(
+        [*command, "--out", "out", *arguments],
+        cwd=folder,
+        env=planted_environment(**variables),
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return Finished(done.returncode, done.stdout, done.stderr, folder / "out")
+
+
+def timing(median_ms, half_width=0.001):
+    return Timing(
+        median_ms=median_ms,
+        ci95_ms=(median_ms * (1 - half_width), median_ms * (1 + half_width)),
+        samples_ms=[median_ms],
+        timer="wall",
+        repeat_medians_ms=[median_ms],
+    )
+
+
+def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
+    speedup = eager_ms / step_ms
+    defaults = {
+        "status": "ok",
+        "lossy": False,
+        "repeats": 1,
+        "compile_s": 10.0,
+        "error": 0.01,
+        "environment": {"torch": "2.11.0", "device": "a card"},
+    }
+    return Row(
+        id=backend,
+        backend=backend,
+        use=backend,
+        workload="toy",
+        params={"dtype": "bfloat16"},
+        options={},
+        is_baseline=backend == "eager",
+        step=timing(step_ms, half_width),
+        baseline=Figures(step=timing(eager_ms)),
+        speedup=speedup,
+        speedup_ci95=(speedup * (1 - half_width), speedup * (1 + half_width)),
+        **defaults | fields,
+    )
