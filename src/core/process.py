@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from .family import FAMILY_VARIABLE, kill_family
 
-_FAMILY_VARIABLE = "BENCH_BACKENDS_WORKER"
 _POLL_S = 0.1
 
 
@@ -30,7 +29,7 @@ def supervise(
         # Its own session keeps Ctrl-C from reaching it. It stops when the pipe closes.
         subprocess.Popen(
             command,
-            env={**env, _FAMILY_VARIABLE: family},
+            env={**env, FAMILY_VARIABLE: family},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -45,7 +44,7 @@ def supervise(
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
-            _kill_strays(family)
+            kill_family(family)
 
 
 def describe_exit(status: int) -> str:
@@ -62,11 +61,3 @@ def describe_exit(status: int) -> str:
 def last_line(log: Path) -> str:
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
     return lines[-1].strip() if lines else ""
-
-
-def _kill_strays(family: str) -> None:
-    """Descendants that left the process group still carry the variable that they inherited."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(_FAMILY_VARIABLE) == family:
-                process.kill()

@@ -15,6 +15,7 @@ LOG_FILE = "worker.log"
 IMAGE_FILE = "image.png"
 
 FIRST_PHASE = "imports"
+SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from .protocol import SANDBOX_VARIABLE
+
 _ALWAYS_LENT = ("bench_backends", "pluggy")
 
 # Precompiled headers live under TMPDIR, and survive an empty Inductor cache.
@@ -49,7 +51,7 @@ def sandbox(
         for variable, name in _PRIVATE_FOLDERS.items():
             (folder / name).mkdir()
             env[variable] = str(folder / name)
-        env.update(variables)
+        env |= {**variables, SANDBOX_VARIABLE: str(folder)}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), env.get("PYTHONPATH")]))
         yield Sandbox(folder, python or sys.executable, env)
     finally:

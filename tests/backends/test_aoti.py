@@ -12,7 +12,7 @@ from bench_backends.backends.options import AotiOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aoti")]
 
-WIDTH = 512
+WIDTH = 1024
 
 
 class Block(nn.Module):
@@ -67,7 +67,7 @@ def test_other_strides_give_the_right_answer(built):
 @pytest.mark.parametrize(
     ("args", "difference"),
     [
-        ((X[:2],), r"argument 0 was float32\[4, 512\] on cpu, and is now float32\[2, 512\]"),
+        ((X[:2],), r"argument 0 was float32\[4, 1024\] on cpu, and is now float32\[2, 1024\]"),
         ((X.double(),), "is now float64"),
         ((X, 3.0), "argument scale was 2.0, and is now 3.0"),
     ],

@@ -48,7 +48,7 @@ def test_function_is_kept_out_of_the_graph(target_of, keep_eager, traced):
 
 
 @pytest.mark.slow
-def test_settings_reach_the_lazy_compile_and_do_not_leak(target_of, monkeypatch):
+def test_settings_reach_the_lazy_compile_and_do_not_leak(target_of):
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
@@ -57,11 +57,11 @@ def test_settings_reach_the_lazy_compile_and_do_not_leak(target_of, monkeypatch)
     def spy(graph):
         seen.append((inductor.max_fusion_size, dynamo.recompile_limit))
 
-    monkeypatch.setattr(inductor, "post_grad_custom_post_pass", spy)
-    monkeypatch.setattr(inductor, "force_disable_caches", True)
     before, x = (inductor.max_fusion_size, dynamo.recompile_limit), torch.ones(2)
     target = target_of(nn.Linear(2, 2), x)
-    compiled(target, config={"max_fusion_size": 7}, dynamo={"recompile_limit": 5})(x)
+    model = compiled(target, config={"max_fusion_size": 7}, dynamo={"recompile_limit": 5})
+    with inductor.patch(post_grad_custom_post_pass=spy, fx_graph_cache=False):
+        model(x)
     assert seen == [(7, 5)]
     assert (inductor.max_fusion_size, dynamo.recompile_limit) == before
 

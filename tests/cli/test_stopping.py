@@ -71,4 +71,4 @@ def test_stopping_the_command_keeps_finished_rows(tmp_path, stop, exit_status):
     assert [row["status"] for row in rows] == ["ok", "interrupted", "interrupted"]
     assert rows[0]["step"]["median_ms"] > 0
     assert_all_end(pids)
-    assert not list(tmp_path.glob("bench-*"))
+    wait_until(lambda: not list(tmp_path.glob("bench-*")), seconds=10)

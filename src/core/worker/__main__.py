@@ -1,9 +1,7 @@
 """`python -m bench_backends.core.worker job|probe FOLDER`"""
 
 import os
-import signal
 import sys
-import threading
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -11,12 +9,13 @@ from pathlib import Path
 from ..errors import Unsupported, summarise
 from ..files import read_json, write_json
 from ..protocol import JOB_FILE, OUTCOME_FILE, Job, Outcome
+from .lifeline import stop_with_parent
 from .phases import Phases
 from .probe import run_probe
 
 
 def main(mode: str, folder: Path) -> None:
-    _stop_with_parent()
+    stop_with_parent()
     request = read_json(folder / JOB_FILE)
     answer = run_probe(request) if mode == "probe" else _run_job(Job.from_json(request), folder)
     write_json(folder / OUTCOME_FILE, asdict(answer))
@@ -42,18 +41,6 @@ def _run_job(job: Job, folder: Path) -> Outcome:
             outcome.reason += f" (during {phases.current})"
     phases.begin("exit")
     return outcome
-
-
-def _stop_with_parent() -> None:
-    """The parent holds standard input open for as long as it lives, and never writes to it."""
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a prompt fails instead of hanging
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

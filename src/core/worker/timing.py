@@ -1,5 +1,6 @@
 """Time a callable at a steady state."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -63,6 +64,8 @@ class Stopwatch:
 
     def warm_up(self, work: Work) -> list[Lap]:
         """Keep the device under load until two laps in a row agree."""
+        if self._device.type == "cuda":
+            _do_bench()
         laps = [self.lap(work)]
         while True:
             laps.append(self.lap(work, self._calls_per_lap(laps[-1].per_call_s)))
@@ -130,17 +133,24 @@ class _DoBench:
         self._ms_per_sample = per_call_s * 1000
 
     def __call__(self, count: int) -> list[float]:
-        from triton.testing import do_bench
-
         samples: list[float] = []
         while (missing := count - len(samples)) > 0:
             # Ask for a little more than is missing: another round costs seven untimed calls.
             budget_ms = (missing * 1.05 + 1) * self._ms_per_sample
-            drawn = do_bench(self._work, warmup=0, rep=budget_ms, return_mode="all")
+            drawn = _do_bench()(self._work, warmup=0, rep=budget_ms, return_mode="all")
             if len(drawn) < missing:  # its own estimate includes the cache flush
                 self._ms_per_sample = budget_ms / len(drawn)
             samples += drawn
         return samples[:count]
+
+
+@functools.cache
+def _do_bench() -> Callable[..., list[float]]:
+    """Its first use builds Triton's driver: a pause in which a warmed-up GPU would cool."""
+    from triton.testing import do_bench
+
+    do_bench(lambda: None, warmup=0, rep=0)
+    return do_bench  # type: ignore[no-any-return]
 
 
 def _is_enough(samples_ms: list[float]) -> bool:
