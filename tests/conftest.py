@@ -41,7 +41,7 @@ def build():
         from pkgutil import resolve_name
 
         spec = Registry().workload(name)
-        options = spec.options(**{**spec.defaults, **options})
+        options = spec.options(**{**spec.defaults, **spec.fixed, **options})
         return resolve_name(spec.factory)(options, torch.device(device), dtype)
 
     return make

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from .. import BackendSpec, hookimpl
-from .options import AotiOptions, InductorOptions
+from .. import BackendSpec, Environment, hookimpl
+from .options import AotiOptions, DynamoOptions, InductorOptions, NexfortOptions
+from .toolchain import aoti_obstacle, inductor_obstacle
 
 _INDUCTOR = BackendSpec(
     "inductor",
@@ -12,6 +13,7 @@ _INDUCTOR = BackendSpec(
     description="torch.compile of each whole target",
     options=InductorOptions,
     check=f"{__name__}.inductor:check",
+    obstacle=inductor_obstacle,
 )
 _AOTI = BackendSpec(
     "aoti",
@@ -19,6 +21,33 @@ _AOTI = BackendSpec(
     description="torch.export and AOTInductor, one package for each target",
     options=AotiOptions,
     check=f"{__name__}.aoti.backend:check",
+    obstacle=aoti_obstacle,
+)
+_NEXFORT = BackendSpec(
+    "nexfort",
+    f"{__name__}.nexfort:Nexfort",
+    description="onediff's closed-source compiler, on torch 2.4",
+    options=NexfortOptions,
+    tolerance=lambda options: 0.1 if options.quantize else None,
+    environment=Environment(
+        # Later nexfort releases lack a module that their Inductor modes import; these have no
+        # wheel for Python 3.12; and diffusers 0.35 fails on torch 2.4.
+        python="3.11",
+        packages=(
+            "torch==2.4.0",
+            "triton==3.0.0",
+            "nexfort==0.1.dev275",
+            "onediff==1.2.0",
+            "onediffx==1.2.0",
+            "diffusers==0.34.0",
+            "transformers==4.57.6",
+            "accelerate==1.15.0",
+            "numpy==1.26.4",
+            "setuptools<81",  # torch 2.4 imports it without depending on it
+        ),
+        size_gb=5.2,
+        unless_importable=("nexfort.inductor.codegen", "onediffx"),
+    ),
 )
 
 _TUNED: dict[str, Any] = {
@@ -83,4 +112,18 @@ def bench_register_backends() -> list[BackendSpec]:
             defaults={"regional": True},
             default=True,
         ),
+        _NEXFORT,
     ]
+
+
+@hookimpl
+def bench_resolve_backend(name: str) -> BackendSpec | None:
+    if not name.startswith("dynamo:"):
+        return None
+    return BackendSpec(
+        name,
+        f"{__name__}.dynamo:Dynamo",
+        options=DynamoOptions,
+        fixed={"name": name.removeprefix("dynamo:")},
+        check=f"{__name__}.dynamo:check",
+    )

@@ -36,6 +36,8 @@ def repeated_blocks(target: Target) -> list[Block]:
     Empty if little repeats, as in a VAE: compiling many different blocks saves nothing.
     """
     root = target.module
+    if not target.calls and target.method != "forward":
+        return []  # with no example, there is no telling which blocks this method runs
     if declared := getattr(root, "_repeated_blocks", None):
         named = _outermost(root, lambda _, child: type(child).__name__ in declared)
         if blocks := _called(target, named):
@@ -74,6 +76,8 @@ def _outermost(
 def _called(target: Target, modules: Iterator[nn.Module]) -> list[Block]:
     """Those that the target really calls: `vae.decode` never reaches the encoder's."""
     blocks = [Block(module) for module in dict.fromkeys(modules)]
+    if not target.calls:
+        return blocks
     with ExitStack() as stack:
         for block in blocks:
             stack.enter_context(observing(block.module, "forward", block.observe))

@@ -2,19 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
-
-from .. import Backend, Target, Unsupported
-from .blocks import Block, repeated_blocks
+from .. import Backend, BenchError, Target
+from ..core.evidence import LayerCounter
+from .blocks import Block, repeated_blocks, run_examples
 from .cuda_graphs import CudaGraphed, require_capturable
 from .options import CompilerOptions
+from .prepare import fuse_qkv, require_fusable, to_channels_last
 from .settings import inductor_settings
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Compiler(Backend, ABC):
@@ -38,8 +35,8 @@ class Compiler(Backend, ABC):
         if self.options.cuda_graphs:
             for target in targets:
                 require_capturable(target.name, target.calls)
-        if self.options.fuse_qkv and not any(_can_fuse_qkv(target.module) for target in targets):
-            raise Unsupported("fuse_qkv: none of the targets can fuse its QKV projections")
+        if self.options.fuse_qkv:
+            require_fusable(targets)
 
     def compile(self, target: Target) -> Callable[..., Any]:
         self._prepare(target)
@@ -49,30 +46,21 @@ class Compiler(Backend, ABC):
         target.notes["regions"] = f"{len(blocks)} blocks" if blocks else "whole"
         if not blocks:
             return self.compile_whole(target, cuda_graphs)
+        if not cuda_graphs:
+            self.compile_blocks(target, blocks)
+            return target.forward
+        # A replay runs no Python whatever was captured, so the harness could not tell afterwards.
+        layers, examples = LayerCounter(target.module), partial(run_examples, target)
+        eager_layer_runs = layers.count(examples)
         self.compile_blocks(target, blocks)
+        examples()
+        if 0 < eager_layer_runs <= layers.count(examples):
+            raise BenchError(f"{target.name} was not compiled: every layer of it ran eagerly")
         # One graph around all blocks: a graph for each would overwrite its neighbour's output.
-        return CudaGraphed(target.name, target.forward) if cuda_graphs else target.forward
+        return CudaGraphed(target.name, target.forward)
 
     def _prepare(self, target: Target) -> None:
         if self.options.fuse_qkv:
-            target.notes["fused_qkv_layers"] = _fuse_qkv(target.module)
+            target.notes["fused_qkv_layers"] = fuse_qkv(target.module)
         if self.options.channels_last:
-            target.notes["channels_last_weights"] = _to_channels_last(target.module)
-
-
-def _can_fuse_qkv(module: nn.Module) -> bool:
-    return hasattr(module, "fuse_qkv_projections")
-
-
-def _fuse_qkv(module: Any) -> int:
-    if _can_fuse_qkv(module):
-        module.fuse_qkv_projections()
-    return sum(bool(getattr(layer, "fused_projections", False)) for layer in module.modules())
-
-
-def _to_channels_last(module: nn.Module) -> int:
-    """Tensor by tensor, because `Module.to` fails on a model with both 2-D and 3-D convolutions."""
-    tensors = [t for t in chain(module.parameters(), module.buffers()) if t.dim() in _CHANNELS_LAST]
-    for tensor in tensors:
-        tensor.data = tensor.data.to(memory_format=_CHANNELS_LAST[tensor.dim()])
-    return len(tensors)
+            target.notes["channels_last_weights"] = to_channels_last(target.module)

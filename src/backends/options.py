@@ -4,6 +4,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import BackendOptions
+from ..core.errors import require_choice
+
+_MEMORY_FORMATS = ("channels_last", "contiguous_format", "preserve_format")
+_NEXFORT_MODE_WORDS = (
+    "max-optimize",
+    "max-autotune",
+    "benchmark",
+    "low-precision",
+    "freezing",
+    "cudagraphs",
+    "cache-all",
+    "jit",
+    "disable-runtime-fusion",
+)
+_NEXFORT_QUANTISATIONS = (
+    "int8_dynamic",
+    "fp8_e4m3_e4m3_dynamic",
+    "fp8_e4m3_e4m3_dynamic_per_tensor",
+)
+_NEXFORT_COMPONENTS = (
+    "transformer",
+    "unet",
+    "vae",
+    "vae.decoder",
+    "text_encoder",
+    "text_encoder_2",
+    "image_processor",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +51,7 @@ class AotiOptions(CompilerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InductorOptions(CompilerOptions):
+class TracingOptions(BackendOptions):
     fullgraph: bool = False
     dynamic: bool | None = None
     dynamo: dict[str, Any] = field(default_factory=dict)
@@ -32,3 +60,34 @@ class InductorOptions(CompilerOptions):
     def __post_init__(self) -> None:
         if self.fullgraph and self.keep_eager:
             raise ValueError("keep_eager breaks the graph, so it needs fullgraph = false")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InductorOptions(CompilerOptions, TracingOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamoOptions(TracingOptions):
+    name: str
+    config: dict[str, Any] = field(default_factory=dict)
+    """Passed on as the `options` of `torch.compile`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NexfortOptions(BackendOptions):
+    mode: str = "max-autotune:benchmark:low-precision:cudagraphs"
+    memory_format: str = "channels_last"
+    fuse_qkv: bool = False
+    ignore: list[str] = field(default_factory=lambda: ["image_processor"])
+    quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        # nexfort itself would notice a wrong word only at the first call.
+        if self.mode not in ("O2", "O3"):
+            for word in self.mode.split(":"):
+                require_choice("mode word", word, _NEXFORT_MODE_WORDS)
+        require_choice("memory_format", self.memory_format, _MEMORY_FORMATS)
+        require_choice("quantize", self.quantize, _NEXFORT_QUANTISATIONS)
+        for component in self.ignore:
+            require_choice("component to ignore", component, _NEXFORT_COMPONENTS)

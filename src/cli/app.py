@@ -11,7 +11,7 @@ import typer
 
 from ..core.errors import BenchError
 
-EXIT_ROW_NOT_OK = 1
+EXIT_FAULT = 1
 EXIT_BAD_USAGE = 2
 EXIT_INTERRUPTED = 130
 
@@ -27,12 +27,15 @@ def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+ConfigFile = Annotated[Path | None, _option("FILE", "Read this instead of ./bench.toml.")]
+
+
 @app.callback(invoke_without_command=True)
 def run(
     context: typer.Context,
     backends: Annotated[str | None, _option("A,B", "Backends to compare with eager.")] = None,
     workload: Annotated[str | None, _option("NAME", "A workload, Hub name or folder.")] = None,
-    config: Annotated[Path | None, _option("FILE", "Read this instead of ./bench.toml.")] = None,
+    config: ConfigFile = None,
     device: Annotated[str | None, _option("cpu|cuda[:N]", "Default: a GPU if any.")] = None,
     dtype: Annotated[str | None, _option("TYPE", "float32, bfloat16 or float16.")] = None,
     height: Annotated[int | None, _option("N", "Image height in pixels.")] = None,
@@ -50,6 +53,9 @@ def run(
     warm_start: Annotated[
         bool | None, typer.Option("--warm-start", help="Also time a start from warm caches.")
     ] = None,
+    no_install: Annotated[
+        bool, typer.Option("--no-install", help="Never build a backend's environment.")
+    ] = False,
     timeout: Annotated[float | None, _option("SECONDS", "Limit for each worker.")] = None,
     out: Annotated[str | None, _option("DIR", "Default: bench-results/<time>.")] = None,
 ) -> None:
@@ -59,35 +65,32 @@ def run(
     """
     if context.invoked_subcommand:
         return
-    flags: dict[str, dict[str, Any]] = {
-        "run": {
-            "backends": backends,
-            "workload": workload,
-            "device": device,
-            "dtype": dtype,
-            "samples": samples,
-            "repeats": repeats,
-            "warm_start": warm_start,
-            "timeout": timeout,
-            "out": out,
-        },
-        "workload": {
-            "height": height,
-            "width": width,
-            "steps": steps,
-            "batch": batch,
-            "prompt": prompt,
-            "seed": seed,
-            "weights": weights,
-        },
+    settings = {
+        "backends": backends,
+        "workload": workload,
+        "device": device,
+        "dtype": dtype,
+        "samples": samples,
+        "repeats": repeats,
+        "warm_start": warm_start,
+        "install": False if no_install else None,
+        "timeout": timeout,
+        "out": out,
+    }
+    workload_options = {
+        "height": height,
+        "width": width,
+        "steps": steps,
+        "batch": batch,
+        "prompt": prompt,
+        "seed": seed,
+        "weights": weights,
     }
     from .run import run_comparison
 
     with _errors_as_exit_codes():
-        result, interrupted = run_comparison(config, assignments or [], flags)
-    if interrupted:
-        raise typer.Exit(EXIT_INTERRUPTED)
-    raise typer.Exit(0 if result.succeeded else EXIT_ROW_NOT_OK)
+        result = run_comparison(config, assignments or [], settings, workload_options)
+    raise typer.Exit(0 if result.succeeded else EXIT_FAULT)
 
 
 @app.command("list")
@@ -114,6 +117,47 @@ def report(
         sys.stdout.write(render(load_run(folder)))
 
 
+env = typer.Typer(
+    help="Manage the environments that backends run in.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+app.add_typer(env, name="env")
+
+
+@env.command("list")
+def env_list() -> None:
+    """List the built environments and their sizes."""
+    from .environments import list_environments
+
+    with _errors_as_exit_codes():
+        list_environments()
+
+
+@env.command("create")
+def env_create(
+    backends: Annotated[list[str], typer.Argument(help="Backends, or variants in bench.toml.")],
+    config: ConfigFile = None,
+) -> None:
+    """Build the environments that these backends need."""
+    from .environments import create_environments
+
+    with _errors_as_exit_codes():
+        ready = create_environments(backends, config)
+    raise typer.Exit(0 if ready else EXIT_FAULT)
+
+
+@env.command("remove")
+def env_remove(
+    names: Annotated[list[str], typer.Argument(help="From `env list`; the digits are optional.")],
+) -> None:
+    """Delete environments."""
+    from .environments import remove_environments
+
+    with _errors_as_exit_codes():
+        remove_environments(names)
+
+
 @contextmanager
 def _errors_as_exit_codes() -> Iterator[None]:
     from ..reports.content import printable
@@ -123,7 +167,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
     except (BenchError, OSError) as error:
         print(f"bench-backends: {printable(str(error))}", file=sys.stderr)
         usage = isinstance(error, BenchError)
-        raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_ROW_NOT_OK) from None
+        raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_FAULT) from None
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_INTERRUPTED) from None
 

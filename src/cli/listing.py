@@ -16,9 +16,18 @@ def show_listing() -> None:
     for catalogue in (registry.backends, registry.workloads):
         console.print(_table(catalogue))
         console.print()
+    console.print("dynamo:NAME is any backend that is registered with Dynamo.")
     console.print("A diffusers pipeline's Hub name or folder is a workload too.")
     for problem in registry.problems:
         console.print(Text(printable(f"Broken plugin {problem}"), "red"), soft_wrap=True)
+
+
+def _environment_note(spec: Any) -> str:
+    environment = getattr(spec, "environment", None)
+    if environment is None:
+        return ""
+    size = f" ({environment.size_gb:g} GB)" if environment.size_gb else ""
+    return f" in an environment of its own{size}"
 
 
 def _table(catalogue: Catalogue[Any]) -> Table:
@@ -32,7 +41,7 @@ def _table(catalogue: Catalogue[Any]) -> Table:
     )
     for name, spec in catalogue.items():
         reason = why_unavailable(spec)
-        status = f"unavailable: {reason}" if reason else "available"
+        status = f"unavailable: {reason}" if reason else "available" + _environment_note(spec)
         cells = (name, catalogue.origins[name], status, spec.description)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     return table

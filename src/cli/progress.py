@@ -1,7 +1,7 @@
 """Live progress on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -10,13 +10,13 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from ..core.runner import Progress
+from ..core.progress import OnProgress, Progress
 from ..reports.content import printable
 
 
 @contextmanager
-def progress_display(console: Console, repeats: int) -> Iterator[Callable[[Progress], None]]:
-    display = _Display(console, repeats)
+def progress_display(console: Console) -> Iterator[OnProgress]:
+    display = _Display(console)
     if not console.is_interactive:
         yield display.update
         return
@@ -25,14 +25,17 @@ def progress_display(console: Console, repeats: int) -> Iterator[Callable[[Progr
 
 
 class _Display:
-    def __init__(self, console: Console, repeats: int) -> None:
+    def __init__(self, console: Console) -> None:
         self._console = console
-        self._repeats = repeats
         self._spinner = Spinner("dots")
         self._running: Progress | None = None
         self._started = 0.0
 
     def update(self, progress: Progress) -> None:
+        if progress.message:
+            speaker = f"{progress.backend}: " if progress.backend else ""
+            self._console.print(Text(printable(speaker + progress.message)), soft_wrap=True)
+            return
         if self._running is None:
             self._started = time.monotonic()
         self._running = None if progress.status else progress
@@ -47,6 +50,6 @@ class _Display:
 
     def _line(self, progress: Progress) -> Text:
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
-        turn = f" ({progress.repeat}/{self._repeats})" if self._repeats > 1 else ""
+        turn = f" ({progress.repeat}/{progress.repeats})" if progress.repeats > 1 else ""
         state = progress.status or progress.phase
         return Text(printable(f"{elapsed} {progress.backend}{turn}: {state}"))

@@ -8,7 +8,8 @@ import torch
 
 from .contract.backend import Backend, Call, Target, TargetChoice
 from .contract.workload import Part
-from .errors import BenchError, ConfigError, unknown
+from .errors import BenchError, ConfigError, Unsupported, summarise, unknown
+from .protocol import Recipe
 
 
 def choose_parts(parts: Sequence[Part], choice: TargetChoice) -> list[Part]:
@@ -21,6 +22,15 @@ def choose_parts(parts: Sequence[Part], choice: TargetChoice) -> list[Part]:
     return [part for part in parts if part.name in choice]
 
 
+def load_backend(recipe: Recipe) -> Backend:
+    try:
+        backend_type = recipe.load_factory()
+    except ImportError as error:
+        raise Unsupported(f"cannot be imported: {summarise(error)}") from error
+    backend: Backend = backend_type(recipe.load_options())
+    return backend
+
+
 def make_target(pipeline: Any, part: Part, calls: list[Call], device: torch.device) -> Target:
     module = part.module(pipeline)
     return Target(part.name, module, part.method, getattr(module, part.method), calls, device)
@@ -30,6 +40,7 @@ def apply_backend(
     backend: Backend, pipeline: Any, parts: Sequence[Part], targets: Sequence[Target]
 ) -> None:
     """Compile in place. The backend's settings then hold during calls of the parts, only."""
+    backend.check(pipeline, targets)
     with backend.settings():
         backend.compile_pipeline(pipeline, targets)
     for part in parts:

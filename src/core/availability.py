@@ -7,10 +7,13 @@ from .contract.specs import BackendSpec, RunnableSpec
 
 
 def why_unavailable(spec: RunnableSpec) -> str | None:
-    needs_gpu = isinstance(spec, BackendSpec) and "cpu" not in spec.devices
-    if needs_gpu and not _has_gpu():
+    if not isinstance(spec, BackendSpec):
+        return missing_requirements(spec.requires)
+    device = "cuda" if "cuda" in spec.devices and _has_gpu() else "cpu"
+    if device not in spec.devices:
         return "needs an NVIDIA GPU"
-    return missing_requirements(spec.requires)
+    obstacle = spec.obstacle(device) if spec.obstacle else None
+    return obstacle or (None if spec.environment else missing_requirements(spec.requires))
 
 
 def missing_requirements(modules: tuple[str, ...]) -> str | None:

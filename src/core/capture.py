@@ -42,14 +42,21 @@ def recording(sites: Mapping[K, tuple[Any, str]]) -> Iterator[dict[K, Recording]
 
 
 @contextmanager
-def observing(module: Any, method: str, observe: Callable[[Call], None]) -> Iterator[None]:
+def observing(
+    module: Any,
+    method: str,
+    on_call: Callable[[Call], None],
+    on_return: Callable[[Any], None] = lambda _: None,
+) -> Iterator[None]:
     original = getattr(module, method)
     was_overridden = method in vars(module)
 
     @functools.wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        observe(Call(args, kwargs))
-        return original(*args, **kwargs)
+        on_call(Call(args, kwargs))
+        output = original(*args, **kwargs)
+        on_return(output)
+        return output
 
     setattr(module, method, observed)
     try:

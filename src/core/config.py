@@ -1,15 +1,15 @@
 """The keys of `bench.toml`, checked. Options are checked later, against their plugin's spec."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from .contract.backend import TargetChoice
 from .errors import ConfigError, require_choice, require_positive, unknown
-from .validation import validate
+from .validation import merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -30,6 +30,7 @@ class RunSettings:
     repeats: int = 1
     warm_start: bool = False
     max_tolerance: float | None = None
+    install: bool = True
     timeout: float = 3600
     out: str | None = None
 
@@ -37,8 +38,6 @@ class RunSettings:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
         require_positive(self, "warmup_generations", "repeats", "max_tolerance", "timeout")
-        if math.inf in (self.timeout, self.max_tolerance):
-            raise ValueError("timeout and max_tolerance must be finite")
         for name in ("samples", "generations"):
             if (count := getattr(self, name)) is not None and count < 2:
                 raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
@@ -62,6 +61,7 @@ class Variant:
     options: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None
+    packages: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():
@@ -76,15 +76,17 @@ class Config:
     backends: Mapping[str, Variant]
 
 
-def parse_config(tables: Mapping[str, Any]) -> Config:
+def parse_config(*layers: Mapping[str, Any]) -> Config:
+    """Later layers of tables override earlier ones."""
     known = ("run", "workload", "backends")
-    for name, table in tables.items():
+    for name, table in (item for layer in layers for item in layer.items()):
         if name not in known:
             hint = " That key belongs in [run]." if name in RunSettings.__annotations__ else ""
             raise ConfigError(unknown("table", name, known) + hint)
         if not isinstance(table, Mapping):
             hint = f" To choose the {name}, set run.{name}." if name != "run" else ""
             raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
+    tables: Mapping[str, Any] = reduce(merge, layers, {})
     run = dict(tables.get("run", {}))
     if isinstance(run.get("backends"), str):
         run["backends"] = [name.strip() for name in run["backends"].split(",") if name.strip()]

@@ -1,6 +1,7 @@
 """Read configuration tables from a TOML file and from `KEY=VALUE` assignments."""
 
 import codecs
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -53,9 +54,12 @@ def read_assignment(text: str) -> dict[str, Any]:
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
     """Make the file's relative paths relative to the file."""
 
+    def located(path: str) -> Path:
+        return folder / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~nobody"
+
     def anchor(table: Any, key: str, *, may_be_a_name: bool) -> None:
         if isinstance(table, dict) and isinstance(value := table.get(key), str):
-            path = folder / Path(value).expanduser()
+            path = located(value)
             # A bare word stays a name even if a folder is called the same; "./word" is the folder.
             if not may_be_a_name or ("/" in value and path.exists()):
                 table[key] = str(path)
@@ -66,3 +70,8 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
     if isinstance(variants := tables.get("backends"), dict):
         for variant in variants.values():
             anchor(variant, "python", may_be_a_name=True)
+            if isinstance(variant, dict) and isinstance(packages := variant.get("packages"), list):
+                variant["packages"] = [
+                    str(located(package)) if str(package).startswith((".", "~")) else package
+                    for package in packages
+                ]

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
-from .config import RunSettings
+from .config import RunSettings, Variant
 from .contract.specs import BackendSpec, WorkloadSpec
+from .environments.request import without_credentials
 from .protocol import Job, Recipe
 
 S = TypeVar("S", BackendSpec, WorkloadSpec)
@@ -26,13 +27,32 @@ class Configured(Generic[S]):
         return Recipe(factory or self.spec.factory, options_type, self.options)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Contender(Configured[BackendSpec]):
     """A backend under the name of its row."""
 
     name: str
-    env: Mapping[str, str]
+    variant: Variant
     python: str | None
+    """The interpreter, if not the current one."""
+    python_version: str | None
+    packages: tuple[str, ...]
+    pins: tuple[str, ...] = ()
+    """What its environment holds, once that is built."""
+    unavailable: str | None = None
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return {**self.spec.env, **self.variant.env}
+
+    @property
+    def may_run_elsewhere(self) -> bool:
+        return bool(self.variant.python or self.packages or self.spec.environment)
+
+    @property
+    def tolerance(self) -> float | None:
+        declared = self.spec.tolerance
+        return declared(self.spec.options(**self.options)) if callable(declared) else declared
 
 
 @dataclass(frozen=True)
@@ -42,8 +62,6 @@ class Plan:
     contenders: list[Contender]
     device: str
     dtype: str
-    choices: list[str]
-    """What was chosen for the user, and why."""
 
     @property
     def params(self) -> dict[str, Any]:
@@ -61,7 +79,7 @@ class Plan:
         return f"{self.workload.spec.name}/{contender.name}/{digest}"
 
     def job(self, contender: Contender) -> Job:
-        tolerance, cap = contender.spec.tolerance, self.settings.max_tolerance
+        tolerance, cap = contender.tolerance, self.settings.max_tolerance
         return Job(
             backend=contender.recipe(),
             workload=self.workload.recipe(),
@@ -89,8 +107,9 @@ class Plan:
             contender.name: {
                 "use": contender.spec.name,
                 "options": contender.options,
-                "env": dict.fromkeys(contender.env),
-                "python": contender.python,
+                "env": dict.fromkeys(contender.variant.env),
+                "python": contender.variant.python,
+                "packages": [without_credentials(package) for package in contender.packages],
             }
             for contender in self.contenders
         }

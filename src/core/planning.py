@@ -1,47 +1,56 @@
 """Turn a configuration into a plan. Every mistake in it is found here, before anything runs."""
 
-import shutil
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from .availability import missing_requirements
-from .config import Config, Variant
-from .contract.specs import BackendSpec, WorkloadSpec
+from .config import Config
+from .contenders import checked_options, make_contender
+from .contract.specs import WorkloadSpec
+from .environments.provision import provision
 from .errors import BenchError, ConfigError, unknown
 from .plan import Configured, Contender, Plan, device_type
 from .preflight import probe
+from .progress import OnProgress, Progress
 from .protocol import Gpu, Recipe
 from .registry import Registry
 from .store import require_unused
-from .validation import merge, validate
 
 _GIB = 2**30
 _WORKLOAD_KEY = "workload"
 
 
-def make_plan(config: Config, registry: Registry) -> Plan:
+def make_plan(config: Config, registry: Registry, on_progress: OnProgress) -> Plan:
+    """Also builds the environments that the plan needs, once all else is known to be right."""
     run = config.run
     if run.out:
         require_unused(Path(run.out))
     # Mistakes that show without torch are reported without waiting for it.
     for name in (*config.backends, *(run.backends or ())):
-        _contender(name, config, registry)
+        make_contender(name, config, registry)
     workload = _workload(registry.workload(run.workload), config) if run.workload else None
 
-    choices: list[str] = []
     gpu = _find_gpu(run.device)
     device = run.device or ("cuda" if gpu else "cpu")
     if workload is None:
         spec, why = default_workload(registry.workloads.values(), gpu)
         workload = _workload(spec, config)
-        choices.append(f"No workload was named, so {spec.name} runs: {why}.")
-    names = run.backends or _default_backends(registry, workload.spec.name, device_type(device))
-    contenders = _contenders(names, config, registry)
-    _run_checks(workload, contenders)
+        on_progress(Progress(message=f"No workload was named, so {spec.name} runs: {why}."))
+    names = run.backends or _default_backends(registry, workload.spec.name, device, on_progress)
+    contenders = [
+        _refused_if_unfit(make_contender(name, config, registry), device)
+        for name in dict.fromkeys([registry.baseline().name, *names])
+    ]
+
+    _check_in_this_environment(workload, contenders)
+    contenders = [
+        c if c.unavailable else provision(c, registry, run.install, on_progress) for c in contenders
+    ]
+    for python in dict.fromkeys(c.python for c in contenders if c.python):
+        _run_checks(_backend_checks(c for c in contenders if c.python == python), python)
     dtype = run.dtype or (workload.spec.cuda_dtype if gpu else workload.spec.cpu_dtype)
-    return Plan(run, workload, contenders, device, dtype, choices)
+    return Plan(run, workload, contenders, device, dtype)
 
 
 def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[WorkloadSpec, str]:
@@ -67,92 +76,62 @@ def _find_gpu(device: str | None) -> Gpu | None:
     return gpu
 
 
-def _default_backends(registry: Registry, workload: str, device: str) -> list[str]:
-    return [
-        spec.name
-        for spec in registry.backends.values()
-        if (spec.default(workload, device) if callable(spec.default) else spec.default)
-    ]
+def _default_backends(
+    registry: Registry, workload: str, device: str, on_progress: OnProgress
+) -> list[str]:
+    names, kind = [], device_type(device)
+    for spec in registry.backends.values():
+        if spec.default(workload, kind) if callable(spec.default) else spec.default:
+            if obstacle := spec.obstacle and spec.obstacle(kind):
+                on_progress(Progress(message=f"{spec.name} is left out: it {obstacle}."))
+            else:
+                names.append(spec.name)
+    return names
 
 
 def _workload(spec: WorkloadSpec, config: Config) -> Configured[WorkloadSpec]:
     if missing := missing_requirements(spec.requires):
         raise ConfigError(f"run.workload: {spec.name} {missing}")
-    return Configured(spec, _options(spec, config.workload, _WORKLOAD_KEY))
+    return Configured(spec, checked_options(spec, config.workload, _WORKLOAD_KEY))
 
 
-def _contenders(names: list[str], config: Config, registry: Registry) -> list[Contender]:
-    with_baseline = dict.fromkeys([registry.baseline().name, *names])
-    return [_contender(name, config, registry) for name in with_baseline]
+def _refused_if_unfit(contender: Contender, device: str) -> Contender:
+    spec, kind = contender.spec, device_type(device)
+    if kind not in spec.devices:
+        reason = f"runs only on {' or '.join(spec.devices)}, not on {device}"
+        return replace(contender, unavailable=reason)
+    # A variant's own variables may supply what this process lacks.
+    if spec.obstacle and not contender.variant.env:
+        return replace(contender, unavailable=spec.obstacle(kind))
+    return contender
 
 
-def _contender(name: str, config: Config, registry: Registry) -> Contender:
-    variant = config.backends.get(name, Variant())
-    spec = _backend_spec(name, variant, config, registry)
-    shared = {"targets": config.run.targets} if config.run.targets is not None else {}
-    options = _options(spec, shared | variant.options, f"backends.{name}.options")
-    python = None
-    if variant.python:
-        # Never resolve the link: that would leave the virtual environment.
-        python = shutil.which(variant.python)
-        if python is None:
-            raise ConfigError(f"backends.{name}.python: no interpreter at {variant.python!r}")
-    return Contender(spec, options, name, {**spec.env, **variant.env}, python)
-
-
-def _backend_spec(name: str, variant: Variant, config: Config, registry: Registry) -> BackendSpec:
-    backends = registry.backends
-    broken = "".join(f" A plugin failed to load: {problem}." for problem in registry.problems)
-    if variant.use is None and name not in backends:
-        if name in config.backends:
-            problem = unknown("backend", name, backends)
-            raise ConfigError(f'backends.{name}: {problem} A new name needs use = "...".{broken}')
-        choices = [*backends, *config.backends]
-        raise ConfigError(f"run.backends: {unknown('backend', name, choices)}{broken}")
-    use = variant.use or name
-    if use not in backends:
-        raise ConfigError(f"backends.{name}.use: {unknown('backend', use, backends)}{broken}")
-    if name in backends and use != name:
-        raise ConfigError(
-            f"backends.{name}.use: this would show {use}'s work under the name of {name}; "
-            "give the variant a name of its own"
-        )
-    return backends[use]
-
-
-def _options(
-    spec: BackendSpec | WorkloadSpec, given: Mapping[str, Any], where: str
-) -> dict[str, Any]:
-    kind: type[Any] = spec.options
-    return asdict(validate(kind, merge(spec.defaults, given), where))
-
-
-def _run_checks(workload: Configured[WorkloadSpec], contenders: list[Contender]) -> None:
-    """Settings are valid or not for one torch, so each interpreter checks its own."""
-    checks: dict[str | None, dict[str, Recipe]] = {}
+def _check_in_this_environment(
+    workload: Configured[WorkloadSpec], contenders: Sequence[Contender]
+) -> None:
+    checks = _backend_checks(c for c in contenders if not c.may_run_elsewhere)
     if workload.spec.check:
-        checks[None] = {_WORKLOAD_KEY: workload.recipe(workload.spec.check)}
-    for contender in contenders:
-        if contender.spec.check:
-            recipe = contender.recipe(contender.spec.check)
-            checks.setdefault(contender.python, {})[f"backends.{contender.name}.options"] = recipe
-    for python, recipes in checks.items():
-        try:
-            report = probe(recipes, python=python)
-        except ConfigError:
-            raise
-        except BenchError:
-            # A check that crashes costs only its own row: the worker will meet the same fault.
-            continue
-        if known_targets := report.answers.get(_WORKLOAD_KEY):
-            _check_targets(contenders, known_targets)
-
-
-def _check_targets(contenders: list[Contender], known: list[str]) -> None:
+        checks[_WORKLOAD_KEY] = workload.recipe(workload.spec.check)
+    known = _run_checks(checks, None).get(_WORKLOAD_KEY)
     for contender in contenders:
         chosen = contender.options["targets"]
-        for target in chosen if isinstance(chosen, list) else ():
-            if target not in known:
-                raise ConfigError(
-                    f"targets of {contender.name}: {unknown('target', target, known)}"
-                )
+        for target in chosen if known and isinstance(chosen, list) else ():
+            if known and target not in known:
+                problem = unknown("target", target, known)
+                raise ConfigError(f"targets of {contender.name}: {problem}")
+
+
+def _backend_checks(contenders: Iterable[Contender]) -> dict[str, Recipe]:
+    return {
+        f"backends.{c.name}.options": c.recipe(c.spec.check) for c in contenders if c.spec.check
+    }
+
+
+def _run_checks(checks: dict[str, Recipe], python: str | None) -> dict[str, list[str] | None]:
+    """Settings are valid or not for one torch, so each interpreter checks its own."""
+    try:
+        return probe(checks, python=python).answers if checks else {}
+    except ConfigError:
+        raise
+    except BenchError:
+        return {}  # a check that crashes costs only its row: the worker will meet the same fault

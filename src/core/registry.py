@@ -45,7 +45,7 @@ class Registry:
         self.workloads = Catalogue("workload", WorkloadSpec)
         self.reports = Catalogue("report format", ReportSpec)
         self.problems: list[str] = []
-        self._plugins: list[pluggy.PluginManager] = []
+        self._plugins: list[tuple[str, pluggy.PluginManager]] = []
         found = entry_points(group=hooks.PROJECT) if points is None else points
         # Built-ins go first, so that a stranger cannot take their names.
         for point in sorted(found, key=lambda p: (_origin(p) != DISTRIBUTION, _origin(p), p.name)):
@@ -60,7 +60,7 @@ class Registry:
         manager.add_hookspecs(hooks)
         manager.register(point.load(), name=point.name)
         manager.check_pending()
-        self._plugins.append(manager)
+        self._plugins.append((_origin(point), manager))
         offers: list[tuple[Catalogue[Any], pluggy.HookCaller]] = [
             (self.backends, manager.hook.bench_register_backends),
             (self.workloads, manager.hook.bench_register_workloads),
@@ -75,12 +75,22 @@ class Registry:
 
     def workload(self, name: str) -> WorkloadSpec:
         """A registered workload, or one that a plugin makes out of the name."""
-        if name not in self.workloads:
-            for plugin in self._plugins:
-                spec: WorkloadSpec | None = plugin.hook.bench_resolve_workload(name=name)
-                if spec:
+        spec: WorkloadSpec | None = self.workloads.get(name) or self._resolve("workload", name)
+        return spec or self.workloads[name]
+
+    def find_backend(self, name: str) -> BackendSpec | None:
+        spec: BackendSpec | None = self.backends.get(name) or self._resolve("backend", name)
+        return spec
+
+    def _resolve(self, kind: str, name: str) -> Any:
+        for origin, plugin in self._plugins:
+            try:
+                if spec := getattr(plugin.hook, f"bench_resolve_{kind}")(name=name):
                     return spec
-        return self.workloads[name]
+            except Exception as error:
+                if (problem := f"{origin}: {summarise(error)}") not in self.problems:
+                    self.problems.append(problem)
+        return None
 
     def baseline(self) -> BackendSpec:
         for spec in self.backends.values():

@@ -1,6 +1,8 @@
 """What a run measured: the contents of `results.json`. A figure not measured is None."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from .stats import Estimate
@@ -118,6 +120,14 @@ class Run:
     verdict: Verdict | None = None
     warnings: list[str] = field(default_factory=list)
     results: list[Row]
+    folder: Path | None = field(default=None, compare=False)
+    """Where it is stored; logs and images are relative to it. Not itself stored."""
+
+    def __getitem__(self, backend: str) -> Row:
+        return {row.backend: row for row in self.results}[backend]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.results)
 
     @property
     def succeeded(self) -> bool:

@@ -24,7 +24,7 @@ def empty_row(plan: Plan, contender: Contender, status: Status, reason: str | No
         workload=plan.workload.spec.name,
         params=plan.params,
         options=contender.options,
-        lossy=contender.spec.tolerance is not None,
+        lossy=contender.tolerance is not None,
         is_baseline=contender.spec.baseline,
         status=status,
         reason=reason,
@@ -38,7 +38,9 @@ def build_row(plan: Plan, contender: Contender, attempts: Sequence[Attempt], out
     last = attempts[-1]
     row = empty_row(plan, contender, last.outcome.status, last.outcome.reason)
     row.model = last.outcome.model
-    row.environment = last.outcome.environment
+    row.environment = dict(last.outcome.environment)
+    if contender.python and row.environment:
+        row.environment |= {"interpreter": contender.python, "packages": list(contender.pins)}
     row.phases_s = last.phases_s
     row.log = _relative(last.folder / LOG_FILE, out)
     row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
@@ -87,6 +89,8 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]
     speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else across_processes(speedups)
     row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
+    if any(b.step and m.step and b.step.timer != m.step.timer for b, m in pairs):
+        row.warnings.append("its speed-up compares a time by do_bench with one by the clock")
     row.break_even_generations = break_even(row)
     if row.flops and row.step:
         row.tflops = row.flops / row.step.median_ms / 1e9

@@ -1,14 +1,14 @@
 """Carry out a plan: one fresh worker at a time, with the results saved after each."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from .launch import Attempt, launch
-from .plan import Contender, Plan, device_type
+from .plan import Contender, Plan
+from .progress import OnProgress, Progress
 from .protocol import Job
 from .registry import DISTRIBUTION
 from .results import Row, Run
@@ -18,20 +18,10 @@ from .store import JOBS_FOLDER, save_run
 from .verdict import decide, run_warnings
 
 
-@dataclass(frozen=True)
-class Progress:
-    """A worker entered a phase or, if `status` is set, ended."""
-
-    backend: str
-    repeat: int
-    phase: str
-    status: str | None = None
-
-
 class Runner:
     """Ctrl-C stops the run, keeps what finished and sets `interrupted`."""
 
-    def __init__(self, plan: Plan, out: Path, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(self, plan: Plan, out: Path, on_progress: OnProgress) -> None:
         self.interrupted = False
         self._plan = plan
         self._out = out
@@ -56,10 +46,7 @@ class Runner:
 
     def _is_in_the_race(self, contender: Contender) -> bool:
         faultless = all(a.outcome.status == "ok" for a in self._attempts[contender.name])
-        return faultless and self._supports_device(contender)
-
-    def _supports_device(self, contender: Contender) -> bool:
-        return device_type(self._plan.device) in contender.spec.devices
+        return faultless and not contender.unavailable
 
     def _measure(self, contender: Contender, repeat: int) -> None:
         job = self._plan.job(contender)
@@ -78,16 +65,17 @@ class Runner:
 
     def _launch(self, job: Job, box: Sandbox, name: str, repeat: int) -> Attempt:
         self._launched += 1
+        turn = Progress(backend=name, repeat=repeat, repeats=self._plan.settings.repeats)
         slug = re.sub(r"[^A-Za-z0-9]+", "-", name)[:60].strip("-")
         attempt = launch(
             job,
             self._out / JOBS_FOLDER / f"{self._launched:02}-{slug}",
             box,
             self._plan.settings.timeout,
-            lambda phase: self._on_progress(Progress(name, repeat, phase)),
+            lambda phase: self._on_progress(replace(turn, phase=phase)),
         )
         self.interrupted = attempt.outcome.status == "interrupted"
-        self._on_progress(Progress(name, repeat, "done", attempt.outcome.status))
+        self._on_progress(replace(turn, status=attempt.outcome.status))
         return attempt
 
     def _row(self, contender: Contender) -> Row:
@@ -96,10 +84,9 @@ class Runner:
             if contender.name in self._warm_starts:
                 add_warm_start(row, self._warm_starts[contender.name])
             return row
-        if self._supports_device(contender):
-            return empty_row(self._plan, contender, "interrupted", "the run did not get this far")
-        reason = f"runs only on {' or '.join(contender.spec.devices)}, not on {self._plan.device}"
-        return empty_row(self._plan, contender, "unavailable", reason)
+        if contender.unavailable:
+            return empty_row(self._plan, contender, "unavailable", contender.unavailable)
+        return empty_row(self._plan, contender, "interrupted", "the run did not get this far")
 
     def _save(self) -> Run:
         rows = [self._row(contender) for contender in self._plan.contenders]
@@ -110,6 +97,7 @@ class Runner:
             verdict=decide(rows),
             warnings=run_warnings(rows),
             results=rows,
+            folder=self._out,
         )
         save_run(run, self._out)
         return run

@@ -40,7 +40,9 @@ def claim_folder(out: Path | None) -> Path:
 
 
 def save_run(run: Run, folder: Path) -> None:
-    write_json(folder / RESULTS_FILE, asdict(run))
+    data = asdict(run)
+    del data["folder"]
+    write_json(folder / RESULTS_FILE, data)
 
 
 def load_run(path: Path) -> Run:
@@ -68,4 +70,5 @@ def load_run(path: Path) -> Run:
         raise BenchError(f"{file} is damaged: {key}: {problem['msg']}") from None
     if not run.results:
         raise BenchError(f"{file} is damaged: it has no rows")
+    run.folder = file.parent
     return run

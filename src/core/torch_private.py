@@ -1,4 +1,4 @@
-"""Every use of a private torch API. Covers torch 2.11 to 2.16.
+"""Every use of a private torch API. Covers torch 2.11 to 2.16, and 2.4 for what workers need.
 
 Imports of compiler modules are deferred, so that they count as compile time where they belong.
 """
@@ -56,6 +56,17 @@ def cpu_attention_op() -> Any:
 def setting_types(compiler: Compiler) -> dict[str, Any]:
     """The declared type of every setting, by dotted name."""
     return {name: entry.value_type for name, entry in _config(compiler)._config.items()}
+
+
+def is_compile_option(key: str) -> bool:
+    """Whether an Inductor setting works through `torch.compile(options=...)`.
+
+    That refuses aliases and undeclared types, and comes too late for what Dynamo reads (freezing)
+    and too early for what replays read (CUDA graphs).
+    """
+    entry = _config("inductor")._config[key]
+    is_accepted = entry.alias is None and entry.value_type is not type(None)
+    return is_accepted and not key.startswith(("freezing", "triton.cudagraph"))
 
 
 def patch_settings(compiler: Compiler, values: Mapping[str, Any]) -> AbstractContextManager[object]:

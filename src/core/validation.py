@@ -18,9 +18,13 @@ def validate(kind: type[T], values: object, where: str) -> T:
     if not isinstance(values, Mapping):
         raise ConfigError(f"{where}: expected a table, got {values!r}")
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
-    for key in values:
+    for key, value in values.items():
         if key not in names:
             raise ConfigError(f"{where}: {unknown('key', key, names)}")
+        try:
+            json.dumps(value, allow_nan=False, default=str)
+        except ValueError:
+            raise ConfigError(f"{where}.{key}: expected a finite number, got {value!r}") from None
     try:
         # Strict JSON validation takes a table for a dataclass, but not "no" for a boolean.
         return TypeAdapter(kind).validate_json(json.dumps(values, default=str), strict=True)

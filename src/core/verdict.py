@@ -14,23 +14,27 @@ DRIFT_WARNING = 0.03
 
 def noise_floor(*rows: Row) -> float:
     """The smallest relative difference between these rows that can be believed."""
-    if all(row.repeats > 1 for row in rows):
-        return 0  # their intervals include the drift between processes
-    return max(SINGLE_PROCESS_FLOOR, _spread(_baseline_medians(rows)))
+    # With repeats, their intervals already include the drift between processes.
+    return 0 if all(row.repeats > 1 for row in rows) else SINGLE_PROCESS_FLOOR
 
 
-def tied(first: Row, second: Row) -> bool:
-    assert first.step
-    assert second.step
-    return not differ(first.step.estimate, second.step.estimate, floor=noise_floor(first, second))
+def beats(faster: Row, slower: Row) -> bool:
+    """Whether a lower step time is more than noise, and more than the machine's drift."""
+    assert faster.step
+    assert slower.step
+    floor = noise_floor(faster, slower)
+    if not differ(faster.step.estimate, slower.step.estimate, floor=floor):
+        return False
+    if not floor or _software(faster) != _software(slower):
+        return True
+    # Drift moves a worker's eager too, so a real lead also shows in the speed-ups.
+    ahead, behind = _speedup(faster), _speedup(slower)
+    return ahead.value > behind.value and differ(ahead, behind, floor=floor)
 
 
 def ties_with_baseline(row: Row) -> bool:
     """Whether the row's speed-up over eager in its own worker is within the noise."""
-    assert row.speedup
-    assert row.speedup_ci95
-    speedup = Estimate(row.speedup, *row.speedup_ci95)
-    return not differ(speedup, Estimate(1, 1, 1), floor=noise_floor(row))
+    return not differ(_speedup(row), Estimate(1, 1, 1), floor=noise_floor(row))
 
 
 def decide(rows: Sequence[Row]) -> Verdict:
@@ -63,7 +67,7 @@ def run_warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def _leaders(fastest_first: list[Row]) -> list[Row]:
-    return [row for row in fastest_first if tied(fastest_first[0], row)]
+    return [row for row in fastest_first if not beats(fastest_first[0], row)]
 
 
 def _ranking(leaders: list[Row]) -> Ranking | None:
@@ -80,13 +84,16 @@ def _lossless_sentence(leaders: list[Row], finishers: list[Row], rows: Sequence[
         verb = "was measured" if len(rows) == 1 else "finished with a correct result"
         return f"Only {baseline.backend} {verb} ({time})."
     others = [row for row in leaders if row is not baseline]
-    return f"No lossless backend beats {baseline.backend} ({time}){_ties(others)}."
+    return f"No lossless backend clearly beats {baseline.backend} ({time}){_ties(others)}."
 
 
 def _describe(leaders: list[Row], extra: str = "") -> str:
     best = leaders[0]
+    gain = f"{best.speedup:.2f}x"
+    if _speedup(best).value < 1 or ties_with_baseline(best):
+        gain += ": no faster than eager in its own worker"
     return (
-        f"{best.backend} ({_step_ms(best):.4g} ms a step, {best.speedup:.2f}x, "
+        f"{best.backend} ({_step_ms(best):.4g} ms a step, {gain}, "
         f"compiled in {best.compile_s:.0f} s{extra}){_ties(leaders[1:])}"
     )
 
@@ -95,18 +102,23 @@ def _ties(rows: list[Row]) -> str:
     return f", in a tie with {' and '.join(row.backend for row in rows)}" if rows else ""
 
 
+def _speedup(row: Row) -> Estimate:
+    assert row.speedup
+    assert row.speedup_ci95
+    return Estimate(row.speedup, *row.speedup_ci95)
+
+
 def _step_ms(row: Row) -> float:
     return row.step.median_ms if row.step else math.inf
 
 
 def _software(row: Row) -> tuple[object, ...]:
-    return tuple(row.environment.get(key) for key in ("torch", "diffusers", "device"))
+    keys = ("torch", "diffusers", "device", "interpreter")
+    return tuple(row.environment.get(key) for key in keys)
 
 
 def _baseline_medians(rows: Sequence[Row]) -> list[float]:
-    """Eager's step in each worker, unless other software could explain a difference."""
-    if len(set(map(_software, rows))) > 1:
-        return []
+    """Eager's step in each worker."""
     steps = [row.baseline.step for row in rows if row.baseline and row.baseline.step]
     return [median for step in steps for median in step.repeat_medians_ms]
 

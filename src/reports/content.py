@@ -8,6 +8,7 @@ from ..core.results import Row, Run, Timing
 from ..core.verdict import ties_with_baseline
 
 NOT_MEASURED = "-"
+_PACKAGES = ("torch", "diffusers", "transformers")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -37,8 +38,18 @@ def heading(run: Run) -> str:
         row.model.get("summary"),
         f"{_si(row.flops)}FLOP a step" if row.flops else "",
     ]
-    place = f" {environment['device']}, torch {environment['torch']}." if environment else ""
+    software = "" if _differs(run.results, "torch") else f", torch {environment.get('torch')}"
+    place = f" {environment['device']}{software}." if environment else ""
     return printable(f"{row.workload}: {', '.join(filter(None, facts))}.{place}")
+
+
+def identity_columns(rows: Sequence[Row]) -> list[Column]:
+    """The backend, and the versions that are not the same in every row."""
+
+    def version_of(package: str) -> Column:
+        return Column(package, lambda row: row.environment.get(package), is_numeric=False)
+
+    return [BACKEND, *(version_of(package) for package in _PACKAGES if _differs(rows, package))]
 
 
 def cells(columns: Sequence[Column], rows: Sequence[Row]) -> dict[Column, list[str]]:
@@ -64,6 +75,10 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
         yield printable(f"Warning ({', '.join(backends)}): {warning}"), None
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
+
+
+def _differs(rows: Sequence[Row], package: str) -> bool:
+    return len({row.environment.get(package) for row in rows if row.environment}) > 1
 
 
 def _si(value: float) -> str:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 
 from ..core.results import Run
-from .content import BACKEND, COST, SPEED, cells, heading, printable, remarks
+from .content import COST, SPEED, cells, heading, identity_columns, printable, remarks
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]")
 
 
 def render(run: Run) -> str:
-    content = cells([BACKEND, *SPEED, *COST], run.results)
+    content = cells([*identity_columns(run.results), *SPEED, *COST], run.results)
     table = [
         _line(column.title for column in content),
         _line("---:" if column.is_numeric else "---" for column in content),

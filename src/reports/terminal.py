@@ -10,7 +10,17 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.results import Run
-from .content import BACKEND, COST, SPEED, Column, cells, heading, printable, remarks
+from .content import (
+    BACKEND,
+    COST,
+    SPEED,
+    Column,
+    cells,
+    heading,
+    identity_columns,
+    printable,
+    remarks,
+)
 
 _UNLIMITED = 10_000
 
@@ -42,10 +52,12 @@ def render(run: Run) -> str:
 
 
 def _column_groups(run: Run, console: Console) -> list[Sequence[Column]]:
-    """One table where it fits, else speed above cost."""
-    if _width(_table(run, SPEED + COST), console) <= console.width:
-        return [SPEED + COST]
-    return [group for group in (SPEED, COST) if cells(group, run.results)]
+    """One table where it fits; else speed, cost and versions each in a table of their own."""
+    versions = identity_columns(run.results)[1:]
+    everything = [*versions, *SPEED, *COST]
+    if _width(_table(run, everything), console) <= console.width:
+        return [everything]
+    return [group for group in (SPEED, COST, versions) if cells(group, run.results)]
 
 
 def _table(run: Run, columns: Sequence[Column]) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import WorkloadSpec, hookimpl
 from .options import FluxOptions, HubOptions, HunyuanOptions
 
-_REQUIRES = ("diffusers", "transformers")
+_REQUIRES = ("diffusers", "transformers", "accelerate")
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
 
 _FULL_SIZE = {"height": 1024, "width": 1024}
@@ -94,7 +94,7 @@ def bench_resolve_workload(name: str) -> WorkloadSpec | None:
         name,
         f"{__name__}.hub:HubPipeline",
         options=HubOptions,
-        defaults={"source": name},
+        fixed={"source": name},
         check=f"{__name__}.hub:check",
         requires=_REQUIRES,
     )

@@ -18,7 +18,13 @@ from .seeded import seed_weights, seeded_tensor
 _TEXT_COMPONENTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
 FULL_VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
-TINY_VAE = {"block_out_channels": (8, 8, 8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+TINY_VAE = {
+    "block_out_channels": (8, 8, 8, 16),
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+    # On a CPU at batch 1, aot_eager of torch 2.11 and 2.13 fails on the layout that this leaves.
+    "mid_block_add_attention": False,
+}
 
 
 class ModelFamily(DiffusersWorkload):

@@ -8,7 +8,8 @@ import diffusers
 from .. import ConfigError
 from .checks import read_model_index
 from .options import HubOptions
-from .pipeline import DiffusersWorkload, call_arguments, find_parts
+from .parts import find_parts
+from .pipeline import DiffusersWorkload, call_arguments
 
 
 class HubPipeline(DiffusersWorkload):

@@ -2,19 +2,18 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import nn
 
-from .. import ConfigError, Part, Workload
+from .. import ConfigError, Workload
+from .noise import portable_noise
 from .options import DEFAULT_PROMPT, PipelineOptions
+from .parts import find_parts, modules_of
 from .seeded import fingerprint
 
-_DENOISERS = ("transformer", "unet")
-_DECODERS = ("vae", "vqvae", "movq")
 _OTHER_STEPS = 2
 _ARGUMENT_OF_OPTION = {
     "height": "height",
@@ -32,9 +31,9 @@ class DiffusersWorkload(Workload):
         super().__init__(options, device, dtype)
         self.pipeline = self.build_pipeline()
         self.pipeline.set_progress_bar_config(disable=True)
-        for module in self._modules().values():
+        for module in modules_of(self.pipeline).values():
             module.eval().requires_grad_(False)
-        self.parts = find_parts(self._modules())
+        self.parts = find_parts(modules_of(self.pipeline))
         self.step = self.parts[0].name
         self._parameters = inspect.signature(self.pipeline.__call__).parameters
         # Made once, so that making them is no part of a timed generation.
@@ -60,12 +59,19 @@ class DiffusersWorkload(Workload):
         return self._call(self._arguments, self.options.seed)
 
     def generate_other(self) -> Any:
-        return self._call(self.arguments(other=True), self.options.seed + 1)
+        output = self._call(self.arguments(other=True), self.options.seed + 1)
+        for image in _pictures(output):
+            width, height = image.size
+            if self.options.width not in (None, width) or self.options.height not in (None, height):
+                raise ConfigError(
+                    f"the pipeline rounds this size to {width}x{height}; ask for that"
+                )
+        return output
 
     def image(self, output: Any) -> Image.Image | None:
         """The batch, side by side."""
-        images = getattr(output, "images", None)
-        if not isinstance(images, list) or not isinstance(images[0], Image.Image):
+        images = _pictures(output)
+        if not images:
             return None
         width, height = images[0].size
         strip = Image.new("RGB", (width * len(images), height))
@@ -74,7 +80,7 @@ class DiffusersWorkload(Workload):
         return strip
 
     def describe(self) -> dict[str, Any]:
-        modules = self._modules()
+        modules = modules_of(self.pipeline)
         return {
             "summary": self.describe_weights(),
             "class": type(self.pipeline).__name__,
@@ -87,27 +93,18 @@ class DiffusersWorkload(Workload):
 
     def _call(self, arguments: dict[str, Any], seed: int) -> Any:
         torch.manual_seed(seed)  # for a pipeline that draws without its generator
-        if "generator" in self._parameters:
-            # A new one each time: a used generator gives another image.
-            arguments = {**arguments, "generator": torch.Generator().manual_seed(seed)}
-        return self.pipeline(**arguments)
-
-    def _modules(self) -> dict[str, nn.Module]:
-        components = self.pipeline.components.items()
-        return {name: module for name, module in components if isinstance(module, nn.Module)}
-
-
-def find_parts(components: Collection[str]) -> list[Part]:
-    """The denoiser first, then the decoder, then the text encoders, which are not defaults."""
-    denoisers = [name for name in _DENOISERS if name in components]
-    if not denoisers:
-        raise ConfigError(f"the pipeline has no denoiser: no {' or '.join(_DENOISERS)}")
-    encoders = sorted(name for name in components if name.startswith("text_encoder"))
-    return [
-        *(Part(name, name) for name in denoisers),
-        *(Part(f"{name}.decode", name, "decode") for name in _DECODERS if name in components),
-        *(Part(name, name, default=False) for name in encoders),
-    ]
+        try:
+            # A new generator each time: a used one gives another image.
+            with portable_noise(seed) as generator:
+                seeded = {"generator": generator} if "generator" in self._parameters else {}
+                return self.pipeline(**arguments, **seeded)
+        except TypeError as error:
+            if "BFloat16" not in str(error):
+                raise
+            # Older pipelines hand their result to NumPy, which has no such type.
+            raise ConfigError(
+                "this pipeline cannot run in bfloat16; try --dtype float16"
+            ) from error
 
 
 def call_arguments(options: PipelineOptions, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,6 +123,10 @@ def call_arguments(options: PipelineOptions, parameters: Mapping[str, Any]) -> d
     if "use_resolution_binning" in parameters:
         arguments["use_resolution_binning"] = False  # or it runs a size of its own choosing
     return arguments
+
+
+def _pictures(output: Any) -> list[Image.Image]:
+    return [image for image in getattr(output, "images", ()) if isinstance(image, Image.Image)]
 
 
 def _another_prompt(prompt: str) -> str:

@@ -1,6 +1,9 @@
 """AOTInductor gives wrong answers without raising; the backend must not."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,6 +96,21 @@ def test_weight_in_another_layout_is_refused(built):
             built[0](X)
     finally:
         weight.data = original
+
+
+def test_saved_package_is_recognised_by_another_process():
+    script = (
+        "from diffusers import AutoencoderKL\n"
+        "from bench_backends.backends.aoti.builder import PackageBuilder\n"
+        "print(PackageBuilder({}).identity(AutoencoderKL(), 'decode', None))"
+    )
+    identities = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    }
+    assert len(identities) == 1
 
 
 def test_saved_packages_hold_no_weights_and_serve_other_ones(built, tmp_path, target_of):

@@ -34,7 +34,6 @@ class Breaks(nn.Linear):
 
 def compiled(target, **options):
     backend, pipeline = Inductor(InductorOptions(**options)), SimpleNamespace(model=target.module)
-    backend.check(pipeline, [target])
     apply_backend(backend, pipeline, [Part("model", "model")], [target])
     return target.module
 

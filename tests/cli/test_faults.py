@@ -7,13 +7,16 @@ import pytest
 from bench_backends.core.store import load_run
 from support import bench
 
-pytestmark = pytest.mark.xdist_group("faults")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 
 FAULTS = {
     "wrong": ("inaccurate", "model has error 0.05, above the limit of 0.0001, before timing"),
     "wronglater": ("inaccurate", "after timing"),
     "memorises": ("inaccurate", "above the limit"),
     "notfinite": ("inaccurate", "NaN"),
+    "notfiniteonce": ("inaccurate", "model returned NaN or infinity in a generation"),
+    "breakstheencoder": ("inaccurate", "what runs before model is wrong"),
+    "meddles": ("inaccurate", "above the limit"),
     "raises": ("failed", "RuntimeError: [red]planted[/red]"),
     "exits": ("failed", "exited with status 0 during compile"),
     "crashes": ("failed", "killed by SIGSEGV during compile"),
@@ -88,6 +91,10 @@ def test_compile_time_runs_until_calls_are_at_full_speed(run):
     row = run.ok("slowtostart")
     assert 1.45 < row["targets"]["model"]["compile_s"] <= row["compile_s"]
     assert row["compile_s"] <= row["phases_s"]["compile"] + row["phases_s"]["warm-up"]
+
+
+def test_importing_the_backend_is_compile_time(run):
+    assert run.rows["meddles"]["compile_s"] >= 1
 
 
 def test_flops_and_shapes_are_the_real_ones(run):

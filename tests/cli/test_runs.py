@@ -17,7 +17,9 @@ BUILT_IN = [
 ]
 
 
-@pytest.mark.parametrize("backend", sorted(set(BUILT_IN) - {"eager", "inductor-exhaustive"}))
+@pytest.mark.parametrize(
+    "backend", sorted(set(BUILT_IN) - {"eager", "inductor-exhaustive", "nexfort"})
+)
 def test_built_in_backend_on_flux_at_batch_two(tmp_path, backend):
     arguments = ["--workload", "flux-tiny", "--batch", "2", "--device", "cpu", "--samples", "3"]
     run = bench(tmp_path, *arguments, "--backends", backend)

@@ -40,6 +40,13 @@ def option(assignment):
         (option("fullgraph=no"), ["options.fullgraph", "boolean"]),
         (option("config.max_autotun=true"), ["backends.inductor.options", "'max_autotune'"]),
         (option('targets=["vae"]'), ["unknown target 'vae'", "vae.decode"]),
+        (option("targets=[]"), ["nothing would be compiled"]),
+        (["--set", "run=3", "--samples", "3"], ["run: expected a table"]),
+        ([*TINY, "--set", "workload.guidance=nan"], ["guidance: expected a finite number"]),
+        ([*TINY, "--backends", "dynamo:aot_eagre"], ["Did you mean 'aot_eager'"]),
+        (["--set", 'backends."dynamo:eager".options.name=inductor'], ["stands for 'eager'"]),
+        (["--set", "backends.nexfort.options.mode=jit:freezng"], ["Did you mean 'freezing'"]),
+        (["--set", 'backends.aoti.packages=["./absent"]'], ["nothing at ./absent"]),
         (["--hieght", "64"], ["--height"]),
     ],
     ids=lambda value: value[-1],
@@ -55,6 +62,14 @@ def test_mistake_is_named(tmp_path, arguments, words):
 def test_missing_gpu_is_not_replaced_by_the_cpu(tmp_path):
     run = bench(tmp_path, "--device", "cuda")
     assert (run.status, "finds no GPU" in run.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_missing_cpp_compiler_is_found_before_anything_is_measured(tmp_path):
+    arguments = ["--workload", "toy", "--device", "cpu", "--samples", "2", "--backends", "aoti"]
+    row = bench(tmp_path, *arguments, CXX="/nonexistent").rows["aoti"]
+    assert (row["status"], row["log"]) == ("unavailable", None)
+    assert "C++ compiler" in row["reason"]
 
 
 def test_folder_with_a_run_is_refused_and_left_alone(tmp_path):

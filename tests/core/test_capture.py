@@ -26,6 +26,25 @@ def test_recording_keeps_the_first_of_each_shape_and_the_last_and_then_leaves():
     assert "forward" not in vars(layer)
 
 
+def test_backend_may_return_a_module_that_wraps_the_target():
+    graphs = []
+
+    def compiler(graph, _):
+        graphs.append(graph)
+        return graph
+
+    class Wraps(Backend):
+        def compile(self, target):
+            return torch.compile(target.module, backend=compiler)
+
+    pipeline, part = SimpleNamespace(model=torch.nn.Linear(2, 2)), Part("model", "model")
+    expected = pipeline.model(torch.ones(2))
+    apply_backend(Wraps(None), pipeline, [part], [make_target(pipeline, part, [], "cpu")])
+    for _ in range(2):
+        assert torch.equal(pipeline.model(torch.ones(2)), expected)
+    assert len(graphs) == 1
+
+
 def test_settings_hold_while_compiling_and_during_calls_and_never_between():
     state = {"on": False}
 

@@ -19,7 +19,7 @@ def plan(monkeypatch):
 
     def make(tables, gpu=None):
         monkeypatch.setattr(planning, "probe", lambda *_, **__: ProbeReport(gpu=gpu))
-        return planning.make_plan(parse_config(tables), Registry())
+        return planning.make_plan(parse_config(tables), Registry(), lambda _: None)
 
     return make
 

@@ -37,10 +37,19 @@ def test_wide_intervals_tie():
     assert decide([row("a", 90, half_width=0.2), row("b", 80)]).lossless.ties == ["a"]
 
 
-def test_difference_no_larger_than_the_baselines_drift_is_a_tie_and_is_warned_of():
+def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
     rows = [row("a", 84, eager_ms=108), row("b", 80)]
     assert decide(rows).lossless.ties == ["a"]
     assert "drifted by 8.0%" in run_warnings(rows)[0]
+
+
+def test_lead_in_both_time_and_speed_up_survives_drift():
+    assert decide([EAGER, row("a", 80, eager_ms=150)]).lossless == Ranking(fastest="a", ties=[])
+
+
+def test_win_that_is_only_another_torchs_says_so():
+    other = row("a", 80, eager_ms=77, environment={"torch": "2.4.0"})
+    assert "0.96x: no faster than eager in its own worker" in decide([EAGER, other]).text
 
 
 def test_another_torch_is_not_drift():
@@ -49,7 +58,7 @@ def test_another_torch_is_not_drift():
 
 
 def test_tie_with_eager_is_no_win():
-    assert decide([EAGER, row("a", 99)]).text.startswith("No lossless backend beats eager")
+    assert decide([EAGER, row("a", 99)]).text.startswith("No lossless backend clearly beats eager")
 
 
 def test_no_finisher():

@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from bench_backends import Unsupported
+from bench_backends import Unsupported, measure
 from bench_backends.backends.cuda_graphs import CudaGraphed
+from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter
 from bench_backends.core.worker.reference import float32_module
@@ -20,7 +21,9 @@ GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("cycles", [100, 300_000_000], ids=["microseconds", "a FLUX step"])
-def test_do_bench_gives_the_count_asked_for(cycles):
+@pytest.mark.parametrize("all_samples", [True, False], ids=["samples", "quantiles"])
+def test_do_bench_gives_the_count_asked_for(cycles, all_samples, monkeypatch):
+    monkeypatch.setattr(do_bench, "returns_all_samples", lambda: all_samples)
     stopwatch = Stopwatch(GPU)
 
     def work():
@@ -30,6 +33,13 @@ def test_do_bench_gives_the_count_asked_for(cycles):
     timing = stopwatch.time_calls(work, stopwatch.lap(work, 2).per_call_s, count=12)
     assert (timing.timer, len(timing.samples_ms)) == ("do_bench", 12)
     assert timing.median_ms > cycles / 4e6
+
+
+def test_measure_finds_the_gpu_by_itself():
+    torch.ones(1, device=GPU)
+    timing = measure(lambda: torch.cuda._sleep(20_000_000), samples=6)
+    assert timing.wall_ms > 5
+    assert timing.median_ms > 5
 
 
 def test_power_and_clock_are_read_under_load():

@@ -1,9 +1,11 @@
 import pytest
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 
 from bench_backends.core.capture import recording
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.workloads import family, seeded
+from bench_backends.workloads.noise import portable_noise
 from bench_backends.workloads.seeded import fill_uniform
 
 TINY = ["flux-tiny", "hunyuan-dit-tiny"]
@@ -71,7 +73,7 @@ def test_values_have_the_asked_distribution_and_no_pattern():
 
 @pytest.mark.parametrize(
     ("name", "fingerprint"),
-    [("flux-tiny", "1ce26af268373b58"), ("hunyuan-dit-tiny", "4fe5bcb81e1b9a95")],
+    [("flux-tiny", "4f65346fd2f88f0a"), ("hunyuan-dit-tiny", "23d4671177128370")],
 )
 def test_weights_depend_on_the_seed_alone(build, name, fingerprint):
     torch.manual_seed(123)
@@ -87,6 +89,15 @@ def test_generation_repeats_exactly_at_the_size_asked_for(build, name, text_enco
     output = workload.generate()
     assert [image.size for image in output.images] == [(48, 32)] * 2
     assert pixels(workload, workload.generate()) == pixels(workload, output)
+
+
+def test_noise_in_16_bits_is_float32_noise_rounded():
+    original = torch.randn
+    with portable_noise(3) as generator:
+        noise = randn_tensor((64,), generator=generator, dtype=torch.bfloat16)
+    exact = torch.randn(64, generator=torch.Generator().manual_seed(3))
+    assert torch.equal(noise, exact.bfloat16())
+    assert torch.randn is original
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from bench_backends import ConfigError
@@ -32,6 +33,18 @@ def test_pipeline_from_a_folder(build, folder):
 def test_option_that_the_pipeline_does_not_take_is_an_error(folder):
     with pytest.raises(ConfigError, match="takes no height"):
         check(HubOptions(source=str(folder), height=64))
+
+
+def test_size_that_the_pipeline_would_round_is_an_error(build):
+    workload = build("flux-tiny", text_encoders=False)
+    object.__setattr__(workload.options, "height", 78)  # as a Hub workload's options allow
+    with pytest.raises(ConfigError, match="rounds this size to 64x64"):
+        workload.generate_other()
+
+
+def test_pipeline_that_cannot_run_in_bfloat16_says_what_to_do(build, folder):
+    with pytest.raises(ConfigError, match="--dtype float16"):
+        build(str(folder), torch.bfloat16, steps=1).generate()
 
 
 def test_remote_code_runs_only_when_asked_for(build, folder):

@@ -29,6 +29,11 @@ class Aoti(Compiler):
             raise ConfigError("freezing would do nothing: these packages take weights as inputs")
         self._builder = PackageBuilder(self.inductor_settings)
 
+    def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        for target in targets:
+            next(iter(target.calls))  # says so, before anything is changed, if there is no example
+        super().check(pipeline, targets)
+
     def save(self, folder: Path) -> None:
         self._builder.save(folder)
 

@@ -49,6 +49,8 @@ def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
     ]
 
 
+# Entries of a diffusers configuration that vary between processes and compute nothing.
+_BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version")
 _MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward"} - {"training"}
 
 
@@ -63,7 +65,11 @@ def _stable_repr(value: Any, depth: int = 3) -> str:
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if depth and isinstance(value, dict):
-        return _stable_repr(list(value.items()), depth)
+        return _stable_repr(
+            [item for item in sorted(value.items(), key=repr) if item[0] not in _BOOKKEEPING], depth
+        )
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(repr, value)))
     if depth and isinstance(value, list | tuple):
         return str([_stable_repr(item, depth - 1) for item in value])
     if depth and repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):

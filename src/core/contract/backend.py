@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -31,10 +31,27 @@ class Target:
     forward: Callable[..., Any]
     """The uncompiled `module.<method>`."""
     calls: list[Call]
-    """Examples from a real run: the first of each shape, then the last of the run."""
+    """Examples from a real run: the first of each shape, then the last of the run.
+
+    Under `optimize` with no example it is empty, and reading from it asks the user for one.
+    """
     device: torch.device
     notes: dict[str, Any] = field(default_factory=dict)
     """JSON values that the backend wants stored with this target's figures."""
+
+    def install(self, compiled: Callable[..., Any]) -> None:
+        """Make the module run `compiled` in place of its method."""
+        attributes, method, original = vars(self.module), self.method, self.forward
+
+        def around_module(*args: Any, **kwargs: Any) -> Any:
+            # It may wrap this very module, as torch.compile(module) does, and must not meet itself.
+            installed, attributes[method] = attributes[method], original
+            try:
+                return compiled(*args, **kwargs)
+            finally:
+                attributes[method] = installed
+
+        attributes[method] = around_module if hasattr(compiled, "named_modules") else compiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +67,14 @@ class Backend:
     Any method may raise `Unsupported`. A backend may mutate or free what it is given.
     """
 
-    must_compile: ClassVar[bool] = False
+    must_compile: bool = False
     """Fail the row, rather than warn, if every layer of a target still ran eagerly."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        """Refuse a model or device before any time goes into measuring eager."""
+        """Refuse a model or device here, while nothing has been changed yet."""
 
     def settings(self) -> AbstractContextManager[object]:
         """Global settings to hold while compiling, and again around every call of a target.
@@ -76,7 +93,7 @@ class Backend:
         The harness looks every target up again afterwards, so components may be replaced.
         """
         for target in targets:
-            setattr(target.module, target.method, self.compile(target))
+            target.install(self.compile(target))
 
     def save(self, folder: Path) -> None:
         """Write what was compiled, so that `load` can start from it in another process."""

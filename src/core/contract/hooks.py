@@ -31,5 +31,10 @@ def bench_register_reports() -> Iterable[ReportSpec]:
 
 
 @_hookspec(firstresult=True)
+def bench_resolve_backend(name: str) -> BackendSpec | None:
+    """Fires for a backend name that nobody registered, such as one with a prefix."""
+
+
+@_hookspec(firstresult=True)
 def bench_resolve_workload(name: str) -> WorkloadSpec | None:
     """Fires for a workload name that nobody registered, such as a folder."""

@@ -8,6 +8,20 @@ from .backend import BackendOptions
 from .workload import WorkloadOptions
 
 
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """What a backend's worker needs, when that cannot be installed beside the user's torch."""
+
+    packages: tuple[str, ...]
+    """Requirements, including torch and the workloads' packages."""
+    python: str | None = None
+    """A version, such as "3.11"."""
+    size_gb: float | None = None
+    """On disk, to tell the user beforehand."""
+    unless_importable: tuple[str, ...] = ()
+    """If the current interpreter can import all these modules, it is used instead."""
+
+
 @dataclass(frozen=True)
 class Spec:
     name: str
@@ -21,6 +35,8 @@ class Spec:
 class RunnableSpec(Spec):
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Option values that make this a preset. The user's are merged over them."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Option values that the name stands for, which the user therefore cannot set."""
     requires: tuple[str, ...] = ()
     """Top-level modules that must be installed."""
     check: str | None = None
@@ -34,10 +50,16 @@ class RunnableSpec(Spec):
 class BackendSpec(RunnableSpec):
     options: type[BackendOptions] = BackendOptions
     devices: tuple[str, ...] = ("cpu", "cuda")
+    obstacle: Callable[[str], str | None] | None = None
+    """Given the device type, says what this machine lacks, if anything. Imports no torch."""
+    environment: Environment | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     """Variables set before the worker starts."""
-    tolerance: float | None = None
-    """Declares the backend lossy: the relative L2 error that a target may have."""
+    tolerance: float | Callable[[Any], float | None] | None = None
+    """Declares the backend lossy: the relative L2 error that a target may have.
+
+    A function gets the options, for a backend that only some of them make lossy.
+    """
     default: bool | Callable[[str, str], bool] = False
     """Whether it runs when no backends are named; a function gets the workload and device type."""
     baseline: bool = False

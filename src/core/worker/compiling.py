@@ -3,13 +3,12 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from ..apply import apply_backend
 from ..contract.backend import Backend, Target
 from ..contract.workload import Workload
-from ..tensors import shapes_in
+from ..tensors import shapes_in, synchronize
 from ..torch_private import compiler_activity
 from .measuring import Measurement
 from .subject import Subject
@@ -35,7 +34,8 @@ class CompileClock:
         self._first_calls: dict[str, list[Lap]] = defaultdict(list)
         self._generations: list[tuple[Lap, bool]] = []
 
-    def apply(self, backend: Backend, targets: Sequence[Target], saved: Path | None) -> None:
+    def apply(self, backend: Backend, targets: Sequence[Target], started: float) -> None:
+        """`started` is the `perf_counter` reading from before the backend was imported."""
         compile_target = backend.compile
 
         def timed_compile(target: Target) -> Callable[..., Any]:
@@ -44,14 +44,11 @@ class CompileClock:
             self._in_compile_s[target.name] += time.perf_counter() - start
             return compiled
 
-        def apply() -> None:
-            if saved:
-                backend.load(saved)
-            parts = [subject.part for subject in self._subjects]
-            apply_backend(backend, self._workload.pipeline, parts, targets)
-
         backend.compile = timed_compile  # type: ignore[method-assign]
-        self._applying_s = self._stopwatch.lap(apply).seconds
+        parts = [subject.part for subject in self._subjects]
+        apply_backend(backend, self._workload.pipeline, parts, targets)
+        synchronize(self._workload.device)
+        self._applying_s = time.perf_counter() - started
 
     def make_first_calls(self) -> None:
         for subject in self._subjects:

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -31,7 +32,8 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     }
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
-            facts[package] = version(package)
+            # What was imported counts: an editable install's metadata can be stale.
+            facts[package] = getattr(sys.modules.get(package), "__version__", 0) or version(package)
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         facts |= {

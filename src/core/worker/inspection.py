@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from ..evidence import LayerCounter
 from ..results import TargetFigures
 from .accuracy import Finding, Gate
-from .evidence import LayerCounter
 from .flops import count_flops
 from .subject import Subject
 
@@ -36,6 +36,10 @@ class Inspector:
         faults = (finding for finding in findings if finding.fault)
         worst = max(faults, key=lambda finding: finding.error, default=None)
         return f"{self.name} {worst.fault}" if worst else None
+
+    @property
+    def error_limit(self) -> float:
+        return max(finding.limit for finding in self._findings)
 
     def fill_in_eager(self, figures: TargetFigures) -> None:
         self._fill_in(figures)

@@ -1,6 +1,7 @@
 """The worker's side of the checks made before a run."""
 
 import traceback
+from importlib import import_module
 from typing import Any
 
 from ..protocol import Gpu, ProbeReport, Recipe
@@ -18,6 +19,11 @@ def run_probe(request: dict[str, Any]) -> ProbeReport:
         except Exception:
             traceback.print_exc()  # not the user's mistake; the job will report it in its row
     return report
+
+
+def import_all(options: dict[str, list[str]]) -> None:
+    for name in options["names"]:
+        import_module(name)
 
 
 def _gpu(name: str) -> Gpu | None:

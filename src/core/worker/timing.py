@@ -1,6 +1,5 @@
 """Time a callable at a steady state."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ import torch
 from ..results import Timing
 from ..stats import SMALLEST_RANK_INTERVAL, median_estimate
 from ..tensors import synchronize
+from .do_bench import DoBench, load_do_bench
 
 Work = Callable[[], object]
 
@@ -20,7 +20,6 @@ TIGHT = 0.005
 SAMPLING_BUDGET_S = 5.0
 MOST_SAMPLES = 1000
 FEWEST_GENERATIONS = 3
-TIMER_DISAGREEMENT = 0.10
 
 # A GPU at its power cap needs about a second of load before its clock has come down.
 _SHORTEST_WARM_UP_S = {"cuda": 1.5, "cpu": 0.2}
@@ -65,7 +64,7 @@ class Stopwatch:
     def warm_up(self, work: Work) -> list[Lap]:
         """Keep the device under load until two laps in a row agree."""
         if self._device.type == "cuda":
-            _do_bench()
+            load_do_bench()
         laps = [self.lap(work)]
         while True:
             laps.append(self.lap(work, self._calls_per_lap(laps[-1].per_call_s)))
@@ -78,14 +77,17 @@ class Stopwatch:
     def time_calls(self, work: Work, per_call_s: float, count: int | None) -> Timing:
         """`do_bench` on a GPU, and the wall clock on a CPU. `per_call_s` is a first estimate."""
         if self._device.type == "cuda":
-            return self._sample(_DoBench(work, per_call_s), "do_bench", per_call_s, count)
+            return self._sample(DoBench(work, per_call_s), "do_bench", per_call_s, count)
         return self.time_by_wall(work, per_call_s, count)
 
     def time_by_wall(self, work: Work, per_call_s: float, count: int | None) -> Timing:
-        def draw(samples: int) -> list[float]:
-            return [self.lap(work).seconds * 1000 for _ in range(samples)]
+        # On a GPU, back to back like do_bench's calls: a wait after each would add its latency.
+        calls = math.ceil(_LAP_S / 10 / per_call_s) if self._device.type == "cuda" else 1
 
-        return self._sample(draw, "wall", per_call_s, count)
+        def draw(samples: int) -> list[float]:
+            return [self.lap(work, calls).per_call_s * 1000 for _ in range(samples)]
+
+        return self._sample(draw, "wall", per_call_s * calls, count)
 
     def time_generations(self, work: Work, count: int | None, most: int | None) -> Timing:
         """One at a time: generations are too dear for batches, or for do_bench's spare calls."""
@@ -120,37 +122,10 @@ class Stopwatch:
         affordable = max(SMALLEST_RANK_INTERVAL, int(SAMPLING_BUDGET_S / per_call_s))
         batch = min(max(20, int(0.5 / per_call_s)), affordable, MOST_SAMPLES // 4)
         samples = draw(batch)
-        while len(samples) < MOST_SAMPLES and not _is_enough(samples):
+        most = min(MOST_SAMPLES, affordable)
+        while len(samples) < most and not _is_enough(samples):
             samples += draw(min(batch, MOST_SAMPLES - len(samples)))
         return _timing(samples, timer)
-
-
-class _DoBench:
-    """Draws a given number of samples from `do_bench`, whose own arguments are milliseconds."""
-
-    def __init__(self, work: Work, per_call_s: float) -> None:
-        self._work = work
-        self._ms_per_sample = per_call_s * 1000
-
-    def __call__(self, count: int) -> list[float]:
-        samples: list[float] = []
-        while (missing := count - len(samples)) > 0:
-            # Ask for a little more than is missing: another round costs seven untimed calls.
-            budget_ms = (missing * 1.05 + 1) * self._ms_per_sample
-            drawn = _do_bench()(self._work, warmup=0, rep=budget_ms, return_mode="all")
-            if len(drawn) < missing:  # its own estimate includes the cache flush
-                self._ms_per_sample = budget_ms / len(drawn)
-            samples += drawn
-        return samples[:count]
-
-
-@functools.cache
-def _do_bench() -> Callable[..., list[float]]:
-    """Its first use builds Triton's driver: a pause in which a warmed-up GPU would cool."""
-    from triton.testing import do_bench
-
-    do_bench(lambda: None, warmup=0, rep=0)
-    return do_bench  # type: ignore[no-any-return]
 
 
 def _is_enough(samples_ms: list[float]) -> bool:

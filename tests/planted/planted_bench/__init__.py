@@ -10,6 +10,8 @@ BACKENDS = [
     "WrongLater",
     "Memorises",
     "NotFinite",
+    "NotFiniteOnce",
+    "BreaksTheEncoder",
     "Raises",
     "Exits",
     "Crashes",
@@ -31,6 +33,7 @@ def bench_register_backends():
     return [
         *(BackendSpec(name=name.lower(), factory=factory(name)) for name in BACKENDS),
         BackendSpec(name="lossy", factory=factory("Wrong"), tolerance=0.2),
+        BackendSpec(name="meddles", factory="planted_bench.meddler:Meddles"),
         BackendSpec(name="unimportable", factory="planted_bench.absent:Backend"),
         BackendSpec(name="needy", factory=factory("Honest"), requires=("no_such_module",)),
     ]

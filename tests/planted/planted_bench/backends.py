@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -69,6 +70,19 @@ class NotFinite(Backend):
         return lambda *args: target.forward(*args) * torch.nan
 
 
+class NotFiniteOnce(Backend):
+    """Fails on the generation's last step, which is not among the inputs that are checked."""
+
+    def compile(self, target):
+        last = target.calls[-1].args[0]
+        return lambda x: target.forward(x) * (torch.nan if torch.equal(x, last) else 1)
+
+
+class BreaksTheEncoder(Backend):
+    def compile_pipeline(self, pipeline, targets):
+        pipeline.encoder = torch.nn.ReLU()
+
+
 class Raises(Backend):
     def compile(self, target):
         raise RuntimeError("[red]planted[/red] \x1b[2J fault")
@@ -122,10 +136,12 @@ class Recompiles(Backend):
         return forward
 
 
-class ChangesPrecision(Backend):
-    def compile(self, target):
+class ChangesPrecision(Honest):
+    @contextmanager
+    def settings(self):
         torch.set_float32_matmul_precision("high")
-        return target.forward
+        yield
+        torch.set_float32_matmul_precision("highest")
 
 
 class ReplacesModules(Backend):

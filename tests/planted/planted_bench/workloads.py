@@ -29,6 +29,7 @@ class Toy(Workload):
         super().__init__(options, device, dtype)
         torch.manual_seed(options.seed)
         self.pipeline = SimpleNamespace(model=self.build().to(device, dtype).requires_grad_(False))
+        self.pipeline.encoder = nn.Identity()
         self.inputs = torch.randn(2, *self.shape).to(device, dtype)
 
     def build(self):
@@ -41,6 +42,7 @@ class Toy(Workload):
         return self.run(self.inputs[1])
 
     def run(self, x):
+        x = self.pipeline.encoder(x)
         for _ in range(self.steps):
             x = self.pipeline.model(x) / 2
         return x

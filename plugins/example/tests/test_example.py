@@ -1,0 +1,15 @@
+from bench_backends.testing import check_backend, check_plugin, check_workload
+
+
+def test_plugin_loads():
+    check_plugin("bench-backends-example")
+
+
+def test_backend_conforms():
+    row = check_backend("export", workload="blur")
+    assert row.targets["network"].notes["nodes"] > 3
+
+
+def test_workload_conforms():
+    row = check_workload("blur", workload_options={"steps": 2})
+    assert row.targets["network"].calls_per_generation == 2

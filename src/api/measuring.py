@@ -1,0 +1,57 @@
+"""Time any callable by the harness's method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..core.errors import ConfigError
+from ..core.results import Timing
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(kw_only=True)
+class CallTiming(Timing):
+    start_up_s: float
+    """What the first calls took beyond their steady time: lazy compilation, mostly."""
+    warnings: list[str]
+
+
+def measure(
+    function: Callable[[], object],
+    *,
+    device: str | torch.device | None = None,
+    samples: int | None = None,
+) -> CallTiming:
+    """Warm `function` up to a steady state and time it, in this process and without gradients.
+
+    `device` is where it works: by default the current GPU if the process uses one, else the CPU.
+    """
+    from contextlib import nullcontext
+
+    import torch
+
+    from ..core.worker.calls import nothing_compiles, time_checked
+    from ..core.worker.timing import Stopwatch, start_up_s
+
+    if samples is not None and samples < 2:
+        raise ConfigError(f"samples must be at least 2 to give an interval, got {samples}")
+    with torch.no_grad():
+        # The first call may be what starts CUDA, so the device is chosen after it.
+        first = Stopwatch(torch.device("cpu")).lap(function)
+        place = torch.device(device or ("cuda" if torch.cuda.is_initialized() else "cpu"))
+        if place.type not in ("cpu", "cuda"):
+            raise ConfigError(f"device must be cpu or cuda, got {place}")
+        with torch.cuda.device(place) if place.type == "cuda" else nullcontext():
+            stopwatch = Stopwatch(place)
+            laps = stopwatch.warm_up(function)
+            with nothing_compiles("the function"):
+                checked = time_checked("the function", function, stopwatch, laps[-1], samples)
+    timing = checked.timing
+    steady_s = max(timing.median_ms, timing.wall_ms or 0) / 1000
+    return CallTiming(
+        **vars(timing), start_up_s=start_up_s([first, *laps], steady_s), warnings=checked.warnings
+    )

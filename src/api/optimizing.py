@@ -1,0 +1,110 @@
+"""Apply a backend to the caller's own pipeline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
+
+from ..core.contract.backend import Call
+from ..core.contract.workload import Part
+from ..core.errors import BenchError, ConfigError, Unsupported, unknown
+from ..core.variables import temporary_variables
+
+P = TypeVar("P")
+
+Example = Mapping[str, Any] | tuple[Any, ...] | Callable[[], object]
+
+_APPLIED = "_bench_backend"
+
+
+def optimize(pipeline: P, backend: str, *, example: Example | None = None, **options: Any) -> P:
+    """Compile a diffusers pipeline or an `nn.Module` in place, and return it.
+
+    `example` is one real call: its keyword arguments, its positional arguments, or a function
+    that makes it. It is run once, eagerly, for backends that build from example inputs.
+    `options` are the backend's. Compilers that are lazy do their work on the next call.
+    """
+    import torch
+
+    from ..core.apply import apply_backend, choose_parts, load_backend, make_target
+    from ..core.availability import missing_requirements
+    from ..core.contenders import checked_options
+    from ..core.plan import Configured
+    from ..core.registry import Registry
+
+    registry = Registry()
+    spec = registry.find_backend(backend)
+    if spec is None:
+        raise ConfigError(unknown("backend", backend, registry.backends))
+    chosen = Configured(spec, checked_options(spec, options, "options"))
+    holder, all_parts = _parts_of(pipeline)
+    parts = choose_parts(all_parts, chosen.options["targets"])
+    devices = {part: next(part.module(holder).parameters()).device for part in parts}
+    for part, device in devices.items():
+        if applied := getattr(part.module(holder), _APPLIED, None):
+            raise BenchError(f"{part.name} already runs under {applied}; load the model again")
+        if device.type not in spec.devices:
+            raise Unsupported(f"{backend} does not run on {device.type}, where {part.name} is")
+    if missing := missing_requirements(spec.requires):
+        raise Unsupported(f"{backend} {missing}")
+
+    with torch.no_grad(), temporary_variables(spec.env):
+        compiler = load_backend(chosen.recipe())
+        calls = _example_calls(pipeline, holder, parts, example, backend)
+        targets = [make_target(holder, part, calls[part], devices[part]) for part in parts]
+        apply_backend(compiler, holder, parts, targets)
+    if not spec.baseline:
+        for part in parts:
+            setattr(part.module(holder), _APPLIED, backend)
+    result: P = pipeline if holder is pipeline else holder.model
+    return result
+
+
+def _parts_of(pipeline: Any) -> tuple[Any, Sequence[Part]]:
+    import torch
+
+    from ..workloads.parts import find_parts, modules_of
+
+    if isinstance(pipeline, torch.nn.Module):
+        return SimpleNamespace(model=pipeline), [Part("model", "model")]
+    if not hasattr(pipeline, "components"):
+        raise ConfigError(
+            f"expected a diffusers pipeline or a module, got {type(pipeline).__name__}"
+        )
+    return pipeline, find_parts(modules_of(pipeline))
+
+
+def _example_calls(
+    pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None, backend: str
+) -> dict[Part, list[Call]]:
+    from ..core.capture import recording
+
+    if example is None:
+        return dict.fromkeys(parts, _NoExample(backend))
+    with recording({part: (part.module(holder), part.method) for part in parts}) as recordings:
+        if isinstance(example, Mapping):
+            pipeline(**example)
+        elif isinstance(example, tuple):
+            pipeline(*example)
+        elif callable(example):
+            example()
+        else:
+            raise ConfigError("example must be a dict, a tuple of arguments or a function")
+    for part in parts:
+        if not recordings[part].count:
+            raise ConfigError(f"the example never calls {part.name}; leave it out of targets")
+    return {part: recordings[part].calls for part in parts}
+
+
+class _NoExample(list[Call]):
+    """An empty list that says what is missing, to the backends that turn out to read it."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ConfigError(
+            f"{self._backend} builds from example inputs; "
+            'pass one real call, such as example={"prompt": "a cat"}'
+        )
+
+    __iter__ = __getitem__ = _refuse

@@ -1,0 +1,74 @@
+"""`torch.compile` with any backend that is registered with Dynamo."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .. import Backend, Target
+from ..core.errors import require_choice
+from ..core.torch_private import patch_settings, tree_map_only
+from .keep_eager import KeptEager
+from .options import DynamoOptions, TracingOptions
+from .settings import checked_settings
+
+
+class Tracer:
+    """Dynamo's half of `torch.compile`, the same whichever compiler gets the graphs."""
+
+    def __init__(self, options: TracingOptions) -> None:
+        self._options = options
+        self._settings = checked_settings("dynamo", options.dynamo)
+        self._kept_eager = KeptEager(options.keep_eager)
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._settings:
+                stack.enter_context(patch_settings("dynamo", self._settings))
+            if self._options.keep_eager:
+                stack.enter_context(self._kept_eager.applied())
+            yield
+
+    def compile(self, function: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
+        options = self._options
+        compiled: Callable[..., Any] = torch.compile(
+            function, fullgraph=options.fullgraph, dynamic=options.dynamic, **arguments
+        )
+        return compiled
+
+
+class Dynamo(Backend):
+    must_compile = True
+
+    def __init__(self, options: DynamoOptions) -> None:
+        super().__init__(options)
+        require_choice(
+            "Dynamo backend", options.name, torch.compiler.list_backends(exclude_tags=())
+        )
+        self._tracer = Tracer(options)
+
+    def settings(self) -> AbstractContextManager[object]:
+        return self._tracer.settings()
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        name, config = self.options.name, self.options.config
+        compiled = self._tracer.compile(target.forward, backend=name, options=config or None)
+        return with_lasting_outputs(compiled) if name == "cudagraphs" else compiled
+
+
+def with_lasting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """For CUDA graph trees: a pipeline may call its denoiser twice before it reads a result."""
+
+    @functools.wraps(compiled, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
+
+    return call
+
+
+def check(options: DynamoOptions) -> None:
+    Dynamo(options)

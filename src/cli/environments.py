@@ -1,0 +1,54 @@
+"""`bench-backends env`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from ..core.config import parse_config
+from ..core.config_sources import read_file
+from ..core.contenders import make_contender
+from ..core.environments.cache import all_stored, cache_folder
+from ..core.environments.provision import provision
+from ..core.errors import ConfigError, unknown
+from ..core.registry import Registry
+from ..reports.content import printable
+from .progress import progress_display
+
+
+def list_environments() -> None:
+    environments = all_stored()
+    for environment in environments:
+        state = "ready" if environment.is_ready else "unfinished"
+        _say(f"{environment.name}  {state}  {environment.size_bytes() / 1e9:.2f} GB")
+    _say(f"{len(environments)} in {cache_folder()}")
+
+
+def create_environments(names: Sequence[str], file: Path | None) -> bool:
+    """Returns whether all of them are ready."""
+    config, registry = parse_config(read_file(file)), Registry()
+    contenders = [make_contender(name, config, registry) for name in names]
+    with progress_display(Console(stderr=True)) as on_progress:
+        provided = [provision(contender, registry, True, on_progress) for contender in contenders]
+    for contender in provided:
+        ready = f"runs under {contender.python}" if contender.python else "needs no environment"
+        _say(f"{contender.name}: {contender.unavailable or ready}")
+    return not any(contender.unavailable for contender in provided)
+
+
+def remove_environments(names: Sequence[str]) -> None:
+    """A name is one from `env list`, or its first part, which stands for all that share it."""
+    by_name = {environment.name: [environment] for environment in all_stored()}
+    for environment in all_stored():
+        by_name.setdefault(environment.name.rpartition("-")[0], []).append(environment)
+    for name in names:
+        if name not in by_name:
+            raise ConfigError(unknown("environment", name, by_name))
+    for environment in dict.fromkeys(each for name in names for each in by_name[name]):
+        environment.remove()
+        _say(f"Removed {environment.name}")
+
+
+def _say(line: str) -> None:
+    Console().print(Text(printable(line)), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Python environments that the harness builds, for backends that need other packages."""
