@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +58,31 @@ def bench(folder, *arguments, config=None, command=COMMAND, **variables):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return Finished(done.returncode, done.stdout, done.stderr, folder / "out")
+
+
+def doc_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def pip_install_beside(folder, *requirements):
+    """A new virtual environment that borrows this one's libraries. Returns its `bin` folder."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    [site_packages] = folder.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run(
+        [folder / "bin/pip", "install", "-q", "--no-deps", "--force-reinstall", *requirements],
+        check=True,
+    )
+    return folder / "bin"
+
+
+def copy_of_sources(folder):
+    """Building in the checkout would leave files there, and pick up stale ones."""
+    for name in ("src", "plugins"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
 
 
 def timing(median_ms, half_width=0.001):

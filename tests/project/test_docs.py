@@ -1,0 +1,75 @@
+"""The manual's examples work as written."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from dataclasses import fields
+
+import pytest
+
+from bench_backends import Row, TargetFigures
+from bench_backends.backends import options as backend_options
+from bench_backends.core.config import RunSettings, Variant, parse_config
+from bench_backends.core.planning import make_plan
+from bench_backends.core.registry import Registry
+from bench_backends.workloads import options as workload_options
+from support import ROOT, doc_blocks
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(len(LIBRARY_EXAMPLES)))
+def test_library_example_runs_as_a_script_without_a_main_guard(tmp_path, number):
+    (tmp_path / "example.py").write_text(LIBRARY_EXAMPLES[number])
+    done = subprocess.run(
+        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/backends.md"])
+def test_configuration_example_is_valid(page):
+    [block] = doc_blocks(page, "toml")
+    tables = tomllib.loads(block)
+    plan = make_plan(parse_config(tables), Registry(), lambda _: None)
+    assert [contender.name for contender in plan.contenders[1:]] == tables["run"]["backends"]
+
+
+def test_tutorial_shows_the_files_that_are_tested():
+    blocks = [*doc_blocks("docs/plugins.md", "python"), *doc_blocks("docs/plugins.md", "toml")]
+    assert len(blocks) == 5
+    for block in blocks:
+        name, _, code = block.partition("\n")
+        assert code in (ROOT / name.removeprefix("# ")).read_text(), name
+
+
+@pytest.mark.parametrize(
+    ("kind", "page"),
+    [
+        (RunSettings, "configuration"),
+        (Variant, "configuration"),
+        (backend_options.InductorOptions, "backends"),
+        (backend_options.NexfortOptions, "environments"),
+        (workload_options.FluxOptions, "workloads"),
+        (workload_options.HubOptions, "workloads"),
+        (Row, "results"),
+        (TargetFigures, "results"),
+    ],
+)
+def test_every_key_is_documented(kind, page):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert {f.name for f in fields(kind) if f"`{f.name}`" not in text} <= {"source", "targets"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -1,0 +1,76 @@
+"""The distribution and its plugins, installed with pip outside the checkout."""
+
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT, bench, copy_of_sources, doc_blocks, pip_install_beside
+
+pytestmark = pytest.mark.slow
+
+QUICK = [
+    "--workload",
+    "flux-tiny",
+    "--device",
+    "cpu",
+    "--samples",
+    "2",
+    "--backends",
+    "dynamo:eager",
+]
+
+
+def assert_runs(programs, folder):
+    where = [programs / "python", "-c", "import bench_backends; print(bench_backends.__file__)"]
+    assert subprocess.check_output(where, cwd=folder, text=True).startswith(str(programs.parent))
+    assert bench(folder, *QUICK, command=[programs / "bench-backends"]).ok("dynamo:eager")
+
+
+def test_wheel_is_complete_and_runs(tmp_path):
+    sources = copy_of_sources(tmp_path / "sources")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", sources], check=True)
+    [wheel] = sources.glob("dist/*.whl")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    files = (file for file in (sources / "src").rglob("*") if file.is_file())
+    assert packed == {f"bench_backends/{file.relative_to(sources / 'src')}" for file in files}
+    assert_runs(pip_install_beside(tmp_path / "venv", wheel), tmp_path)
+
+
+def test_git_url_runs(tmp_path):
+    sources = copy_of_sources(tmp_path / "sources")
+    git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in ("init -q", "add .", "commit -qm sources"):
+        subprocess.run([*git, *step.split()], check=True)
+    assert_runs(pip_install_beside(tmp_path / "venv", f"git+{sources.as_uri()}"), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def with_plugins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugins")
+    sources = copy_of_sources(folder / "sources")
+    plugins = [sources / "plugins/example", sources / "plugins/torchao"]
+    return pip_install_beside(folder / "venv", sources, *plugins, "torchao")
+
+
+@pytest.mark.xdist_group("plugins")
+class TestPlugins:
+    def test_they_are_listed(self, with_plugins, monkeypatch):
+        monkeypatch.setenv("COLUMNS", "250")
+        listing = subprocess.check_output([with_plugins / "bench-backends", "list"], text=True)
+        lines = {tuple(line.split()[:3]) for line in listing.splitlines()}
+        assert ("export", "bench-backends-example", "available") in lines
+        assert ("blur", "bench-backends-example", "available") in lines
+        assert ("torchao-int8", "bench-backends-torchao", "available") in lines
+
+    def test_the_tutorials_command_runs(self, with_plugins, tmp_path):
+        _, *arguments = doc_blocks("docs/plugins.md", "sh")[0].splitlines()[1].split()
+        run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
+        assert run.ok("export")["targets"]["network"]["compiled"]
+
+    @pytest.mark.parametrize("plugin", ["example", "torchao"])
+    def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
+        command = [with_plugins / "python", "-m", "pytest", "-q", ROOT / "plugins" / plugin]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-5000:]
