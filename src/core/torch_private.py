@@ -49,6 +49,11 @@ def forbid_dynamo_fallback() -> None:
         config.fail_on_recompile_limit_hit = True
 
 
+def forget_traced_code() -> None:
+    """Unlike `torch.compiler.reset`, this does not import Inductor on a machine with a GPU."""
+    import_module("torch._dynamo").reset_code_caches()
+
+
 def cpu_attention_op() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 

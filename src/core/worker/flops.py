@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..torch_private import cpu_attention_op
+from ..torch_private import cpu_attention_op, forget_traced_code
 
 
 def count_flops(work: Callable[[], object]) -> int:
-    """Call it only before compiling: it resets Dynamo."""
+    """Call it only before compiling: it empties Dynamo's caches."""
     counter = FlopCounterMode(display=False, custom_mapping={cpu_attention_op(): _attention_flops})
     # The fused path of nn.MultiheadAttention is one operator that the counter does not know.
     fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -21,7 +21,7 @@ def count_flops(work: Callable[[], object]) -> int:
             work()
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        torch.compiler.reset()  # Dynamo never again compiles code that it met under the counter
+        forget_traced_code()  # Dynamo never again compiles code that it met under the counter
     return counter.get_total_flops()
 
 

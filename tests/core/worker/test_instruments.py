@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -28,6 +29,18 @@ def test_code_that_was_counted_still_compiles():
     before = compiler_activity().graphs
     compiled(torch.ones(2, 2))
     assert compiler_activity().graphs == before + 1
+
+
+def test_counting_leaves_the_import_of_inductor_to_the_compile_time():
+    script = """if True:
+        import sys, torch
+        from bench_backends.core.worker.flops import count_flops
+        count_flops(lambda: None)
+        torch.cuda.is_available = lambda: True
+        count_flops(lambda: None)
+        assert "torch._inductor.compile_fx" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_compiling_a_vae_is_seen_to_leave_decode_eager(build):
