@@ -8,11 +8,12 @@ from dataclasses import fields
 
 import pytest
 
-from bench_backends import Row, TargetFigures
+from bench_backends import Row, TargetFigures, load_results
 from bench_backends.backends import options as backend_options
 from bench_backends.core.config import RunSettings, Variant, parse_config
 from bench_backends.core.planning import make_plan
 from bench_backends.core.registry import Registry
+from bench_backends.reports import markdown
 from bench_backends.workloads import options as workload_options
 from support import ROOT, doc_blocks
 
@@ -37,6 +38,11 @@ def test_configuration_example_is_valid(page):
     tables = tomllib.loads(block)
     plan = make_plan(parse_config(tables), Registry(), lambda _: None)
     assert [contender.name for contender in plan.contenders[1:]] == tables["run"]["backends"]
+
+
+def test_readme_shows_the_stored_gpu_run():
+    table = markdown.render(load_results(ROOT / "docs/figures/flux-dev"))
+    assert table.partition("```")[0] in (ROOT / "README.md").read_text()
 
 
 def test_tutorial_shows_the_files_that_are_tested():
