@@ -3,15 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .. import Backend, BenchError, Target
 from ..core.evidence import LayerCounter
+from ..core.files import read_json, write_json
 from .blocks import Block, repeated_blocks, run_examples
 from .cuda_graphs import CudaGraphed, require_capturable
 from .options import CompilerOptions
 from .prepare import fuse_qkv, require_fusable, to_channels_last
 from .settings import inductor_settings
+
+_REGIONS_FILE = "regions.json"
 
 
 class Compiler(Backend, ABC):
@@ -22,6 +26,7 @@ class Compiler(Backend, ABC):
         self.inductor_settings = inductor_settings(options.mode, options.config)
         implied = self.inductor_settings.pop("triton.cudagraphs", False)
         self._wants_cuda_graphs = implied if options.cuda_graphs is None else options.cuda_graphs
+        self._regions: dict[str, list[str]] = {}
 
     @abstractmethod
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
@@ -38,10 +43,16 @@ class Compiler(Backend, ABC):
         if self.options.fuse_qkv:
             require_fusable(targets)
 
+    def save(self, folder: Path) -> None:
+        write_json(folder / _REGIONS_FILE, self._regions)
+
+    def load(self, folder: Path) -> None:
+        self._regions = read_json(folder / _REGIONS_FILE)
+
     def compile(self, target: Target) -> Callable[..., Any]:
         self._prepare(target)
         cuda_graphs = self._wants_cuda_graphs and target.device.type == "cuda"
-        blocks = repeated_blocks(target) if self.options.regional else []
+        blocks = self._blocks(target)
         target.notes["cuda_graphs"] = cuda_graphs
         target.notes["regions"] = f"{len(blocks)} blocks" if blocks else "whole"
         if not blocks:
@@ -49,6 +60,22 @@ class Compiler(Backend, ABC):
         if not cuda_graphs:
             self.compile_blocks(target, blocks)
             return target.forward
+        if target.calls:
+            self._compile_blocks_with_proof(target, blocks)
+        else:
+            self.compile_blocks(target, blocks)
+        # One graph around all blocks: a graph for each would overwrite its neighbour's output.
+        return CudaGraphed(target.name, target.forward)
+
+    def _blocks(self, target: Target) -> list[Block]:
+        """Finding them takes example calls, which a process that loads saved work has none of."""
+        if target.name not in self._regions:
+            found = {b.module for b in repeated_blocks(target)} if self.options.regional else ()
+            paths = [path for path, module in target.module.named_modules() if module in found]
+            self._regions[target.name] = paths
+        return [Block(target.module.get_submodule(path)) for path in self._regions[target.name]]
+
+    def _compile_blocks_with_proof(self, target: Target, blocks: Sequence[Block]) -> None:
         # A replay runs no Python whatever was captured, so the harness could not tell afterwards.
         layers, examples = LayerCounter(target.module), partial(run_examples, target)
         eager_layer_runs = layers.count(examples)
@@ -56,8 +83,6 @@ class Compiler(Backend, ABC):
         examples()
         if 0 < eager_layer_runs <= layers.count(examples):
             raise BenchError(f"{target.name} was not compiled: every layer of it ran eagerly")
-        # One graph around all blocks: a graph for each would overwrite its neighbour's output.
-        return CudaGraphed(target.name, target.forward)
 
     def _prepare(self, target: Target) -> None:
         if self.options.fuse_qkv:

@@ -21,7 +21,7 @@ class Tracer:
     def __init__(self, options: TracingOptions) -> None:
         self._options = options
         self._settings = checked_settings("dynamo", options.dynamo)
-        self._kept_eager = KeptEager(options.keep_eager)
+        self.kept_eager = KeptEager(options.keep_eager)
 
     @contextmanager
     def settings(self) -> Iterator[None]:
@@ -29,7 +29,7 @@ class Tracer:
             if self._settings:
                 stack.enter_context(patch_settings("dynamo", self._settings))
             if self._options.keep_eager:
-                stack.enter_context(self._kept_eager.applied())
+                stack.enter_context(self.kept_eager.applied())
             yield
 
     def compile(self, function: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
@@ -54,6 +54,7 @@ class Dynamo(Backend):
         return self._tracer.settings()
 
     def compile(self, target: Target) -> Callable[..., Any]:
+        self._tracer.kept_eager.disable_hooks(target.module)
         name, config = self.options.name, self.options.config
         compiled = self._tracer.compile(target.forward, backend=name, options=config or None)
         return with_lasting_outputs(compiled) if name == "cudagraphs" else compiled

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from .. import Target
@@ -9,6 +10,7 @@ from ..core.torch_private import is_compile_option, patch_settings
 from .blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
+from .inductor_cache import load_caches, save_caches
 from .options import InductorOptions
 
 
@@ -16,6 +18,7 @@ class Inductor(Compiler):
     def __init__(self, options: InductorOptions) -> None:
         super().__init__(options)
         self._tracer = Tracer(options)
+        self.is_dynamic = bool(options.dynamic)
         # Patching settings costs time in every call, so it is kept for the few that need it.
         settings = self.inductor_settings
         self._patched = {key: settings[key] for key in settings if not is_compile_option(key)}
@@ -26,6 +29,18 @@ class Inductor(Compiler):
         patch = patch_settings("inductor", self._patched) if self._patched else nullcontext()
         with self._tracer.settings(), patch:
             yield
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        save_caches(folder)
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        load_caches(folder)
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        self._tracer.kept_eager.disable_hooks(target.module)
+        return super().compile(target)
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
         compiled = self._torch_compile(target.forward, cuda_graphs)

@@ -1,15 +1,19 @@
 """Keep named functions out of Dynamo's graphs."""
 
+import ast
 import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import ConfigError
+from ..core.torch_private import forward_hooks
 
 
 class KeptEager:
@@ -17,12 +21,21 @@ class KeptEager:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._swaps: list[tuple[Any, str, Any, Any]] = []
-        for name in names:
+        self._hooks = [name for name in names if _is_nested_function(name)]
+        for name in (name for name in names if name not in self._hooks):
             function = resolve_function(name)
             disabled = torch.compiler.disable(function)
             for owner, attribute, stored in _references(name, function):
                 wrapped = staticmethod(disabled) if isinstance(stored, staticmethod) else disabled
                 self._swaps.append((owner, attribute, stored, wrapped))
+
+    def disable_hooks(self, module: nn.Module) -> None:
+        """A function defined within another has no name to swap; it is found where it is hooked."""
+        disabled: dict[Any, Any] = {}
+        for table in (table for layer in module.modules() for table in forward_hooks(layer)):
+            for key, hook in table.items():
+                if inspect.isfunction(hook) and f"{hook.__module__}:{hook.__name__}" in self._hooks:
+                    table[key] = disabled.setdefault(hook, torch.compiler.disable(hook))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,6 +56,17 @@ def resolve_function(name: str) -> Any:
     if not inspect.isfunction(function):
         raise ConfigError(f"keep_eager: {name!r} is not a Python function or method")
     return function
+
+
+def _is_nested_function(name: str) -> bool:
+    place, _, function = name.partition(":")
+    try:
+        module = import_module(place)
+        nodes = ast.walk(ast.parse(inspect.getsource(module)))
+    except (ImportError, OSError, TypeError, ValueError):
+        return False
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    return function in defined and not hasattr(module, function)
 
 
 def _references(name: str, function: Any) -> Iterator[tuple[Any, str, Any]]:

@@ -47,7 +47,7 @@ class CompilerOptions(BackendOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class AotiOptions(CompilerOptions):
-    pass
+    dynamic: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

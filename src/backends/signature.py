@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 
-from ..core.torch_private import tree_flatten, tree_unflatten
+from ..core.torch_private import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
 
 class TensorSlot(NamedTuple):
@@ -42,6 +43,23 @@ class Signature:
         ]
         return tree_unflatten(leaves, self.structure)
 
+    def without_sizes(self) -> object:
+        """Equal for calls that differ only in the sizes of their tensors."""
+        leaves = (
+            leaf._replace(shape=torch.Size([0] * len(leaf.shape)))
+            if isinstance(leaf, TensorSlot)
+            else leaf
+            for leaf in self.leaves
+        )
+        return self.structure, tuple(leaves)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"structure": treespec_dumps(self.structure), "leaves": [*map(_dumped, self.leaves)]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
+        return cls(treespec_loads(data["structure"]), tuple(map(_loaded, data["leaves"])))
+
     def difference(self, given: "Signature") -> str:
         """For two signatures of calls: the first argument in which they differ."""
         built_for, got = self._arguments(), given._arguments()
@@ -72,6 +90,24 @@ def _abstract(leaf: Any) -> TensorSlot | Constant:
     if isinstance(leaf, torch.Generator):
         return Constant(torch.Generator, _NO_GENERATOR)
     return Constant(type(leaf), leaf)
+
+
+def _dumped(leaf: TensorSlot | Constant) -> dict[str, Any]:
+    if isinstance(leaf, TensorSlot):
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        return {"dtype": dtype, "shape": list(leaf.shape), "device": str(leaf.device)}
+    if leaf.kind is torch.Generator:
+        return {"generator": True}
+    if leaf.kind not in (NoneType, bool, int, float, str):
+        raise TypeError(f"an argument of type {leaf.kind.__name__} cannot be written down")
+    return {"value": leaf.value}
+
+
+def _loaded(data: dict[str, Any]) -> TensorSlot | Constant:
+    if "dtype" in data:
+        shape, device = torch.Size(data["shape"]), torch.device(data["device"])
+        return TensorSlot(getattr(torch, data["dtype"]), shape, device)
+    return _abstract(torch.Generator() if "generator" in data else data["value"])
 
 
 class _NoGenerator:

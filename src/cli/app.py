@@ -34,7 +34,9 @@ ConfigFile = Annotated[Path | None, _option("FILE", "Read this instead of ./benc
 def run(
     context: typer.Context,
     backends: Annotated[str | None, _option("A,B", "Backends to compare with eager.")] = None,
-    workload: Annotated[str | None, _option("NAME", "A workload, Hub name or folder.")] = None,
+    workload: Annotated[
+        str | None, _option("NAME", "A workload, Hub name, folder or file.py:function.")
+    ] = None,
     config: ConfigFile = None,
     device: Annotated[str | None, _option("cpu|cuda[:N]", "Default: a GPU if any.")] = None,
     dtype: Annotated[str | None, _option("TYPE", "float32, bfloat16 or float16.")] = None,
@@ -53,6 +55,15 @@ def run(
     warm_start: Annotated[
         bool | None, typer.Option("--warm-start", help="Also time a start from warm caches.")
     ] = None,
+    resolutions: Annotated[
+        str | None, _option("WxH,WxH", "Also find what these shapes cost each backend.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on graph breaks, recompiles and eager targets.")
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also trace each backend, and group its kernels.")
+    ] = False,
     no_install: Annotated[
         bool, typer.Option("--no-install", help="Never build a backend's environment.")
     ] = False,
@@ -73,6 +84,9 @@ def run(
         "samples": samples,
         "repeats": repeats,
         "warm_start": warm_start,
+        "resolutions": resolutions,
+        "strict": strict or None,
+        "profile": profile or None,
         "install": False if no_install else None,
         "timeout": timeout,
         "out": out,

@@ -17,7 +17,7 @@ def show_listing() -> None:
         console.print(_table(catalogue))
         console.print()
     console.print("dynamo:NAME is any backend that is registered with Dynamo.")
-    console.print("A diffusers pipeline's Hub name or folder is a workload too.")
+    console.print("A Hub name, a model's folder and file.py:function are workloads too.")
     for problem in registry.problems:
         console.print(Text(printable(f"Broken plugin {problem}"), "red"), soft_wrap=True)
 

@@ -48,17 +48,25 @@ def observing(
     on_call: Callable[[Call], None],
     on_return: Callable[[Any], None] = lambda _: None,
 ) -> Iterator[None]:
+    def observe(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            on_call(Call(args, kwargs))
+            output = original(*args, **kwargs)
+            on_return(output)
+            return output
+
+        return observed
+
+    with wrapping(module, method, observe):
+        yield
+
+
+@contextmanager
+def wrapping(module: Any, method: str, decorator: Callable[[Any], Any]) -> Iterator[None]:
     original = getattr(module, method)
     was_overridden = method in vars(module)
-
-    @functools.wraps(original)
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        on_call(Call(args, kwargs))
-        output = original(*args, **kwargs)
-        on_return(output)
-        return output
-
-    setattr(module, method, observed)
+    setattr(module, method, decorator(original))
     try:
         yield
     finally:

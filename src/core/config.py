@@ -12,6 +12,7 @@ from .errors import ConfigError, require_choice, require_positive, unknown
 from .validation import merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
+_RESOLUTION = re.compile(r"([1-9]\d*) ?[xX×] ?([1-9]\d*)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,10 @@ class RunSettings:
     warmup_generations: int = 1
     repeats: int = 1
     warm_start: bool = False
+    resolutions: list[str] = field(default_factory=list)
+    strict: bool = False
+    profile: bool = False
+    keep_compiled: bool = True
     max_tolerance: float | None = None
     install: bool = True
     timeout: float = 3600
@@ -43,6 +48,9 @@ class RunSettings:
                 raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise ValueError(unknown("device", self.device, ("cpu", "cuda", "cuda:N")))
+        for resolution in self.resolutions:
+            if not _RESOLUTION.fullmatch(resolution):
+                raise ValueError(f"resolutions: expected WIDTHxHEIGHT, got {resolution!r}")
         if self.backends == []:
             raise ValueError("backends is empty; name at least one, or leave it out")
         for name, times in Counter(self.backends).items():
@@ -51,6 +59,12 @@ class RunSettings:
                     f"{name!r} is listed twice in backends. Use --repeats, "
                     f'or give it a second name: [backends.again] use = "{name}"'
                 )
+
+    @property
+    def further_sizes(self) -> list[tuple[int, int]]:
+        """The `resolutions`, each as a height and a width."""
+        matches = map(_RESOLUTION.fullmatch, self.resolutions)
+        return [(int(match[2]), int(match[1])) for match in matches if match]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +102,9 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
             raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
     tables: Mapping[str, Any] = reduce(merge, layers, {})
     run = dict(tables.get("run", {}))
-    if isinstance(run.get("backends"), str):
-        run["backends"] = [name.strip() for name in run["backends"].split(",") if name.strip()]
+    for key in ("backends", "resolutions"):
+        if isinstance(run.get(key), str):
+            run[key] = [item.strip() for item in run[key].split(",") if item.strip()]
     return Config(
         run=validate(RunSettings, run, "run"),
         workload=tables.get("workload", {}),

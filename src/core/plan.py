@@ -92,6 +92,10 @@ class Plan:
             samples=self.settings.samples,
             generations=self.settings.generations,
             warmup_generations=self.settings.warmup_generations,
+            strict=self.settings.strict,
+            profile=self.settings.profile,
+            resolutions=self.settings.further_sizes,
+            save=self.settings.keep_compiled or self.settings.warm_start,
         )
 
     def resolved_config(self) -> dict[str, Any]:

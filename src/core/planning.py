@@ -92,7 +92,14 @@ def _default_backends(
 def _workload(spec: WorkloadSpec, config: Config) -> Configured[WorkloadSpec]:
     if missing := missing_requirements(spec.requires):
         raise ConfigError(f"run.workload: {spec.name} {missing}")
-    return Configured(spec, checked_options(spec, config.workload, _WORKLOAD_KEY))
+    options = checked_options(spec, config.workload, _WORKLOAD_KEY)
+    for height, width in config.run.further_sizes:
+        if not spec.resizable:
+            raise ConfigError(f"run.resolutions: {spec.name} is built for one resolution")
+        if (height, width) == (options["height"], options["width"]):
+            raise ConfigError(f"run.resolutions: {width}x{height} is the workload's own")
+        checked_options(spec, options | {"height": height, "width": width}, "run.resolutions")
+    return Configured(spec, options)
 
 
 def _refused_if_unfit(contender: Contender, device: str) -> Contender:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from .results import Figures, Status
+from .results import Diagnosis, Figures, Profile, Resize, Status
 
 JOB_FILE = "job.json"
 EVENTS_FILE = "events.jsonl"
 OUTCOME_FILE = "outcome.json"
 LOG_FILE = "worker.log"
 IMAGE_FILE = "image.png"
+TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
+SAVED_FOLDER = "compiled"
+BUILT_FOR_FILE = "built-for.json"
 
 FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
@@ -51,7 +55,11 @@ class Job:
     samples: int | None = None
     generations: int | None = None
     warmup_generations: int = 1
-    save_to: str | None = None
+    strict: bool = False
+    profile: bool = False
+    resolutions: Sequence[Sequence[int]] = ()
+    """Each a height and a width."""
+    save: bool = False
     load_from: str | None = None
 
     @classmethod
@@ -72,9 +80,17 @@ class Outcome:
     flops: int | None = None
     psnr_db: float | None = None
     image_identical: bool | None = None
+    diagnosis: Diagnosis | None = None
+    profile: Profile | None = None
+    resizes: list[Resize] = field(default_factory=list)
     model: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def reject(self, status: Status, fault: str | None) -> None:
+        """The first fault is the one that is reported."""
+        if fault and self.status == "ok":
+            self.status, self.reason = status, fault
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .stats import Estimate
 
 SCHEMA = 1
 
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
+KernelGroup = Literal["matmul", "attention", "convolution", "rest"]
+KERNEL_GROUPS: tuple[KernelGroup, ...] = get_args(KernelGroup)
 
 
 @dataclass(kw_only=True)
@@ -61,6 +63,66 @@ class Figures:
     energy_j: float | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    reason: str
+    source: str | None = None
+    """`file:line`"""
+    code: str | None = None
+    count: int = 1
+    intended: bool = False
+    """A graph break at a function that was kept out of the graph on purpose."""
+
+
+@dataclass(kw_only=True)
+class Diagnosis:
+    graphs: int | None = None
+    """None for a compiler whose graphs cannot be seen."""
+    graph_breaks: list[Incident] = field(default_factory=list)
+    recompiles: list[Incident] = field(default_factory=list)
+    cuda_graph_skips: list[Incident] = field(default_factory=list)
+    eager_targets: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Kernel:
+    name: str
+    group: KernelGroup
+    ms: float
+    calls: float
+
+
+@dataclass(kw_only=True)
+class Profile:
+    """Under the profiler, so slower than the timed calls. Kernels are those of one step."""
+
+    trace: str | None = None
+    step_ms: float
+    groups_ms: dict[KernelGroup, float]
+    idle_ms: float | None
+    top_kernels: list[Kernel]
+    generation_ms: float
+    generation_idle_ms: float | None
+    syncs: list[Incident] | None
+    """In one generation."""
+
+
+@dataclass(kw_only=True)
+class Resize:
+    """The backend at a resolution that it was not compiled for."""
+
+    height: int
+    width: int
+    status: Literal["ok", "inaccurate", "refused", "failed"] = "ok"
+    reason: str | None = None
+    cost_s: float | None = None
+    recompiled: bool | None = None
+    step: Timing | None = None
+    speedup: float | None = None
+    speedup_ci95: tuple[float, float] | None = None
+    error: float | None = None
+
+
 @dataclass(kw_only=True)
 class Row(Figures):
     id: str
@@ -76,6 +138,7 @@ class Row(Figures):
     reason: str | None = None
     repeats: int = 0
     compile_s: float | None = None
+    repeat_compile_s: list[float] = field(default_factory=list)
     warm_start_s: float | None = None
     break_even_generations: int | None = None
     baseline: Figures | None = None
@@ -88,6 +151,11 @@ class Row(Figures):
     psnr_db: float | None = None
     """None also when the image equals eager's."""
     image_identical: bool | None = None
+    diagnosis: Diagnosis | None = None
+    profile: Profile | None = None
+    resizes: list[Resize] = field(default_factory=list)
+    saved: str | None = None
+    """The folder with what was compiled, for `export`."""
     model: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     phases_s: dict[str, float] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -9,7 +10,7 @@ from .combine import combine_figures, over
 from .launch import Attempt
 from .peaks import peak_tflops
 from .plan import Contender, Plan
-from .protocol import IMAGE_FILE, LOG_FILE, Outcome
+from .protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
 from .results import Row, Status
 from .sandbox import shares_compiler_caches
 from .stats import Estimate, across_processes, differ, ratio
@@ -44,9 +45,14 @@ def build_row(plan: Plan, contender: Contender, attempts: Sequence[Attempt], out
     row.phases_s = last.phases_s
     row.log = _relative(last.folder / LOG_FILE, out)
     row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
+    row.diagnosis = last.outcome.diagnosis
     if last.outcome.measured is None:
         return row
 
+    first = attempts[0]  # the only one that does more than the timing
+    row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
+    if profile := first.outcome.profile:
+        row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
     _add_figures(row, [attempt.outcome for attempt in attempts])
     row.image = _relative(last.folder / IMAGE_FILE, out)
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
@@ -84,6 +90,7 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     row.baseline = combine_figures([baseline for baseline, _ in pairs])
     row.repeats = len(pairs)
     row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
+    row.repeat_compile_s = [o.compile_s for o in outcomes if o.compile_s is not None]
     row.flops = outcomes[-1].flops
 
     speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]

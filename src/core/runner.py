@@ -5,17 +5,20 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from .launch import Attempt, launch
 from .plan import Contender, Plan
 from .progress import OnProgress, Progress
-from .protocol import Job
+from .protocol import SAVED_FOLDER, Job
 from .registry import DISTRIBUTION
 from .results import Row, Run
 from .rows import add_warm_start, build_row, empty_row
 from .sandbox import Sandbox, sandbox
 from .store import JOBS_FOLDER, save_run
 from .verdict import decide, run_warnings
+
+_ONLY_TIMING: dict[str, Any] = {"profile": False, "resolutions": (), "save": False}
 
 
 class Runner:
@@ -53,13 +56,15 @@ class Runner:
         packages = job.backend.packages | job.workload.packages
         warm_start = self._plan.settings.warm_start and repeat == 1 and not job.is_baseline
         with sandbox(contender.python, packages, contender.env) as box:
-            saved = str(box.folder / "saved") if warm_start else None
-            attempt = self._launch(replace(job, save_to=saved), box, contender.name, repeat)
+            once = {} if repeat == 1 else _ONLY_TIMING
+            attempt = self._launch(replace(job, **once), box, contender.name, repeat)
+            saved = attempt.folder.absolute() / SAVED_FOLDER
             self._attempts[contender.name].append(attempt)
             if warm_start and attempt.outcome.status == "ok":
                 self._save()
                 # The same job on the caches that it left; only its start-up time is kept.
-                again = replace(job, load_from=saved, samples=6, generations=2)
+                load_from = str(saved) if saved.exists() else None
+                again = replace(job, load_from=load_from, samples=6, generations=2, **_ONLY_TIMING)
                 name = f"{contender.name} (warm start)"
                 self._warm_starts[contender.name] = self._launch(again, box, name, repeat)
 

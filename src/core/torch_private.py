@@ -4,10 +4,12 @@ Imports of compiler modules are deferred, so that they count as compile time whe
 """
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +21,13 @@ tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 tree_unflatten = _pytree.tree_unflatten
+treespec_dumps = _pytree.treespec_dumps
+treespec_loads = _pytree.treespec_loads
 
 Compiler = Literal["inductor", "dynamo"]
+
+# torch 2.11 reports skipped CUDA graphs as a performance hint. Both are warnings, and always on.
+_CUDA_GRAPH_LOGS = [f"torch._inductor.cudagraph_utils.__{a}" for a in ("cudagraphs", "perf_hints")]
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,29 @@ def compiler_activity() -> CompilerActivity:
         graphs=counters["stats"]["unique_graphs"],
         cuda_graph_skips=counters["inductor"]["cudagraph_skips"],
     )
+
+
+def listen_to_compilers(on_message: Callable[[str, str], None]) -> None:
+    """Turn on the logs `graph_breaks`, `recompiles` and `cuda_graphs`, and pass their messages on.
+
+    `torch._logging.set_logs` would drop the user's TORCH_LOGS, or be dropped for it.
+    """
+    logs = import_module("torch._logging._internal")
+    import_module("torch._dynamo.convert_frame")  # creates the loggers
+    names = dict.fromkeys(_CUDA_GRAPH_LOGS, "cuda_graphs")
+    for topic in ("graph_breaks", "recompiles"):
+        logs.log_state.enable_artifact(topic)
+        for name in logs.log_registry.get_artifact_log_qnames():
+            if name.endswith(f".__{topic}"):
+                logs.configure_artifact_log(logging.getLogger(name))
+                names[name] = topic
+
+    def overhear(topic: str, record: logging.LogRecord) -> bool:
+        on_message(topic, record.getMessage())
+        return True
+
+    for name, topic in names.items():
+        logging.getLogger(name).addFilter(partial(overhear, topic))
 
 
 def forbid_dynamo_fallback() -> None:
@@ -97,6 +127,27 @@ def aoti_compile(program: Any, path: Path, settings: Mapping[str, Any]) -> None:
     )
 
 
+def size_conditions(program: Any) -> str:
+    """All that export and Inductor assumed of the inputs' sizes, which no package checks itself.
+
+    Call it after compiling. The result is an expression over the sizes, `t0`, `t1` and so on.
+    """
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
+    inputs = inputs[len(inputs) - len(program.graph_signature.user_inputs) :]
+    sizes = [size for tensor in inputs for size in tensor.shape]
+    shape_env = inputs[0].fake_mode.shape_env
+    return shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
+
+
+def sizes_satisfy(conditions: str, sizes: Sequence[int]) -> bool:
+    symbolic_shapes = import_module("torch.fx.experimental.symbolic_shapes")
+    return bool(symbolic_shapes.ShapeEnv().evaluate_guards_expression(conditions, sizes))
+
+
+def inductor_cache_folder() -> Path:
+    return Path(import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
 def aoti_load(
     path: Path, device: torch.device
 ) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
@@ -117,6 +168,11 @@ def aoti_load(
 def own_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The live tables of a module's own parameters and buffers, non-persistent ones included."""
     return [module._parameters, module._buffers]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The live tables of a module's own hooks."""
+    return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def _config(compiler: Compiler) -> Any:

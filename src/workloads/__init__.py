@@ -1,14 +1,15 @@
-"""The built-in workloads: diffusers pipelines."""
+"""The built-in workloads: known models, anything on the Hub, and the user's own."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from .. import WorkloadSpec, hookimpl
-from .options import FluxOptions, HubOptions, HunyuanOptions
+from .options import CustomOptions, FluxOptions, HubOptions, HunyuanOptions, LumiereOptions
 
 _REQUIRES = ("diffusers", "transformers", "accelerate")
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
 
 _FULL_SIZE = {"height": 1024, "width": 1024}
 _TINY = {"height": 64, "width": 64, "steps": 4}
@@ -17,7 +18,13 @@ _TINY = {"height": 64, "width": 64, "steps": 4}
 def _flux(name: str, model: str, **fields: Any) -> WorkloadSpec:
     factory, check = f"{__name__}.flux:{model}", f"{__name__}.checks:check_family"
     return WorkloadSpec(
-        name, factory, options=FluxOptions, check=check, requires=_REQUIRES, **fields
+        name,
+        factory,
+        options=FluxOptions,
+        check=check,
+        requires=_REQUIRES,
+        resizable=True,
+        **fields,
     )
 
 
@@ -29,7 +36,20 @@ def _hunyuan(name: str, model: str, **fields: Any) -> WorkloadSpec:
         options=HunyuanOptions,
         check=check,
         requires=_REQUIRES,
+        resizable=True,
         cuda_dtype="float16",
+        **fields,
+    )
+
+
+def _lumiere(name: str, **fields: Any) -> WorkloadSpec:
+    return WorkloadSpec(
+        name,
+        f"{__name__}.lumiere:Lumiere",
+        options=LumiereOptions,
+        check=f"{__name__}.lumiere:check",
+        requires=("lumiere_pytorch", "denoising_diffusion_pytorch"),
+        cuda_dtype="float32",
         **fields,
     )
 
@@ -82,19 +102,35 @@ def bench_register_workloads() -> list[WorkloadSpec]:
             description="HunyuanDiT in miniature, for CPUs and tests",
             defaults=_TINY,
         ),
+        _lumiere("lumiere", description="the Lumiere video model on 2x3x8x256x256; extra: lumiere"),
+        _lumiere(
+            "lumiere-tiny",
+            description="Lumiere in miniature; extra: lumiere",
+            defaults={"height": 16, "width": 16, "frames": 4, "depth": 1, "downsamples": 1},
+        ),
     ]
 
 
 @hookimpl
 def bench_resolve_workload(name: str) -> WorkloadSpec | None:
+    if _FUNCTION.fullmatch(name):
+        return WorkloadSpec(
+            name,
+            f"{__name__}.custom:load",
+            options=CustomOptions,
+            fixed={"source": name},
+            check=f"{__name__}.custom:check",
+            resizable=True,
+        )
     is_path = name.startswith(("/", "./", "../"))
     if not (is_path or Path(name).is_dir() or _HUB_NAME.fullmatch(name)):
         return None
     return WorkloadSpec(
         name,
-        f"{__name__}.hub:HubPipeline",
+        f"{__name__}.hub:load",
         options=HubOptions,
         fixed={"source": name},
         check=f"{__name__}.hub:check",
         requires=_REQUIRES,
+        resizable=True,
     )

@@ -1,10 +1,10 @@
 """A model family whose architecture is known, so that it can be built with random weights."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+import diffusers
 import torch
 from diffusers import AutoencoderKL
 from torch import nn
@@ -13,7 +13,7 @@ from transformers import T5Config, T5EncoderModel
 from .. import ConfigError
 from .options import FamilyOptions
 from .pipeline import DiffusersWorkload
-from .seeded import seed_weights, seeded_tensor
+from .seeded import made_on, seed_weights, seeded_tensor
 
 _TEXT_COMPONENTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
@@ -29,7 +29,6 @@ TINY_VAE = {
 
 class ModelFamily(DiffusersWorkload):
     options: FamilyOptions
-    pipeline_class: ClassVar[Any]
     absent: ClassVar[dict[str, Any]] = {}
     """Arguments of the pipeline for components that a benchmark does without."""
 
@@ -46,18 +45,22 @@ class ModelFamily(DiffusersWorkload):
         """A new scheduler."""
 
     @abstractmethod
-    def prompt_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    def random_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
         """What the pipeline takes in place of a prompt, from `draw(name, *shape)`."""
 
     @abstractmethod
     def cut(self, transformer: Any, depth: int) -> None:
         """Remove blocks from a pretrained transformer."""
 
+    @property
+    def pipeline_class(self) -> Any:
+        return getattr(diffusers, self.options.pipeline_class)
+
     def build_pipeline(self) -> Any:
-        without_text = {} if self.options.text_encoders else dict.fromkeys(_TEXT_COMPONENTS)
+        without_text = {} if self.options.loads_text_encoders else dict.fromkeys(_TEXT_COMPONENTS)
         if source := self.options.pretrained_source:
             return self._load(source, without_text)
-        with _made_on(self.device, self.dtype):
+        with made_on(self.device, self.dtype):
             components = self.image_components() | (without_text or self.text_components())
         for name, component in components.items():
             if isinstance(component, nn.Module):
@@ -69,21 +72,18 @@ class ModelFamily(DiffusersWorkload):
         facts = ["pretrained weights" if options.pretrained_source else "seeded random weights"]
         if options.depth:
             facts.append(f"depth cut to {options.depth}")
-        if not options.text_encoders:
+        if not (options.text_encoders or options.embeddings):
             facts.append("random embeddings in place of the text encoders")
         return ", ".join(facts)
 
-    def arguments(self, other: bool) -> dict[str, Any]:
-        arguments = super().arguments(other)
-        if self.options.text_encoders:
-            return arguments
+    def prompt_embeddings(self, other: bool) -> dict[str, torch.Tensor]:
+        if self.options.text_encoders or self.options.embeddings:
+            return super().prompt_embeddings(other)
 
         def draw(name: str, *shape: int) -> torch.Tensor:
             return seeded_tensor(shape, self.options.seed + other, name, self.device, self.dtype)
 
-        return (
-            arguments | {"prompt": None, "num_images_per_prompt": 1} | self.prompt_embeddings(draw)
-        )
+        return self.random_embeddings(draw)
 
     def _load(self, source: str, left_out: dict[str, None]) -> Any:
         pipeline = self.pipeline_class.from_pretrained(
@@ -108,15 +108,3 @@ def autoencoder(**config: Any) -> Any:
 
 def t5_encoder(**config: Any) -> Any:
     return T5EncoderModel(T5Config(feed_forward_proj="gated-gelu", **config))
-
-
-@contextmanager
-def _made_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """New weights appear where they will be used, never as a float32 copy on the host."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with device:
-            yield
-    finally:
-        torch.set_default_dtype(previous)

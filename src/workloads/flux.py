@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from .family import FULL_VAE, TINY_VAE, ModelFamily, autoencoder, t5_encoder
@@ -16,7 +16,6 @@ _SINGLE_BLOCKS_PER_DOUBLE = 2
 
 class FluxDev(ModelFamily):
     options: FluxOptions
-    pipeline_class = FluxPipeline
 
     transformer_config: ClassVar[dict[str, Any]] = {"num_layers": 19, "guidance_embeds": True}
     vae_config: ClassVar[dict[str, Any]] = FULL_VAE
@@ -65,9 +64,9 @@ class FluxDev(ModelFamily):
         return FlowMatchEulerDiscreteScheduler(**self.scheduler_config)
 
     def arguments(self, other: bool) -> dict[str, Any]:
-        return super().arguments(other) | {"max_sequence_length": self.options.text_tokens}
+        return {"max_sequence_length": self.options.text_tokens} | super().arguments(other)
 
-    def prompt_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    def random_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
         config, batch = self.pipeline.transformer.config, self.options.batch
         tokens = self.options.text_tokens
         return {

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from diffusers import DDPMScheduler, HunyuanDiT2DModel, HunyuanDiTPipeline
+from diffusers import DDPMScheduler, HunyuanDiT2DModel
 from transformers import BertConfig, BertModel
 
 from .family import FULL_VAE, TINY_VAE, ModelFamily, autoencoder, t5_encoder
@@ -16,7 +16,6 @@ _T5_TOKENS = 256
 
 
 class HunyuanDit(ModelFamily):
-    pipeline_class = HunyuanDiTPipeline
     absent: ClassVar[dict[str, Any]] = {
         "safety_checker": None,
         "feature_extractor": None,
@@ -76,7 +75,7 @@ class HunyuanDit(ModelFamily):
             steps_offset=1,
         )
 
-    def prompt_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    def random_embeddings(self, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
         config, batch = self.pipeline.transformer.config, self.options.batch
         encoders = {
             "": (_BERT_TOKENS, config.cross_attention_dim),

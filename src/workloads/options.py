@@ -1,13 +1,26 @@
 """Options of the built-in workloads. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .. import WorkloadOptions
-from ..core.errors import require_positive, unknown
+from ..core.errors import require_choice, require_positive, unknown
 
 DEFAULT_PROMPT = "A lighthouse on a cliff at dawn, waves breaking below"
+ARGUMENT_OF_OPTION = {
+    "height": "height",
+    "width": "width",
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "prompt": "prompt",
+}
+_OPTION_OF_ARGUMENT = {argument: option for option, argument in ARGUMENT_OF_OPTION.items()} | {
+    "generator": "seed",
+    "batch_size": "batch",
+    "num_images_per_prompt": "batch",
+    "num_videos_per_prompt": "batch",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +33,27 @@ class PipelineOptions(WorkloadOptions):
     batch: int = 1
     prompt: str | None = None
     guidance: float | None = None
+    call: dict[str, Any] = field(default_factory=dict)
+    embeddings: str | dict[str, str] | None = None
+    lora: str | None = None
+    lora_scale: float = 1.0
+    fuse_lora: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "height", "width", "steps", "batch")
         if not 0 <= self.seed < 2**62:
             raise ValueError(f"seed must be from 0 to 2^62, got {self.seed}")
+        # These are parameters of the result, which must say what really ran.
+        for argument in self.call.keys() & _OPTION_OF_ARGUMENT:
+            raise ValueError(f"call.{argument}: set workload.{_OPTION_OF_ARGUMENT[argument]}")
+        if not self.lora and (self.fuse_lora or self.lora_scale != 1):
+            raise ValueError("fuse_lora and lora_scale need a lora")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomOptions(PipelineOptions):
+    source: str
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +63,16 @@ class HubOptions(PipelineOptions):
     revision: str | None = None
     variant: str | None = None
     trust_remote_code: bool = False
+    text_tokens: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.weights != "pretrained":
-            raise ValueError(f"weights: {self.source} runs with its own, so only 'pretrained' fits")
+        require_choice("weights", self.weights, ("pretrained", "random"))
+        require_positive(self, "text_tokens")
+
+    @property
+    def weights_summary(self) -> str:
+        return "seeded random weights" if self.weights == "random" else "pretrained weights"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +88,7 @@ class FamilyOptions(PipelineOptions):
     text_encoders: bool = True
 
     deepest: ClassVar[int]
+    pipeline_class: ClassVar[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +106,10 @@ class FamilyOptions(PipelineOptions):
             raise ValueError("weights: this model has no pretrained weights; use 'random'")
 
     @property
+    def loads_text_encoders(self) -> bool:
+        return self.text_encoders and not self.embeddings
+
+    @property
     def pretrained_source(self) -> str | None:
         return {"random": None, "pretrained": self.repository}.get(self.weights, self.weights)
 
@@ -81,6 +120,7 @@ class FluxOptions(FamilyOptions):
     text_tokens: int = 512
 
     deepest: ClassVar[int] = 19
+    pipeline_class: ClassVar[str] = "FluxPipeline"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,8 +134,29 @@ class HunyuanOptions(FamilyOptions):
     guidance: float = 5.0
 
     deepest: ClassVar[int] = 40
+    pipeline_class: ClassVar[str] = "HunyuanDiTPipeline"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.depth is not None and self.depth % 2:
             raise ValueError(f"depth must be even, as skips pair the blocks up; got {self.depth}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LumiereOptions(WorkloadOptions):
+    height: int = 256
+    width: int = 256
+    batch: int = 2
+    frames: int = 8
+    depth: int = 4
+    downsamples: int = 3
+
+    def __post_init__(self) -> None:
+        require_positive(self, "height", "batch", "frames", "depth", "downsamples")
+        if self.width != self.height or self.height % 2**self.downsamples:
+            raise ValueError(
+                f"height and width must be the same multiple of {2**self.downsamples}, "
+                f"got {self.height} and {self.width}"
+            )
+        if self.frames % 2:
+            raise ValueError(f"frames must be even, as the model halves them; got {self.frames}")

@@ -16,6 +16,10 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in components if isinstance(module, nn.Module)}
 
 
+def text_components(components: Collection[str]) -> list[str]:
+    return [name for name in components if name.startswith(("text_encoder", "tokenizer"))]
+
+
 def find_parts(components: Collection[str]) -> list[Part]:
     """The denoiser first, then the decoder, then the text encoders, which are not defaults."""
     denoisers = [name for name in _DENOISERS if name in components]

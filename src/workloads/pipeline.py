@@ -1,27 +1,24 @@
 """What every diffusers pipeline has in common as a workload."""
 
-import inspect
+import copy
 from abc import abstractmethod
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from PIL import Image
 
 from .. import ConfigError, Workload
+from .call import BATCH_ARGUMENTS, call_arguments, needed_pictures, parameters_of, require_taken
+from .embeddings import for_batch, load_embeddings
+from .module import describe_modules, freeze
 from .noise import portable_noise
-from .options import DEFAULT_PROMPT, PipelineOptions
+from .options import PipelineOptions
 from .parts import find_parts, modules_of
-from .seeded import fingerprint
+from .pictures import Size, opened_pictures, pictures_in, seeded_picture, side_by_side
 
 _OTHER_STEPS = 2
-_ARGUMENT_OF_OPTION = {
-    "height": "height",
-    "width": "width",
-    "steps": "num_inference_steps",
-    "guidance": "guidance_scale",
-    "prompt": "prompt",
-}
+_USUAL_PICTURE_SIDE = 512
 
 
 class DiffusersWorkload(Workload):
@@ -31,11 +28,13 @@ class DiffusersWorkload(Workload):
         super().__init__(options, device, dtype)
         self.pipeline = self.build_pipeline()
         self.pipeline.set_progress_bar_config(disable=True)
+        if options.lora:
+            self._load_lora()
         for module in modules_of(self.pipeline).values():
-            module.eval().requires_grad_(False)
+            freeze(module)
         self.parts = find_parts(modules_of(self.pipeline))
         self.step = self.parts[0].name
-        self._parameters = inspect.signature(self.pipeline.__call__).parameters
+        self._parameters = parameters_of(type(self.pipeline))
         # Made once, so that making them is no part of a timed generation.
         self._arguments = self.arguments(other=False)
 
@@ -47,12 +46,28 @@ class DiffusersWorkload(Workload):
     def describe_weights(self) -> str:
         """Where the weights come from, in a few words."""
 
+    def prompt_embeddings(self, other: bool) -> dict[str, torch.Tensor]:
+        """What the pipeline takes in place of a prompt, if anything, for the whole batch."""
+        if not self.options.embeddings:
+            return {}
+        embeddings = load_embeddings(self.options.embeddings)
+        require_taken("embeddings", embeddings, type(self.pipeline))
+        for name, tensor in embeddings.items():
+            if tensor.is_floating_point():
+                tensor = tensor.to(self.dtype).roll(int(other), dims=-1)
+            embeddings[name] = for_batch(tensor.to(self.device), name, self.options.batch)
+        return embeddings
+
     def arguments(self, other: bool) -> dict[str, Any]:
-        arguments = call_arguments(self.options, self._parameters)
-        if other and "prompt" in arguments:
-            arguments["prompt"] = _another_prompt(arguments["prompt"])
-        if other and "num_inference_steps" in self._parameters:
-            arguments["num_inference_steps"] = _OTHER_STEPS
+        arguments = call_arguments(self.options, type(self.pipeline))
+        arguments |= self._pictures(other)
+        if other:
+            arguments |= self._another_request(arguments)
+        if embeddings := self.prompt_embeddings(other):
+            arguments |= embeddings | {name: 1 for name in BATCH_ARGUMENTS if name in arguments}
+            # Pipelines refuse a text beside its embedding, even their own default.
+            texts = (name.removesuffix("_embeds") for name in embeddings if "_embeds" in name)
+            arguments |= {name: None for name in texts if name in self._parameters}
         return arguments
 
     def generate(self) -> Any:
@@ -60,36 +75,76 @@ class DiffusersWorkload(Workload):
 
     def generate_other(self) -> Any:
         output = self._call(self.arguments(other=True), self.options.seed + 1)
-        for image in _pictures(output):
-            width, height = image.size
+        is_enlarged = "Upscale" in type(self.pipeline).__name__
+        for width, height in () if is_enlarged else (p.size for p in pictures_in(output)):
             if self.options.width not in (None, width) or self.options.height not in (None, height):
                 raise ConfigError(
                     f"the pipeline rounds this size to {width}x{height}; ask for that"
                 )
         return output
 
+    def generate_resized(self, height: int, width: int) -> Any:
+        resized = copy.copy(self)
+        resized.options = replace(self.options, height=height, width=width)
+        return resized.generate_other()
+
     def image(self, output: Any) -> Image.Image | None:
-        """The batch, side by side."""
-        images = _pictures(output)
-        if not images:
-            return None
-        width, height = images[0].size
-        strip = Image.new("RGB", (width * len(images), height))
-        for position, image in enumerate(images):
-            strip.paste(image, (position * width, 0))
-        return strip
+        pictures = pictures_in(output)
+        return side_by_side(pictures) if pictures else None
 
     def describe(self) -> dict[str, Any]:
-        modules = modules_of(self.pipeline)
-        return {
-            "summary": self.describe_weights(),
-            "class": type(self.pipeline).__name__,
-            "fingerprint": fingerprint(modules),
-            "parameters": {
-                name: sum(weight.numel() for weight in module.parameters())
-                for name, module in modules.items()
-            },
-        }
+        options, facts = self.options, [self.describe_weights()]
+        if options.lora:
+            facts.append("a fused LoRA" if options.fuse_lora else "an unfused LoRA")
+        if options.embeddings:
+            facts.append("prompt embeddings from a file")
+        if seeded := set(needed_pictures(type(self.pipeline))) - options.call.keys():
+            facts.append(f"a seeded picture as {' and '.join(sorted(seeded))}")
+        description = {"summary": ", ".join(facts), "class": type(self.pipeline).__name__}
+        # Only a call of plain values can be written down for the user to repeat.
+        if not any(isinstance(v, torch.Tensor | Image.Image) for v in self._arguments.values()):
+            description["call"] = self._arguments  # type: ignore[assignment]
+        return description | describe_modules(modules_of(self.pipeline))
+
+    def _load_lora(self) -> None:
+        options, pipeline = self.options, self.pipeline
+        if not hasattr(pipeline, "load_lora_weights"):
+            raise ConfigError(f"lora: {type(pipeline).__name__} cannot load one")
+        pipeline.load_lora_weights(options.lora)
+        if not (adapters := pipeline.get_active_adapters()):  # diffusers only logs this
+            raise ConfigError(f"lora: no weight in {options.lora} belongs to this model")
+        pipeline.set_adapters(adapters, options.lora_scale)
+        if options.fuse_lora:
+            pipeline.fuse_lora()
+            pipeline.unload_lora_weights()
+
+    def _pictures(self, other: bool) -> dict[str, Any]:
+        options, pictures = self.options, opened_pictures(self.options.call)
+        for name in needed_pictures(type(self.pipeline)):
+            if name not in options.call:
+                pictures[name] = seeded_picture(name, self._picture_size(), options.seed + other)
+            elif isinstance(given := pictures.get(name), Image.Image):
+                size = (options.width or given.width, options.height or given.height)
+                pictures[name] = given.resize(size)
+        return pictures
+
+    def _picture_size(self) -> Size:
+        latent = getattr(self.parts[0].module(self.pipeline).config, "sample_size", None)
+        scale = getattr(self.pipeline, "vae_scale_factor", None)
+        side = latent * scale if isinstance(latent, int) and scale else _USUAL_PICTURE_SIDE
+        return self.options.width or side, self.options.height or side
+
+    def _another_request(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        if "prompt" in arguments:
+            changes["prompt"] = _another_prompt(arguments["prompt"])
+        if "class_labels" in arguments:
+            changes["class_labels"] = [abs(label - 1) for label in arguments["class_labels"]]
+        # A strength skips steps, and a schedule of the user's own fixes their number.
+        is_fixed = "strength" in self._parameters or {"sigmas", "timesteps"} & arguments.keys()
+        if "num_inference_steps" in self._parameters and not is_fixed:
+            changes["num_inference_steps"] = _OTHER_STEPS
+        return changes
 
     def _call(self, arguments: dict[str, Any], seed: int) -> Any:
         torch.manual_seed(seed)  # for a pipeline that draws without its generator
@@ -105,28 +160,6 @@ class DiffusersWorkload(Workload):
             raise ConfigError(
                 "this pipeline cannot run in bfloat16; try --dtype float16"
             ) from error
-
-
-def call_arguments(options: PipelineOptions, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The options as arguments of the pipeline's call. One that it cannot take is an error."""
-    arguments: dict[str, Any] = {"prompt": DEFAULT_PROMPT} if "prompt" in parameters else {}
-    for option, argument in _ARGUMENT_OF_OPTION.items():
-        if (value := getattr(options, option)) is not None:
-            if argument not in parameters:
-                raise ConfigError(f"this pipeline takes no {argument}; leave {option} out")
-            arguments[argument] = value
-    batch_names = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
-    if batch_name := next((name for name in batch_names if name in parameters), None):
-        arguments[batch_name] = options.batch
-    elif options.batch != 1:
-        raise ConfigError("this pipeline takes no batch size; leave batch out")
-    if "use_resolution_binning" in parameters:
-        arguments["use_resolution_binning"] = False  # or it runs a size of its own choosing
-    return arguments
-
-
-def _pictures(output: Any) -> list[Image.Image]:
-    return [image for image in getattr(output, "images", ()) if isinstance(image, Image.Image)]
 
 
 def _another_prompt(prompt: str) -> str:

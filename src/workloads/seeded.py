@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 _MASK = 2**32 - 1
 _CHUNK = 2**22  # small enough for a GPU's L2 cache to take much of the traffic
 _SAMPLED_PER_TENSOR = 256
+_QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 _SINUSOID_READERS = ("timestep_embedder.linear_1.weight", "guidance_embedder.linear_1.weight")
 
 
@@ -30,6 +32,18 @@ def fill_uniform(tensor: torch.Tensor, seed: int, name: str, mean: float, std: f
         bits.mul_(0x735A2D97).bitwise_and_(_MASK)
         # The top 24 bits fit a float32 exactly. Separate operations cannot be fused into one.
         chunk.copy_((bits >> 8).float().sub_(2**23).mul_(scale).add_(mean))
+
+
+@contextmanager
+def made_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """New weights appear where they will be used, never as a float32 copy on the host."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 def seeded_tensor(
@@ -88,13 +102,13 @@ def _distribution(name: str, parameter: nn.Parameter, layer: nn.Module) -> tuple
         if kind == "bias":
             return 0, 0.1
         # Gains differ from each other, or a backend could swap two of them unseen.
-        sharpens_attention = path[-1] in ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+        sharpens_attention = bool(path) and path[-1] in _QK_NORMS
         return (1.5, 0.3) if sharpens_attention else (1, 0.1)
-    if isinstance(layer, nn.Linear | nn.Conv2d):
-        is_modulation = path[-1] == "linear" and len(path) > 1 and path[-2].startswith("norm")
+    if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        is_modulation = len(path) > 1 and path[-1] == "linear" and path[-2].startswith("norm")
         if is_modulation and kind == "bias":
             return 0, 0.5
         return 0, 1 / math.sqrt(3 * layer.weight[0].numel())  # PyTorch's default
     if isinstance(layer, nn.Embedding):
         return 0, 1
-    return 0, 1 / math.sqrt(parameter.shape[-1])
+    return (0, 1 / math.sqrt(parameter.shape[-1])) if parameter.dim() else (1, 0.1)

@@ -1,12 +1,32 @@
-"""A stand-in tokenizer, so that text encoders with random weights need no vocabulary files."""
+"""Stand-in tokenizers, so that text encoders with random weights need no vocabulary files."""
 
 import hashlib
+import json
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 _PADDING = 0
+_USUAL_LENGTH = 77
+
+
+def byte_tokenizer(folder: Path) -> Any:
+    """A real tokenizer with one token for each byte, for pipelines that may use any of its API."""
+    settings = folder / "tokenizer_config.json"
+    length = json.loads(settings.read_bytes()).get("model_max_length") if settings.exists() else 0
+    symbols = ["<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        model_max_length=length or _USUAL_LENGTH,
+        name_or_path="bytes",
+    )
 
 
 class SeededTokenizer:

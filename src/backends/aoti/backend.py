@@ -18,6 +18,7 @@ from ..options import AotiOptions
 from ..signature import Signature, split_call
 from .builder import PackageBuilder
 from .package import PackagedForward
+from .shelf import Packages, SavedPackages, save_packages
 
 Examples = Mapping[Signature, Sequence[torch.Tensor]]
 
@@ -27,43 +28,53 @@ class Aoti(Compiler):
         super().__init__(options)
         if self.inductor_settings.get("freezing"):
             raise ConfigError("freezing would do nothing: these packages take weights as inputs")
-        self._builder = PackageBuilder(self.inductor_settings)
+        self.is_dynamic = options.dynamic
+        self._builder = PackageBuilder(self.inductor_settings, options.dynamic)
+        self._saved: SavedPackages | None = None
+        self._in_use: dict[str, Packages] = {}
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        for target in targets:
+        for target in () if self._saved else targets:
             next(iter(target.calls))  # says so, before anything is changed, if there is no example
         super().check(pipeline, targets)
 
     def save(self, folder: Path) -> None:
-        self._builder.save(folder)
+        super().save(folder)
+        save_packages(folder, self._in_use)
 
     def load(self, folder: Path) -> None:
-        self._builder.load(folder)
+        super().load(folder)
+        self._saved = SavedPackages(folder)
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
         # A pipeline's last call is the typical one: the first may have other strides.
-        examples = dict(split_call(*call) for call in target.calls)
-        compiled = self._packaged(target, target.module, target.method, examples)
+        examples = {} if self._saved else dict(split_call(*call) for call in target.calls)
+        compiled = self._packaged(target, "", target.method, examples)
         return CudaGraphed(target.name, compiled) if cuda_graphs else compiled
 
     def compile_blocks(self, target: Target, blocks: Sequence[Block]) -> None:
-        examples = self._block_examples(target, [block.module for block in blocks])
-        for module, calls in examples.items():
-            module.forward = self._packaged(target, module, "forward", calls)
+        modules = [block.module for block in blocks]
+        examples = {} if self._saved else self._block_examples(target, modules)
+        paths = {module: path for path, module in target.module.named_modules()}
+        for module in modules:
+            calls = examples.get(module, {})
+            module.forward = self._packaged(target, paths[module], "forward", calls)
 
     def _packaged(
-        self, target: Target, module: nn.Module, method: str, examples: Examples
+        self, target: Target, path: str, method: str, examples: Examples
     ) -> Callable[..., Any]:
+        module, key = target.module.get_submodule(path), f"{target.name}/{path}"
         compiled_before = self._builder.compiled
-        packages = {
-            signature: self._builder.package(module, method, signature, inputs, target.device)
-            for signature, inputs in examples.items()
-        }
-        newly_compiled = self._builder.compiled - compiled_before
-        target.notes["packages_compiled"] = (
-            target.notes.get("packages_compiled", 0) + newly_compiled
-        )
-        forward = PackagedForward(type(module).__name__, module, packages)
+        if self._saved:
+            self._in_use[key] = self._saved.of(key, target.device)
+        else:
+            self._in_use[key] = {
+                signature: self._builder.package(module, method, signature, inputs, target.device)
+                for signature, inputs in examples.items()
+            }
+        target.graphs += self._builder.compiled - compiled_before
+        target.notes["packages_compiled"] = target.graphs
+        forward = PackagedForward(type(module).__name__, module, self._in_use[key])
         return functools.update_wrapper(forward, getattr(module, method), updated=())
 
     def _block_examples(self, target: Target, blocks: list[nn.Module]) -> dict[nn.Module, Examples]:

@@ -1,7 +1,5 @@
 """Export and compile packages, each distinct graph only once."""
 
-import hashlib
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,33 +8,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...core.architecture import attributes_of, digest
 from ...core.tensors import copied
-from ...core.torch_private import aoti_compile, aoti_load
+from ...core.torch_private import aoti_compile, aoti_load, size_conditions
 from ..signature import Signature, split
-from .package import Package, with_strides, writable_strides
-from .weights import LiveWeights, attributes_of
+from .package import Package, contiguous_strides, with_strides, writable_strides
+from .weights import LiveWeights
 
 
 class PackageBuilder:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], dynamic: bool) -> None:
         self.compiled = 0
         self._settings = settings
+        self._dynamic = dynamic
         self._scratch = tempfile.TemporaryDirectory(prefix="aoti-")
-        self._folder = Path(self._scratch.name)
         self._packages: dict[str, Package] = {}
-        self._files_by_graph: dict[str, Path] = {}
-
-    def save(self, folder: Path) -> None:
-        shutil.copytree(self._folder, folder, dirs_exist_ok=True)
-
-    def load(self, folder: Path) -> None:
-        shutil.copytree(folder, self._folder, dirs_exist_ok=True)
+        self._built_by_graph: dict[str, tuple[Path, str | None]] = {}
 
     def identity(self, module: nn.Module, method: str, signature: Signature) -> str:
         """Equal for calls that one package can serve, each with its own weights."""
         weights = LiveWeights(module)
-        facts = (method, signature, weights.names, weights.layouts, attributes_of(module))
-        return _digest((torch.__version__, sorted(self._settings.items()), facts))
+        return digest((method, signature, weights.names, weights.layouts, attributes_of(module)))
 
     def package(
         self,
@@ -48,30 +40,39 @@ class PackageBuilder:
     ) -> Package:
         identity = self.identity(module, method, signature)
         if identity not in self._packages:
-            strides = [writable_strides(tensor) for tensor in inputs]
+            strides = list(map(contiguous_strides if self._dynamic else writable_strides, inputs))
             examples = list(map(with_strides, copied(inputs), strides))
             args, kwargs = signature.filled(copied(examples))
             output, _ = split(getattr(module, method)(*args, **kwargs))
-            file = self._folder / f"{_digest((identity, strides))}.pt2"
-            if not file.exists():
-                self._compile(_WeightsAsInputs(module, method, signature), examples, file)
-            self._packages[identity] = Package(aoti_load(file, device), strides, output)
+            file, conditions = self._compile(_WeightsAsInputs(module, method, signature), examples)
+            self._packages[identity] = Package(
+                file, aoti_load(file, device), None if conditions else strides, output, conditions
+            )
         return self._packages[identity]
 
-    def _compile(self, flat: "_WeightsAsInputs", examples: list[torch.Tensor], file: Path) -> None:
-        inputs = (*(weight.detach() for weight in flat.weights.current()), *examples)
-        program = torch.export.export(flat, inputs, strict=False)
+    def _compile(
+        self, flat: "_WeightsAsInputs", examples: list[torch.Tensor]
+    ) -> tuple[Path, str | None]:
+        weights = [weight.detach() for weight in flat.weights.current()]
+        inputs = (*weights, *examples)
+        # Export keeps static whichever sizes the model turns out to depend on.
+        free = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in examples]
+        shapes = ((*[None] * len(weights), *free),) if self._dynamic else None
+        program = torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False)
         # Blocks that differ only in an attribute they never read, such as their index, give the
         # same graph. Constants are not part of its text, so a graph with any is never shared.
         layouts = [(t.dtype, t.shape, t.stride(), t.device) for t in inputs]
-        graph = _digest((str(program.graph), layouts))
-        if graph in self._files_by_graph:
-            shutil.copyfile(self._files_by_graph[graph], file)
-        else:
-            aoti_compile(program, file, self._settings)
-            self.compiled += 1
-            if not program.constants:
-                self._files_by_graph[graph] = file
+        assumed = size_conditions(program) if self._dynamic else None
+        graph = digest((str(program.graph), layouts, assumed))
+        if graph in self._built_by_graph:
+            return self._built_by_graph[graph]
+        self.compiled += 1
+        file = Path(self._scratch.name) / f"package-{self.compiled}.pt2"
+        aoti_compile(program, file, self._settings)
+        built = file, size_conditions(program) if self._dynamic else None
+        if not program.constants:
+            self._built_by_graph[graph] = built
+        return built
 
 
 class _WeightsAsInputs(nn.Module):
@@ -105,7 +106,3 @@ class _MethodCaller(nn.Module):
         super().__init__()
         self.module = module
         self.forward = method
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import Unsupported
+from ...core.torch_private import sizes_satisfy
 from ..signature import Signature, split_call
 from .weights import LiveWeights
 
@@ -18,12 +20,17 @@ Strides = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Package:
+    file: Path
     run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-    input_strides: Sequence[Strides]
+    input_strides: Sequence[Strides] | None
+    """None for dynamic shapes, whose inputs are contiguous."""
     output: Signature
+    size_conditions: str | None
+    """For dynamic shapes: what the sizes of the weights and inputs must satisfy."""
 
     def __call__(self, weights: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
-        laid_out = map(with_strides, inputs, self.input_strides)
+        strides = self.input_strides or map(contiguous_strides, inputs)
+        laid_out = map(with_strides, inputs, strides)
         return self.output.filled(self.run([*weights, *laid_out]))
 
 
@@ -33,17 +40,29 @@ class PackagedForward:
     def __init__(self, name: str, module: nn.Module, packages: Mapping[Signature, Package]) -> None:
         self._name = name
         self._weights = LiveWeights(module)
-        self._packages = packages
+        self._packages = dict(packages)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature, inputs = split_call(args, kwargs)
+        weights = self._weights.current()
         package = self._packages.get(signature)
         if package is None:
-            raise Unsupported(
-                f"the AOTInductor package of {self._name} was built for other inputs: "
-                f"{next(iter(self._packages)).difference(signature)}"
-            )
-        return package(self._weights.current(), inputs)
+            package = self._packages[signature] = self._dynamic_for(signature, [*weights, *inputs])
+        return package(weights, inputs)
+
+    def _dynamic_for(self, signature: Signature, tensors: list[torch.Tensor]) -> Package:
+        sizes = [size for tensor in tensors for size in tensor.shape]
+        for built_for, package in self._packages.items():
+            if (
+                package.size_conditions
+                and built_for.without_sizes() == signature.without_sizes()
+                and sizes_satisfy(package.size_conditions, sizes)
+            ):
+                return package
+        raise Unsupported(
+            f"the AOTInductor package of {self._name} was built for other inputs: "
+            f"{next(iter(self._packages)).difference(signature)}"
+        )
 
 
 def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
@@ -55,6 +74,10 @@ def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def contiguous_strides(tensor: torch.Tensor) -> Strides:
+    return torch.empty(tensor.shape, device="meta").stride()
+
+
 def writable_strides(tensor: torch.Tensor) -> Strides:
     """The tensor's own strides, unless it is expanded: such a layout cannot be copied into."""
-    return tensor.contiguous().stride() if 0 in tensor.stride() else tensor.stride()
+    return contiguous_strides(tensor) if 0 in tensor.stride() else tensor.stride()

@@ -1,6 +1,5 @@
 """A module's live weights, which packages take as inputs and so never copy."""
 
-import hashlib
 from typing import Any
 
 import torch
@@ -39,39 +38,5 @@ class LiveWeights:
         return tensors
 
 
-def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
-    """All beside the weights that export could bake in: classes, and plain attributes."""
-    return [
-        (f"{prefix}.{name}", _stable_repr(value))
-        for prefix, layer in module.named_modules()
-        for name, value in {"class": type(layer), **vars(layer)}.items()
-        if name not in _MODULE_ATTRIBUTES
-    ]
-
-
-# Entries of a diffusers configuration that vary between processes and compute nothing.
-_BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version")
-_MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward"} - {"training"}
-
-
 def _layout(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)} on {tensor.device} with strides {tensor.stride()}"
-
-
-def _stable_repr(value: Any, depth: int = 3) -> str:
-    """Like `repr`, but with the whole of a tensor and without memory addresses."""
-    if isinstance(value, torch.Tensor):
-        return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if depth and isinstance(value, dict):
-        return _stable_repr(
-            [item for item in sorted(value.items(), key=repr) if item[0] not in _BOOKKEEPING], depth
-        )
-    if isinstance(value, set | frozenset):
-        return str(sorted(map(repr, value)))
-    if depth and isinstance(value, list | tuple):
-        return str([_stable_repr(item, depth - 1) for item in value])
-    if depth and repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
-        return _stable_repr(type(value)) + _stable_repr(vars(value), depth)
-    return repr(value)

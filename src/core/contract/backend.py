@@ -38,6 +38,8 @@ class Target:
     device: torch.device
     notes: dict[str, Any] = field(default_factory=dict)
     """JSON values that the backend wants stored with this target's figures."""
+    graphs: int = 0
+    """How many graphs the backend compiled for it without Dynamo, whose own are counted."""
 
     def install(self, compiled: Callable[..., Any]) -> None:
         """Make the module run `compiled` in place of its method."""
@@ -69,6 +71,9 @@ class Backend:
 
     must_compile: bool = False
     """Fail the row, rather than warn, if every layer of a target still ran eagerly."""
+
+    is_dynamic: bool = False
+    """What it saves serves other shapes too. If not, `optimize` refuses them after `load`."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

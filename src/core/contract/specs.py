@@ -71,6 +71,8 @@ class WorkloadSpec(RunnableSpec):
     options: type[WorkloadOptions] = WorkloadOptions
     cuda_dtype: str = "bfloat16"
     cpu_dtype: str = "float32"
+    resizable: bool = False
+    """Its options have `height` and `width`, and it defines `generate_resized`."""
     default_priority: int | None = None
     """When no workload is named, the highest priority that fits the device runs."""
     gpu_memory_gib: float = 0

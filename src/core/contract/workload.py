@@ -63,6 +63,10 @@ class Workload(ABC):
         Backends never see these inputs before their accuracy is checked on them.
         """
 
+    def generate_resized(self, height: int, width: int) -> Any:
+        """Run it, as briefly as possible, at another resolution. For a `resizable` spec."""
+        raise NotImplementedError(f"{type(self).__name__} does not define generate_resized()")
+
     def image(self, output: Any) -> Image | None:
         """A picture of what `generate` returned."""
         return None

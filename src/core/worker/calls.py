@@ -57,5 +57,5 @@ def nothing_compiles(what: str) -> Iterator[None]:
     if compiler_activity() != before:
         raise BenchError(
             f"Dynamo compiled again while {what} was being timed, so its time means nothing; "
-            "TORCH_LOGS=recompiles logs the cause"
+            "the row's diagnosis has the cause"
         )

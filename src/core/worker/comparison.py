@@ -1,24 +1,30 @@
 """A worker's job from start to end: measure eager, apply the backend, and measure again."""
 
 import math
+import traceback
 from pathlib import Path
 
 import torch
 
 from ..apply import choose_parts
+from ..architecture import architecture_of, shapes_of
 from ..availability import missing_requirements
 from ..capture import recording
 from ..contract.workload import Part, Workload
-from ..errors import BenchError, Unsupported
-from ..protocol import IMAGE_FILE, Job, Outcome
+from ..errors import BenchError, Unsupported, summarise
+from ..files import write_json
+from ..protocol import BUILT_FOR_FILE, IMAGE_FILE, Job, Outcome
+from ..results import Diagnosis
 from ..tensors import synchronize
-from ..torch_private import forbid_dynamo_fallback
-from .environment import describe_environment
+from ..torch_private import compiler_activity, forbid_dynamo_fallback
+from .environment import built_with, describe_environment
 from .images import psnr_db
 from .inspection import Inspector
 from .measuring import SHARED_GPU, Measurement, Meter
 from .memory import release_unused
 from .phases import Phases
+from .profiling import take_profile
+from .resizing import Resolution, first_fault
 from .subject import Subject
 from .telemetry import Telemetry
 from .timing import Stopwatch
@@ -41,21 +47,45 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
     outcome.model = workload.describe()
     synchronize(device)
 
-    chosen = choose_parts(workload.parts, job.backend.load_options().targets)
-    parts = list(dict.fromkeys(choose_parts(workload.parts, [workload.step]) + chosen))
-    subjects = _capture(workload, parts, job.warmup_generations, phases)
+    choice = job.backend.load_options().targets
+    chosen = choose_parts(workload.parts, choice)
+    # Before any call: a user's model, which an export is checked against, is as fresh.
+    architectures = {
+        p.name: architecture_of(p.module(workload.pipeline)) for p in chosen if job.save
+    }
+    required = [workload.step, *([] if isinstance(choice, str) else choice)]
+    parts = list(dict.fromkeys(chosen + choose_parts(workload.parts, [workload.step])))
+    subjects = _capture(workload, parts, required, job.warmup_generations, phases, outcome)
     phases.begin("reference")
     inspectors = [Inspector(subject, workload.dtype) for subject in subjects]
     meter = Meter(job, workload, subjects, Stopwatch(device), telemetry, phases)
     eager = _measure_eager(meter, inspectors, outcome)
+    resolutions = []
+    for height, width in job.resolutions:
+        phases.begin("eager resolutions")
+        resolutions.append(Resolution(meter, height, width))
+        release_unused(device)
 
     if job.is_baseline:
         result, outcome.compile_s = eager, 0.0
+        outcome.diagnosis = Diagnosis(graphs=compiler_activity().graphs)
     else:
         outcome.warnings += [w if w == SHARED_GPU else f"eager: {w}" for w in eager.warnings]
-        result = Trial(meter, inspectors, chosen, outcome).run()
+        trial = Trial(meter, inspectors, chosen, outcome)
+        result = trial.run()
+        phases.begin("save")
+        if job.save and outcome.status == "ok" and trial.save(folder):
+            _note_what_it_is_for(meter, architectures, folder)
     phases.begin("image")
     _save_image(workload, result, eager, folder / IMAGE_FILE, outcome)
+    if job.profile:
+        _profile(meter, folder, outcome)
+    for resolution in resolutions:  # last, since a new shape may change the compiled code
+        phases.begin("resolutions")
+        outcome.resizes.append(
+            resolution.as_eager() if job.is_baseline else resolution.as_compiled()
+        )
+    outcome.reject("inaccurate", first_fault(outcome.resizes))
 
     outcome.baseline, outcome.measured = eager.figures, result.figures
     outcome.flops = eager.figures.targets[workload.step].flops
@@ -85,7 +115,12 @@ def _look_at_machine(device: torch.device, outcome: Outcome) -> Telemetry:
 
 
 def _capture(
-    workload: Workload, parts: list[Part], warmup_generations: int, phases: Phases
+    workload: Workload,
+    parts: list[Part],
+    required: list[str],
+    warmup_generations: int,
+    phases: Phases,
+    outcome: Outcome,
 ) -> list[Subject]:
     """Eager's first warm-up generation also yields the examples."""
     sites = {part: (part.module(workload.pipeline), part.method) for part in parts}
@@ -97,10 +132,11 @@ def _capture(
     phases.begin("capture")
     with recording(sites) as unseen:
         stopwatch.lap(workload.generate_other)
-    for part in parts:
-        if not seen[part].count:
+    for part in (part for part in parts if not seen[part].count):
+        if part.name in required:
             raise BenchError(f"the workload never calls {part.name}; leave it out of targets")
-    return [Subject(workload.pipeline, part, seen[part], unseen[part]) for part in parts]
+        outcome.warnings.append(f"{part.name} is never called, so it is no target")
+    return [Subject(workload.pipeline, p, seen[p], unseen[p]) for p in parts if seen[p].count]
 
 
 def _measure_eager(meter: Meter, inspectors: list[Inspector], outcome: Outcome) -> Measurement:
@@ -110,7 +146,33 @@ def _measure_eager(meter: Meter, inspectors: list[Inspector], outcome: Outcome) 
         inspector.fill_in_eager(eager.figures.targets[inspector.name])
         if len(inspector.gate.inputs) < 2:
             outcome.warnings.append(f"{inspector.name} could be checked on only one input")
+    if compiler_activity().graphs:
+        outcome.warnings.append("the workload itself uses torch.compile, so eager is not all eager")
     return eager
+
+
+def _note_what_it_is_for(
+    meter: Meter, architectures: dict[str, dict[str, str]], folder: Path
+) -> None:
+    targets = {
+        subject.name: {
+            "architecture": architectures[subject.name],
+            "inputs": [shapes_of(*call) for call in subject.seen.first_by_shape.values()],
+        }
+        for subject in meter.subjects
+        if subject.name in architectures
+    }
+    facts = {"built_with": built_with(meter.workload.device), "targets": targets}
+    write_json(folder / BUILT_FOR_FILE, facts)
+
+
+def _profile(meter: Meter, folder: Path, outcome: Outcome) -> None:
+    meter.phases.begin("profile")
+    try:
+        outcome.profile = take_profile(meter, folder)
+    except Exception as error:  # the figures are in, and stand without it
+        traceback.print_exc()
+        outcome.warnings.append(f"it could not be profiled: {summarise(error)}")
 
 
 def _save_image(

@@ -53,7 +53,7 @@ class CompileClock:
     def make_first_calls(self) -> None:
         for subject in self._subjects:
             for call in subject.seen.calls:
-                laps = self._call_until_compiled(subject.repeatable(call))
+                laps = call_until_compiled(self._stopwatch, subject.repeatable(call))
                 if shapes_in(call) == shapes_in(subject.timed_call):
                     self._first_calls[subject.name] += laps
                 else:
@@ -62,7 +62,8 @@ class CompileClock:
 
     def warm_up_generation(self) -> None:
         """The pipeline's own calls can still differ from the examples, and compile again."""
-        self._generations.append(self._lap_and_whether_it_compiled(self._workload.generate))
+        generation = _lap_and_whether_it_compiled(self._stopwatch, self._workload.generate)
+        self._generations.append(generation)
 
     def settle(self, measurement: Measurement) -> float:
         """Now that full speed is known, fill in each target's compile time and return the total."""
@@ -82,14 +83,16 @@ class CompileClock:
             total_s += excess_s if compiled else start_up_s([lap], steady.median_ms / 1000)
         return total_s
 
-    def _call_until_compiled(self, work: Work) -> list[Lap]:
-        laps: list[Lap] = []
-        compiled = True
-        while len(laps) < _FEWEST_FIRST_CALLS or (compiled and len(laps) < _MOST_FIRST_CALLS):
-            lap, compiled = self._lap_and_whether_it_compiled(work)
-            laps.append(lap)
-        return laps
 
-    def _lap_and_whether_it_compiled(self, work: Work) -> tuple[Lap, bool]:
-        before = compiler_activity()
-        return self._stopwatch.lap(work), compiler_activity() != before
+def call_until_compiled(stopwatch: Stopwatch, work: Work) -> list[Lap]:
+    laps: list[Lap] = []
+    compiled = True
+    while len(laps) < _FEWEST_FIRST_CALLS or (compiled and len(laps) < _MOST_FIRST_CALLS):
+        lap, compiled = _lap_and_whether_it_compiled(stopwatch, work)
+        laps.append(lap)
+    return laps
+
+
+def _lap_and_whether_it_compiled(stopwatch: Stopwatch, work: Work) -> tuple[Lap, bool]:
+    before = compiler_activity()
+    return stopwatch.lap(work), compiler_activity() != before

@@ -37,6 +37,10 @@ class Meter:
     telemetry: Telemetry
     phases: Phases
 
+    @property
+    def step(self) -> Subject:
+        return next(subject for subject in self.subjects if subject.name == self.workload.step)
+
     def measure(self, phase_prefix: str = "") -> Measurement:
         result = Measurement()
         # The step goes last, and hands a device under load over to the generations.

@@ -1,24 +1,32 @@
 """The backend's half of a job: compile, check, measure, and check again."""
 
+import shutil
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..apply import load_backend, make_target
-from ..contract.backend import Backend
 from ..contract.workload import Part
-from ..errors import BenchError
-from ..protocol import Outcome
+from ..errors import BenchError, summarise
+from ..protocol import SAVED_FOLDER, Outcome
 from ..tensors import copied
-from ..torch_private import compiler_activity
 from .compiling import CompileClock
+from .diagnosis import CompilerLog, strict_fault
 from .inspection import Inspector
 from .measuring import Measurement, Meter
 from .memory import release_unused
 from .watching import GenerationWatch
+
+
+class _Reported(NamedTuple):
+    """What the backend said of a target. The target itself would keep freed weights alive."""
+
+    notes: dict[str, Any]
+    graphs: int
 
 
 class Trial:
@@ -37,19 +45,49 @@ class Trial:
         self._clock = CompileClock(meter.workload, self._to_compile, meter.stopwatch)
 
     def run(self) -> Measurement:
+        log = CompilerLog()
+        try:
+            result, reported = self._compile_and_measure()
+        finally:  # it is of most use when the row fails
+            diagnosis = self._outcome.diagnosis = log.diagnose()
+        eager = [name for name in reported if not result.figures.targets[name].compiled]
+        graphs = (diagnosis.graphs or 0) + sum(each.graphs for each in reported.values())
+        diagnosis.eager_targets = eager
+        diagnosis.graphs = graphs if graphs or len(eager) == len(reported) else None
+        if diagnosis.cuda_graph_skips:
+            self._outcome.warnings.append("CUDA graphs were asked for and skipped")
+        if self._job.strict:
+            self._outcome.reject("failed", strict_fault(diagnosis))
+        return result
+
+    def save(self, folder: Path) -> bool:
+        """Whether the backend saved anything. The figures stand even if it cannot."""
+        saved = folder / SAVED_FOLDER
+        try:
+            saved.mkdir()
+            self._backend.save(saved)
+            if any(saved.iterdir()):
+                return True
+        except Exception as error:
+            traceback.print_exc()
+            self._outcome.warnings.append(f"it cannot be exported: {summarise(error)}")
+        shutil.rmtree(saved, ignore_errors=True)
+        return False
+
+    def _compile_and_measure(self) -> tuple[Measurement, dict[str, _Reported]]:
         phases = self._meter.phases
         phases.begin("compile")
-        backend, notes = self._compile()
+        reported = self._compile()
         release_unused(self._meter.workload.device)
         phases.begin("warm-up")
         watch = self._warm_up()
 
         phases.begin("checks")
-        eager_shares = {name: self._check_it_is_compiled(backend, name) for name in notes}
+        eager_shares = {name: self._check_it_is_compiled(name) for name in reported}
         self._check_accuracy("before")
         # Either side of that comparison may be off the truth by up to the limit.
         self._reject(watch.fault(2 * max(i.error_limit for i in self._inspectors.values())))
-        self._check_side_effects(backend)
+        self._check_side_effects()
         result = self._meter.measure()
         phases.begin("checks")
         self._check_accuracy("after")
@@ -58,43 +96,38 @@ class Trial:
         for name, inspector in self._inspectors.items():
             figures = result.figures.targets[name]
             inspector.fill_in_compiled(figures)
-            figures.compiled = name in notes and eager_shares[name] != 1
-            figures.eager_share, figures.notes = eager_shares.get(name), notes.get(name, {})
-        if self._job.save_to:
-            Path(self._job.save_to).mkdir()
-            backend.save(Path(self._job.save_to))
-        return result
+            if name in reported:
+                figures.compiled = eager_shares[name] != 1
+                figures.eager_share, figures.notes = eager_shares[name], reported[name].notes
+        return result, reported
 
-    def _compile(self) -> tuple[Backend, dict[str, dict[str, Any]]]:
-        """Keeps only the targets' notes: a target would keep alive what the backend freed."""
+    def _compile(self) -> dict[str, _Reported]:
         device = self._meter.workload.device
         targets = [
             make_target(s.pipeline, s.part, copied(s.seen.calls), device) for s in self._to_compile
         ]
         # Not before now: importing a compiler can patch torch, and so change the baseline.
         started = time.perf_counter()
-        backend = load_backend(self._job.backend)
+        backend = self._backend = load_backend(self._job.backend)
         if self._job.load_from:
             backend.load(Path(self._job.load_from))
         self._clock.apply(backend, targets, started)
         self._clock.make_first_calls()
-        return backend, {target.name: target.notes for target in targets}
+        return {target.name: _Reported(target.notes, target.graphs) for target in targets}
 
     def _warm_up(self) -> GenerationWatch:
-        subjects = self._meter.subjects
-        [step] = [subject for subject in subjects if subject.name == self._meter.workload.step]
-        watch = GenerationWatch(subjects, step)
+        watch = GenerationWatch(self._meter.subjects, self._meter.step)
         with watch.active():
             self._clock.warm_up_generation()
         for _ in range(self._job.warmup_generations - 1):
             self._clock.warm_up_generation()
         return watch
 
-    def _check_it_is_compiled(self, backend: Backend, name: str) -> float | None:
+    def _check_it_is_compiled(self, name: str) -> float | None:
         share = self._inspectors[name].eager_share()
         if share == 1:
             problem = f"{name} was not compiled: every layer of it ran eagerly"
-            if backend.must_compile:
+            if self._backend.must_compile:
                 raise BenchError(f"{problem}; is a variable such as TORCHDYNAMO_DISABLE set?")
             self._outcome.warnings.append(problem)
         return share
@@ -105,11 +138,10 @@ class Trial:
             self._reject(fault and f"{fault}, {when} timing")
 
     def _reject(self, fault: str | None) -> None:
-        if fault and self._outcome.status == "ok":
-            self._outcome.status, self._outcome.reason = "inaccurate", fault
+        self._outcome.reject("inaccurate", fault)
 
-    def _check_side_effects(self, backend: Backend) -> None:
-        with backend.settings():
+    def _check_side_effects(self) -> None:
+        with self._backend.settings():
             precision = torch.get_float32_matmul_precision()
         if precision != self._job.matmul_precision:
             raise BenchError(
@@ -117,8 +149,6 @@ class Trial:
                 "not get; set run.matmul_precision instead"
             )
         warnings = self._outcome.warnings
-        if compiler_activity().cuda_graph_skips:
-            warnings.append("CUDA graphs were asked for and skipped; the log says why")
         for name, inspector in self._inspectors.items():
             if not inspector.gate.output_survives_next_call():
                 warnings.append(f"the next call of {name} overwrites its output")

@@ -1,0 +1,66 @@
+"""What compiled code depends on in a model: everything but the values of its weights."""
+
+import hashlib
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from .tensors import describe, tensors_in
+
+# Entries of a diffusers configuration that vary with how it was loaded, and compute nothing.
+_BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version", "_class_name")
+_MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward", "name_or_path"} - {"training"}
+
+
+def architecture_of(module: nn.Module) -> dict[str, str]:
+    """Facts that are equal for two models that the same compiled code can serve."""
+    tensors = list(chain(module.named_parameters(), module.named_buffers()))
+    weights = [weight for _, weight in module.named_parameters()]
+    dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})
+    return {
+        "class": type(module).__name__,
+        "parameter count": f"{sum(weight.numel() for weight in weights):,}",
+        "dtype": " and ".join(dtypes),
+        "mode": "training" if module.training else "eval",
+        "weight names and shapes": digest([(name, describe(tensor)) for name, tensor in tensors]),
+        "configuration, layers and attention processors": digest(attributes_of(module)),
+    }
+
+
+def shapes_of(args: Any, kwargs: dict[str, Any]) -> list[str]:
+    return [describe(tensor) for tensor in tensors_in((args, sorted(kwargs.items())))]
+
+
+def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
+    """All beside the weights that export could bake in: classes, and plain attributes."""
+    return [
+        (f"{prefix}.{name}", _stable_repr(value))
+        for prefix, layer in module.named_modules()
+        for name, value in sorted({"class": type(layer), **vars(layer)}.items())
+        if name not in _MODULE_ATTRIBUTES
+    ]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def _stable_repr(value: Any, depth: int = 3) -> str:
+    """Like `repr`, but with the whole of a tensor and without memory addresses."""
+    if isinstance(value, torch.Tensor):
+        return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if depth and isinstance(value, dict):
+        return _stable_repr(
+            [item for item in sorted(value.items(), key=repr) if item[0] not in _BOOKKEEPING], depth
+        )
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(repr, value)))
+    if depth and isinstance(value, list | tuple):
+        return str([_stable_repr(item, depth - 1) for item in value])
+    if depth and repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
+        return _stable_repr(type(value)) + _stable_repr(vars(value), depth)
+    return repr(value)

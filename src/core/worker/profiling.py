@@ -1,0 +1,110 @@
+"""Trace the workload as it now stands, after all timing is done."""
+
+import gzip
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from ..capture import wrapping
+from ..files import read_json
+from ..protocol import TRACE_FILE
+from ..results import Incident, Profile
+from ..tensors import synchronize
+from ..traces import breakdown
+from .diagnosis import incident_at, tallied
+from .measuring import Meter
+from .subject import Subject
+
+_STEPS = 3
+_STEPS_LABEL = f"{_STEPS} steps"
+
+
+def take_profile(meter: Meter, folder: Path) -> Profile:
+    workload, on_gpu = meter.workload, meter.workload.device.type == "cuda"
+    step = meter.step.timed_work()
+    runs = [f"generation {number + 1}" for number in range(meter.job.generations or 1)]
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    with profile(activities=activities) as profiler:
+        step()  # the profiler's own start-up
+        with _targets_labelled(meter.subjects):
+            for run in runs:
+                with _label(run, workload.device):
+                    workload.generate()
+        with _label(_STEPS_LABEL, workload.device):
+            for _ in range(_STEPS):
+                step()
+
+    plain = (folder / TRACE_FILE).with_suffix("")
+    profiler.export_chrome_trace(str(plain))
+    events = read_json(plain)["traceEvents"]
+    (folder / TRACE_FILE).write_bytes(gzip.compress(plain.read_bytes(), compresslevel=1))
+    plain.unlink()
+    steps = breakdown(events, _STEPS_LABEL, _STEPS, on_gpu)
+    generation = breakdown(events, runs[-1], 1, on_gpu)
+    if not steps.top_kernels and on_gpu:
+        raise RuntimeError("the profiler saw no kernel; does another tool hold CUPTI?")
+    return Profile(
+        step_ms=steps.total_ms,
+        groups_ms=steps.groups_ms,
+        idle_ms=steps.idle_ms,
+        top_kernels=steps.top_kernels,
+        generation_ms=generation.total_ms,
+        generation_idle_ms=generation.idle_ms,
+        syncs=find_syncs(workload.generate) if on_gpu else None,
+    )
+
+
+def find_syncs(work: Callable[[], object]) -> list[Incident]:
+    """Where the host waits for the GPU, by the innermost line outside torch and the harness."""
+    with _warnings_located("synchronizing CUDA operation") as found:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sorted(tallied(found), key=lambda incident: -incident.count)
+
+
+@contextmanager
+def _warnings_located(phrase: str) -> Iterator[list[Incident]]:
+    found: list[Incident] = []
+    not_the_cause = (str(Path(torch.__file__).parent) + "/", warnings.__file__, __file__)
+
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        if phrase in str(message):
+            frames = (
+                f for f in traceback.extract_stack() if not f.filename.startswith(not_the_cause)
+            )
+            *_outer, frame = (frame for frame in frames if "_py_warnings" not in frame.filename)
+            found.append(
+                incident_at("the host waits for the GPU", frame.filename, frame.lineno or 0)
+            )
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note
+        yield found
+
+
+@contextmanager
+def _label(name: str, device: torch.device) -> Iterator[None]:
+    synchronize(device)
+    with record_function(name):
+        yield
+        synchronize(device)
+
+
+@contextmanager
+def _targets_labelled(subjects: Sequence[Subject]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for subject in subjects:
+            stack.enter_context(
+                wrapping(subject.module, subject.part.method, record_function(subject.name))
+            )
+        yield

@@ -1,0 +1,147 @@
+"""The user's own function, which returns a diffusers pipeline or a module and its inputs."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import Call, ConfigError, Workload
+from ..core.errors import summarise, unknown
+from ..core.torch_private import tree_map_only
+from .module import ModuleWorkload
+from .options import CustomOptions
+from .pipeline import DiffusersWorkload
+
+_OFFERED = ("height", "width", "batch", "steps", "seed", "prompt", "guidance")
+
+
+def load(options: CustomOptions, device: torch.device, dtype: torch.dtype) -> Workload:
+    builder = _Builder(options, device, dtype)
+    built = builder.build()
+    if hasattr(built, "components"):
+        return _OwnPipeline(builder, built)
+    if isinstance(built, tuple | list) and len(built) in (2, 3) and isinstance(built[0], nn.Module):
+        return _OwnModule(builder, *built)
+    raise ConfigError(
+        f"{options.source} returned {type(built).__name__}; "
+        "return a diffusers pipeline, or a module and its example inputs as (model, inputs)"
+    )
+
+
+def check(options: CustomOptions) -> None:
+    _Builder(options, torch.device("cpu"), torch.float32)
+
+
+class _Builder:
+    """Calls the function, with whichever of the run's settings it has parameters for."""
+
+    def __init__(self, options: CustomOptions, device: torch.device, dtype: torch.dtype) -> None:
+        self.options, self.device, self.dtype = options, device, dtype
+        self._function = _function_at(options.source)
+        signature = inspect.signature(self._function)
+        self.takes = signature.parameters.keys()
+        offered = {name: getattr(options, name) for name in _OFFERED}
+        offered |= {"device": device, "dtype": dtype}
+        self._arguments = {k: v for k, v in offered.items() if k in self.takes and v is not None}
+        self._arguments |= options.arguments
+        try:
+            signature.bind(**self._arguments)
+        except TypeError as error:
+            raise ConfigError(f"arguments: cannot call {options.source}: {error}") from None
+
+    def build(self, **changes: Any) -> Any:
+        torch.manual_seed(self.options.seed)
+        return self._function(**self._arguments | changes)
+
+    def placed(self, model: Any) -> Any:
+        """A function that takes `dtype` has chosen the type of everything itself."""
+        return model.to(self.device) if "dtype" in self.takes else model.to(self.device, self.dtype)
+
+    def as_call(self, inputs: Any) -> Call:
+        if isinstance(inputs, Mapping):
+            inputs = Call((), dict(inputs))
+        elif not isinstance(inputs, Call):
+            inputs = Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+        def place(tensor: torch.Tensor) -> Any:
+            tensor = tensor.detach()
+            return self.placed(tensor) if tensor.is_floating_point() else tensor.to(self.device)
+
+        call: Call = tree_map_only(torch.Tensor, place, inputs)
+        return call
+
+
+class _OwnPipeline(DiffusersWorkload):
+    def __init__(self, builder: _Builder, pipeline: Any) -> None:
+        self._built = builder.placed(pipeline)
+        super().__init__(builder.options, builder.device, builder.dtype)
+
+    def build_pipeline(self) -> Any:
+        return self._built
+
+    def describe_weights(self) -> str:
+        return "your own weights"
+
+
+class _OwnModule(ModuleWorkload):
+    def __init__(self, builder: _Builder, model: nn.Module, inputs: Any, other: Any = None) -> None:
+        options = builder.options
+        super().__init__(options, builder.device, builder.dtype)
+        self._builder = builder
+        untouched = CustomOptions(source=options.source, arguments=options.arguments)
+        for name in (field.name for field in fields(options) if field.name != "seed"):
+            if getattr(options, name) != getattr(untouched, name):
+                self._require_parameter(name)
+        second = None if other is None else builder.as_call(other)
+        self.adopt(builder.placed(model), builder.as_call(inputs), second, "your own weights")
+
+    def generate_resized(self, height: int, width: int) -> Any:
+        self._require_parameter("height")
+        self._require_parameter("width")
+        return self.run(self._builder.as_call(self._builder.build(height=height, width=width)[1]))
+
+    def _require_parameter(self, name: str) -> None:
+        if name not in _OFFERED or name not in self._builder.takes:
+            raise ConfigError(f"{self.options.source} gives a plain module, and takes no {name}")
+
+
+def _function_at(source: str) -> Callable[..., Any]:
+    place, _, name = source.rpartition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise ConfigError(f"there is no file {place}")
+    try:
+        module = _imported(place)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot import {place}: {summarise(error)}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
+        raise ConfigError(f"{place}: {unknown('function', name, own)}")
+    return function  # type: ignore[no-any-return]
+
+
+def _imported(place: str) -> ModuleType:
+    """Its folder goes last on the path: neighbours can be imported, and shadow nothing."""
+    path = Path(place).absolute()
+    sys.path.append(str(path.parent if place.endswith(".py") else Path.cwd()))
+    if not place.endswith(".py"):
+        return import_module(place)
+    # Under its own name where that is free, so that `keep_eager` can name its functions.
+    known = sys.modules.get(path.stem)
+    if known and getattr(known, "__file__", None) == str(path):
+        return known
+    name = path.stem if path.stem.isidentifier() and not known else "bench_backends_user_code"
+    spec = spec_from_file_location(name, path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
