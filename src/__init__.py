@@ -3,16 +3,31 @@
 Importing this package never imports torch.
 """
 
-from .api.comparing import Interrupted, compare, load_results
+from .api.comparing import Interrupted, compare
 from .api.measuring import CallTiming, measure
 from .api.optimizing import optimize
+from .api.stored import compare_runs, export, load_results
+from .core.changes import Change, Changes, RowChange
 from .core.contract.backend import Backend, BackendOptions, Call, Target
 from .core.contract.hooks import hookimpl
 from .core.contract.specs import BackendSpec, Environment, ReportSpec, WorkloadSpec
 from .core.contract.workload import Part, Workload, WorkloadOptions
 from .core.errors import BenchError, ConfigError, Unsupported
 from .core.progress import Progress
-from .core.results import Figures, Ranking, Row, Run, TargetFigures, Timing, Verdict
+from .core.results import (
+    Diagnosis,
+    Figures,
+    Incident,
+    Kernel,
+    Profile,
+    Ranking,
+    Resize,
+    Row,
+    Run,
+    TargetFigures,
+    Timing,
+    Verdict,
+)
 
 __all__ = [
     "Backend",
@@ -21,15 +36,23 @@ __all__ = [
     "BenchError",
     "Call",
     "CallTiming",
+    "Change",
+    "Changes",
     "ConfigError",
+    "Diagnosis",
     "Environment",
     "Figures",
+    "Incident",
     "Interrupted",
+    "Kernel",
     "Part",
+    "Profile",
     "Progress",
     "Ranking",
     "ReportSpec",
+    "Resize",
     "Row",
+    "RowChange",
     "Run",
     "Target",
     "TargetFigures",
@@ -40,6 +63,8 @@ __all__ = [
     "WorkloadOptions",
     "WorkloadSpec",
     "compare",
+    "compare_runs",
+    "export",
     "hookimpl",
     "load_results",
     "measure",

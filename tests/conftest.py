@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -45,3 +48,21 @@ def build():
         return resolve_name(spec.factory)(options, torch.device(device), dtype)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def _unet_package(tmp_path_factory):
+    """Without its dependencies: they include a torchvision that may not match this torch."""
+    folder = tmp_path_factory.mktemp("lumiere")
+    if not find_spec("denoising_diffusion_pytorch"):
+        install = ["install", "-q", "--no-deps", "--target", folder, "denoising-diffusion-pytorch"]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    return folder
+
+
+@pytest.fixture
+def lumiere_path(_unet_package, monkeypatch):
+    monkeypatch.syspath_prepend(_unet_package)
+    monkeypatch.setenv("PYTHONPATH", str(_unet_package), prepend=os.pathsep)
+    yield
+    sys.modules.pop("denoising_diffusion_pytorch", None)

@@ -119,3 +119,19 @@ def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
         speedup_ci95=(speedup * (1 - half_width), speedup * (1 + half_width)),
         **defaults | fields,
     )
+
+
+def planted_line(comment):
+    file = PLANTED / "troubled.py"
+    lines = file.read_text().splitlines()
+    [number] = [n for n, line in enumerate(lines, 1) if line.endswith(f"# {comment}")]
+    return f"{file}:{number}"
+
+
+def example(name, workload, depth=1):
+    """Arguments that run a file of examples/ on the smallest denoiser."""
+    small = f"--workload {workload} --device cpu --height 32 --width 32 --samples 2"
+    settings = [f"workload.depth={depth}", "run.targets=['transformer']"]
+    settings += ["workload.text_tokens=16"] * workload.startswith("flux")
+    assignments = [word for setting in settings for word in ("--set", setting)]
+    return ["--config", ROOT / f"examples/{name}.toml", *small.split(), *assignments]

@@ -1,11 +1,11 @@
-"""Run a comparison, or load a stored one."""
+"""Run a comparison."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.progress import OnProgress, Progress
+from ..core.progress import OnProgress
 from ..core.results import Run
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -34,12 +34,9 @@ def compare(
     `settings` are keys of its `[run]` table. A backend's fault is a row's status, not an
     exception; a mistake in the arguments raises `ConfigError` before anything is measured.
     """
-    from ..core.config import parse_config
     from ..core.config_sources import read_file
-    from ..core.planning import make_plan
-    from ..core.registry import Registry
-    from ..core.runner import Runner
-    from ..core.store import claim_folder
+    from ..core.session import carry_out
+    from ..reports.html import write_page
 
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else config
     layers = [s if isinstance(s, Mapping) else read_file(Path(s)) for s in sources]
@@ -47,23 +44,11 @@ def compare(
         "run": _given({"backends": backends, "workload": workload, **settings}),
         "workload": _given(workload_options or {}),
     }
-    report = on_progress or (lambda _: None)
-    plan = make_plan(parse_config(*layers, tables), Registry(), report)
-    folder = claim_folder(Path(plan.settings.out) if plan.settings.out else None)
-    names = ", ".join(contender.name for contender in plan.contenders)
-    report(Progress(message=f"Running {names} on {plan.device}."))
-    runner = Runner(plan, folder, report)
-    run = runner.run()
-    if runner.interrupted:
+    run, interrupted = carry_out([*layers, tables], on_progress or (lambda _: None))
+    write_page(run)
+    if interrupted:
         raise Interrupted(run)
     return run
-
-
-def load_results(path: str | os.PathLike[str]) -> Run:
-    """Read a stored run, from its folder or its `results.json`."""
-    from ..core.store import load_run
-
-    return load_run(Path(path))
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Apply a backend to the caller's own pipeline."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
@@ -16,21 +18,40 @@ Example = Mapping[str, Any] | tuple[Any, ...] | Callable[[], object]
 _APPLIED = "_bench_backend"
 
 
-def optimize(pipeline: P, backend: str, *, example: Example | None = None, **options: Any) -> P:
+def optimize(
+    pipeline: P,
+    backend: str | None = None,
+    *,
+    example: Example | None = None,
+    saved: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> P:
     """Compile a diffusers pipeline or an `nn.Module` in place, and return it.
 
     `example` is one real call: its keyword arguments, its positional arguments, or a function
     that makes it. It is run once, eagerly, for backends that build from example inputs.
     `options` are the backend's. Compilers that are lazy do their work on the next call.
+    `saved` is a folder from `export`, with the backend and its options. It needs no example.
     """
     import torch
 
     from ..core.apply import apply_backend, choose_parts, load_backend, make_target
     from ..core.availability import missing_requirements
     from ..core.contenders import checked_options
+    from ..core.exports import read_manifest
+    from ..core.fitting import as_exported, require_fit
     from ..core.plan import Configured
+    from ..core.protocol import SAVED_FOLDER
     from ..core.registry import Registry
+    from ..workloads.module import freeze
 
+    manifest = read_manifest(Path(saved)) if saved else None
+    if manifest:
+        if options or backend not in (None, manifest.backend):
+            raise ConfigError(f"{saved} is of {manifest.backend}, and brings its own options")
+        backend, options = manifest.backend, manifest.options | {"targets": list(manifest.targets)}
+    if backend is None:
+        raise ConfigError("name a backend, or give an export as saved=")
     registry = Registry()
     spec = registry.find_backend(backend)
     if spec is None:
@@ -38,7 +59,7 @@ def optimize(pipeline: P, backend: str, *, example: Example | None = None, **opt
     chosen = Configured(spec, checked_options(spec, options, "options"))
     holder, all_parts = _parts_of(pipeline)
     parts = choose_parts(all_parts, chosen.options["targets"])
-    devices = {part: next(part.module(holder).parameters()).device for part in parts}
+    devices = {part: next(part.module(holder).named_parameters())[1].device for part in parts}
     for part, device in devices.items():
         if applied := getattr(part.module(holder), _APPLIED, None):
             raise BenchError(f"{part.name} already runs under {applied}; load the model again")
@@ -51,7 +72,20 @@ def optimize(pipeline: P, backend: str, *, example: Example | None = None, **opt
         compiler = load_backend(chosen.recipe())
         calls = _example_calls(pipeline, holder, parts, example, backend)
         targets = [make_target(holder, part, calls[part], devices[part]) for part in parts]
+        if manifest and saved:
+            for target in targets:
+                require_fit(manifest, target, compiler.is_dynamic)
+            compiler.load(Path(saved, SAVED_FOLDER))
+            for target in targets:
+                freeze(target.module)  # as it was when it was compiled
         apply_backend(compiler, holder, parts, targets)
+    for part in parts if manifest else ():
+        assert manifest
+        module, exported = part.module(holder), manifest.targets[part.name]
+        guarded = as_exported(
+            part.name, exported, getattr(module, part.method), compiler.is_dynamic
+        )
+        setattr(module, part.method, guarded)
     if not spec.baseline:
         for part in parts:
             setattr(part.module(holder), _APPLIED, backend)

@@ -1,11 +1,24 @@
 """The built-in backends. Most are presets of two compilers' options."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from .. import BackendSpec, Environment, hookimpl
-from .options import AotiOptions, DynamoOptions, InductorOptions, NexfortOptions
+from .options import AotiOptions, CompilerOptions, DynamoOptions, InductorOptions, NexfortOptions
 from .toolchain import aoti_obstacle, inductor_obstacle
+
+
+def _cost(regional_s: float, whole_s: float) -> Callable[[CompilerOptions], float]:
+    def cost(options: CompilerOptions) -> float:
+        is_tuned = "autotune" in f"{options.mode} {options.config}"
+        is_exhaustive = "EXHAUSTIVE" in options.config.values()
+        return (regional_s if options.regional else whole_s) * (1, 10, 100)[
+            is_tuned + is_exhaustive
+        ]
+
+    return cost
+
 
 _INDUCTOR = BackendSpec(
     "inductor",
@@ -14,6 +27,7 @@ _INDUCTOR = BackendSpec(
     options=InductorOptions,
     check=f"{__name__}.inductor:check",
     obstacle=inductor_obstacle,
+    compile_cost=_cost(20, 90),
 )
 _AOTI = BackendSpec(
     "aoti",
@@ -22,12 +36,14 @@ _AOTI = BackendSpec(
     options=AotiOptions,
     check=f"{__name__}.aoti.backend:check",
     obstacle=aoti_obstacle,
+    compile_cost=_cost(80, 300),
 )
 _NEXFORT = BackendSpec(
     "nexfort",
     f"{__name__}.nexfort:Nexfort",
     description="onediff's closed-source compiler, on torch 2.4",
     options=NexfortOptions,
+    compile_cost=600,
     tolerance=lambda options: 0.1 if options.quantize else None,
     environment=Environment(
         # Later nexfort releases lack a module that their Inductor modes import; these have no
@@ -126,4 +142,5 @@ def bench_resolve_backend(name: str) -> BackendSpec | None:
         options=DynamoOptions,
         fixed={"name": name.removeprefix("dynamo:")},
         check=f"{__name__}.dynamo:check",
+        compile_cost=50,
     )

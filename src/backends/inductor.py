@@ -1,12 +1,13 @@
 """`torch.compile` with Inductor."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from .. import Target
-from ..core.torch_private import is_compile_option, patch_settings
+from ..core.torch_private import inductor_cache_misses, is_compile_option, patch_settings
 from .blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
@@ -18,6 +19,7 @@ class Inductor(Compiler):
     def __init__(self, options: InductorOptions) -> None:
         super().__init__(options)
         self._tracer = Tracer(options)
+        self._is_loaded = False
         self.is_dynamic = bool(options.dynamic)
         # Patching settings costs time in every call, so it is kept for the few that need it.
         settings = self.inductor_settings
@@ -27,8 +29,11 @@ class Inductor(Compiler):
     @contextmanager
     def settings(self) -> Iterator[None]:
         patch = patch_settings("inductor", self._patched) if self._patched else nullcontext()
+        misses = inductor_cache_misses()
         with self._tracer.settings(), patch:
             yield
+        if self._is_loaded and inductor_cache_misses() > misses:
+            warnings.warn("Inductor met a graph that was not saved, and compiled it", stacklevel=1)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -37,6 +42,7 @@ class Inductor(Compiler):
     def load(self, folder: Path) -> None:
         super().load(folder)
         load_caches(folder)
+        self._is_loaded = True
 
     def compile(self, target: Target) -> Callable[..., Any]:
         self._tracer.kept_eager.disable_hooks(target.module)

@@ -27,6 +27,11 @@ def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
 ConfigFile = Annotated[Path | None, _option("FILE", "Read this instead of ./bench.toml.")]
 
 
@@ -39,6 +44,8 @@ def run(
     ] = None,
     config: ConfigFile = None,
     device: Annotated[str | None, _option("cpu|cuda[:N]", "Default: a GPU if any.")] = None,
+    devices: Annotated[str | None, _option("0,1", "GPUs to run rows on, side by side.")] = None,
+    executor: Annotated[str | None, _option("local|ray", "Where workers run.")] = None,
     dtype: Annotated[str | None, _option("TYPE", "float32, bfloat16 or float16.")] = None,
     height: Annotated[int | None, _option("N", "Image height in pixels.")] = None,
     width: Annotated[int | None, _option("N", "Image width in pixels.")] = None,
@@ -53,22 +60,25 @@ def run(
     samples: Annotated[int | None, _option("N", "Timed calls of each target.")] = None,
     repeats: Annotated[int | None, _option("N", "Fresh workers for each backend.")] = None,
     warm_start: Annotated[
-        bool | None, typer.Option("--warm-start", help="Also time a start from warm caches.")
+        bool | None, _flag("--warm-start", "Also time a start from warm caches.")
     ] = None,
     resolutions: Annotated[
         str | None, _option("WxH,WxH", "Also find what these shapes cost each backend.")
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail on graph breaks, recompiles and eager targets.")
+        bool, _flag("--strict", "Fail on graph breaks, recompiles and eager targets.")
     ] = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Also trace each backend, and group its kernels.")
+        bool, _flag("--profile", "Also trace each backend, and group its kernels.")
     ] = False,
     no_install: Annotated[
-        bool, typer.Option("--no-install", help="Never build a backend's environment.")
+        bool, _flag("--no-install", "Never build a backend's environment.")
     ] = False,
     timeout: Annotated[float | None, _option("SECONDS", "Limit for each worker.")] = None,
     out: Annotated[str | None, _option("DIR", "Default: bench-results/<time>.")] = None,
+    budget: Annotated[float | None, _option("SECONDS", "Limit for the whole run.")] = None,
+    resume: Annotated[bool, _flag("--resume", "Run only what --out still lacks.")] = False,
+    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and run nothing.")] = False,
 ) -> None:
     """Which compiler makes a pipeline fastest, at what compile cost, and is it still right?
 
@@ -80,6 +90,8 @@ def run(
         "backends": backends,
         "workload": workload,
         "device": device,
+        "devices": devices,
+        "executor": executor,
         "dtype": dtype,
         "samples": samples,
         "repeats": repeats,
@@ -90,6 +102,9 @@ def run(
         "install": False if no_install else None,
         "timeout": timeout,
         "out": out,
+        "budget": budget,
+        "resume": resume or None,
+        "dry_run": dry_run or None,
     }
     workload_options = {
         "height": height,
@@ -117,8 +132,10 @@ def list_plugins() -> None:
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")],
-    name: Annotated[str, typer.Option("--format", help="text or markdown.")] = "text",
+    folder: RunFolder,
+    name: Annotated[
+        str, _option("NAME", "text, html, markdown, csv, json or svg.", "--format")
+    ] = "text",
 ) -> None:
     """Print a stored run again."""
     from pkgutil import resolve_name
@@ -128,7 +145,42 @@ def report(
 
     with _errors_as_exit_codes():
         render = resolve_name(Registry().reports[name].factory)
-        sys.stdout.write(render(load_run(folder)))
+        _write(render(load_run(folder)), as_file=name != "text")
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The folder of a run.")],
+    new: Annotated[
+        Path | None, typer.Argument(metavar="[NEW]", help="That of a later one.")
+    ] = None,
+    rows: Annotated[str | None, _option("A,B", "Compare row A with row B instead.")] = None,
+    fail_above: Annotated[
+        float | None, _option("PERCENT", "Exit 1 on a significant slowdown beyond this.")
+    ] = None,
+    name: Annotated[str, _option("NAME", "text or markdown.", "--format")] = "text",
+) -> None:
+    """Show what changed between two runs, or between two rows of one."""
+    from .comparing import describe_changes
+
+    with _errors_as_exit_codes():
+        text, has_regressed = describe_changes(old, new, rows, fail_above, name)
+        _write(text, as_file=name != "text")
+    raise typer.Exit(EXIT_FAULT if has_regressed else 0)
+
+
+@app.command("export")
+def export_backend(
+    folder: RunFolder,
+    backend: Annotated[str, _option("NAME", "The row: its name, or in a sweep its id.")],
+    to: Annotated[Path, _option("PATH", "A new folder.")],
+) -> None:
+    """Save what a backend compiled, so that optimize() can start from it."""
+    from .. import export
+
+    with _errors_as_exit_codes():
+        export(folder, backend, to)
+    print(f"Saved. Start from it with: bench_backends.optimize(pipe, saved={str(to)!r})")
 
 
 env = typer.Typer(
@@ -184,6 +236,14 @@ def _errors_as_exit_codes() -> Iterator[None]:
         raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_FAULT) from None
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_INTERRUPTED) from None
+
+
+def _write(text: str, as_file: bool) -> None:
+    """A file's format says UTF-8, whatever the terminal's encoding is."""
+    if as_file:
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+    else:
+        sys.stdout.write(text)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ..core.config import parse_config
 from ..core.config_sources import read_file
-from ..core.contenders import make_contender
+from ..core.contenders import make_contenders
 from ..core.environments.cache import all_stored, cache_folder
 from ..core.environments.provision import provision
 from ..core.errors import ConfigError, unknown
@@ -28,7 +28,7 @@ def list_environments() -> None:
 def create_environments(names: Sequence[str], file: Path | None) -> bool:
     """Returns whether all of them are ready."""
     config, registry = parse_config(read_file(file)), Registry()
-    contenders = [make_contender(name, config, registry) for name in names]
+    contenders = [make_contenders(name, config, registry)[0] for name in names]
     with progress_display(Console(stderr=True)) as on_progress:
         provided = [provision(contender, registry, True, on_progress) for contender in contenders]
     for contender in provided:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
@@ -25,31 +25,34 @@ def progress_display(console: Console) -> Iterator[OnProgress]:
 
 
 class _Display:
+    """One line for each worker that is running."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._spinner = Spinner("dots")
-        self._running: Progress | None = None
-        self._started = 0.0
+        self._running: dict[str | None, tuple[Progress, float, Spinner]] = {}
 
     def update(self, progress: Progress) -> None:
         if progress.message:
             speaker = f"{progress.backend}: " if progress.backend else ""
             self._console.print(Text(printable(speaker + progress.message)), soft_wrap=True)
             return
-        if self._running is None:
-            self._started = time.monotonic()
-        self._running = None if progress.status else progress
+        fresh = (progress, time.monotonic(), Spinner("dots"))
+        _, started, spinner = self._running.get(progress.backend, fresh)
+        self._running[progress.backend] = (progress, started, spinner)
+        if progress.status:
+            del self._running[progress.backend]
         if progress.status or not self._console.is_interactive:
-            self._console.print(self._line(progress), soft_wrap=True)
+            self._console.print(_line(progress, started), soft_wrap=True)
 
-    def __rich__(self) -> Spinner | Text:
-        if running := self._running:
-            self._spinner.update(text=self._line(running))
-            return self._spinner
-        return Text()
+    def __rich__(self) -> Group:
+        running = list(self._running.values())
+        for progress, started, spinner in running:
+            spinner.update(text=_line(progress, started))
+        return Group(*(spinner for _, _, spinner in running))
 
-    def _line(self, progress: Progress) -> Text:
-        elapsed = timedelta(seconds=int(time.monotonic() - self._started))
-        turn = f" ({progress.repeat}/{progress.repeats})" if progress.repeats > 1 else ""
-        state = progress.status or progress.phase
-        return Text(printable(f"{elapsed} {progress.backend}{turn}: {state}"))
+
+def _line(progress: Progress, started: float) -> Text:
+    elapsed = timedelta(seconds=int(time.monotonic() - started))
+    turn = f" ({progress.repeat}/{progress.repeats})" if progress.repeats > 1 else ""
+    state = progress.status or progress.phase
+    return Text(printable(f"{elapsed} {progress.backend}{turn}: {state}"))

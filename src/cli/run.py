@@ -8,7 +8,7 @@ from rich.console import Console
 
 from .. import Interrupted, Run, compare
 from ..core.config_sources import read_assignment, read_file
-from ..reports.terminal import show
+from ..reports.terminal import render_plan, show
 from .progress import progress_display
 
 
@@ -31,5 +31,9 @@ def run_comparison(
     except Interrupted as stop:
         show(stop.run, Console(), stop.run.folder)
         raise
-    show(run, Console(), run.folder)
+    console = Console()
+    if run.folder:
+        show(run, console, run.folder)
+    else:
+        print(render_plan(run, console.width), end="")
     return run

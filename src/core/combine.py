@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import TypeVar
 
 from .results import Figures, TargetFigures, Timing
@@ -41,6 +41,7 @@ def _combine_targets(repeats: Sequence[TargetFigures]) -> TargetFigures:
         repeats[0],
         time=_combine_timings([target.time for target in repeats]),
         compile_s=over(median, (target.compile_s for target in repeats)),
+        first_call_s=over(median, (target.first_call_s for target in repeats)),
         error=over(max, (target.error for target in repeats)),
     )
 
@@ -50,10 +51,12 @@ def _combine_timings(repeats: Sequence[Timing | None]) -> Timing | None:
     if not timings:
         return None
     estimate = across_processes([timing.estimate for timing in timings])
+    samples_ms = [sample for timing in timings for sample in timing.samples_ms]
     return Timing(
         median_ms=estimate.value,
         ci95_ms=estimate.interval,
-        samples_ms=[sample for timing in timings for sample in timing.samples_ms],
+        samples_ms=samples_ms,
+        mean_ms=fmean(samples_ms),
         timer="do_bench" if all(timing.timer == "do_bench" for timing in timings) else "wall",
         wall_ms=over(median, (timing.wall_ms for timing in timings)),
         repeat_medians_ms=[timing.median_ms for timing in timings],

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 from .contract.backend import TargetChoice
 from .errors import ConfigError, require_choice, require_positive, unknown
+from .spelling import plain_setting, with_plain_keys
+from .sweeps import without
 from .validation import merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -23,6 +24,9 @@ class RunSettings:
     backends: list[str] | None = None
     targets: TargetChoice | None = None
     device: str | None = None
+    devices: list[int] | None = None
+    executor: str = "local"
+    ray_address: str | None = None
     dtype: str | None = None
     matmul_precision: str = "highest"
     samples: int | None = None
@@ -37,20 +41,28 @@ class RunSettings:
     max_tolerance: float | None = None
     install: bool = True
     timeout: float = 3600
+    budget: float | None = None
     out: str | None = None
+    resume: bool = False
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
-        require_positive(self, "warmup_generations", "repeats", "max_tolerance", "timeout")
+        require_positive(
+            self, "warmup_generations", "repeats", "max_tolerance", "timeout", "budget"
+        )
+        require_choice("executor", self.executor, ("local", "ray"))
+        if self.resume and not self.out:
+            raise ValueError("resume needs --out, the folder of the run to continue")
         for name in ("samples", "generations"):
             if (count := getattr(self, name)) is not None and count < 2:
                 raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise ValueError(unknown("device", self.device, ("cpu", "cuda", "cuda:N")))
+        self._check_devices()
         for resolution in self.resolutions:
-            if not _RESOLUTION.fullmatch(resolution):
-                raise ValueError(f"resolutions: expected WIDTHxHEIGHT, got {resolution!r}")
+            parse_resolution(resolution, "resolutions")
         if self.backends == []:
             raise ValueError("backends is empty; name at least one, or leave it out")
         for name, times in Counter(self.backends).items():
@@ -63,8 +75,18 @@ class RunSettings:
     @property
     def further_sizes(self) -> list[tuple[int, int]]:
         """The `resolutions`, each as a height and a width."""
-        matches = map(_RESOLUTION.fullmatch, self.resolutions)
-        return [(int(match[2]), int(match[1])) for match in matches if match]
+        return [parse_resolution(resolution, "resolutions") for resolution in self.resolutions]
+
+    def _check_devices(self) -> None:
+        devices, has_index = self.devices, ":" in (self.device or "")
+        if self.executor == "ray" and (devices or has_index):
+            raise ValueError("executor: Ray chooses the GPUs; give no devices and no index")
+        if devices is None:
+            return
+        if not devices or min(devices) < 0 or len(set(devices)) < len(devices):
+            raise ValueError(f"devices must be different GPU indices, such as 0,1; got {devices}")
+        if self.device == "cpu" or has_index:
+            raise ValueError(f"devices lists GPUs, and device is {self.device}; give one of them")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +98,7 @@ class Variant:
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None
     packages: list[str] = field(default_factory=list)
+    sweep: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():
@@ -88,23 +111,35 @@ class Config:
     run: RunSettings
     workload: Mapping[str, Any]
     backends: Mapping[str, Variant]
+    sweep: Mapping[str, Any]
+
+
+def parse_resolution(text: object, where: str) -> tuple[int, int]:
+    """A height and a width."""
+    if not (match := _RESOLUTION.fullmatch(str(text).strip())):
+        raise ConfigError(f"{where}: expected WIDTHxHEIGHT, such as 1024x768; got {text!r}")
+    return int(match[2]), int(match[1])
 
 
 def parse_config(*layers: Mapping[str, Any]) -> Config:
     """Later layers of tables override earlier ones."""
-    known = ("run", "workload", "backends")
+    known = ("run", "workload", "backends", "sweep")
+    layers = tuple(map(with_plain_keys, layers))
     for name, table in (item for layer in layers for item in layer.items()):
         if name not in known:
             hint = " That key belongs in [run]." if name in RunSettings.__annotations__ else ""
             raise ConfigError(unknown("table", name, known) + hint)
         if not isinstance(table, Mapping):
-            hint = f" To choose the {name}, set run.{name}." if name != "run" else ""
+            hint = (
+                f" To choose the {name}, set run.{name}."
+                if name in ("workload", "backends")
+                else ""
+            )
             raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
-    tables: Mapping[str, Any] = reduce(merge, layers, {})
-    run = dict(tables.get("run", {}))
-    for key in ("backends", "resolutions"):
-        if isinstance(run.get(key), str):
-            run[key] = [item.strip() for item in run[key].split(",") if item.strip()]
+    tables: dict[str, Any] = {}
+    for layer in layers:
+        tables = merge(_without_sweeps_over(layer, tables), layer)
+    run = {key: plain_setting(key, value) for key, value in tables.get("run", {}).items()}
     return Config(
         run=validate(RunSettings, run, "run"),
         workload=tables.get("workload", {}),
@@ -112,4 +147,18 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
             name: validate(Variant, table, f"backends.{name}")
             for name, table in tables.get("backends", {}).items()
         },
+        sweep=tables.get("sweep", {}),
     )
+
+
+def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
+    """`--batch 2` overrides the file's sweep of the batch, as it overrides a single value."""
+    pinned = {**layer.get("run", {}), **layer.get("workload", {})}
+    if pinned.keys() >= {"height", "width"}:
+        pinned["resolution"] = None
+    variants = dict(tables.get("backends", {}))
+    for name, later in layer.get("backends", {}).items():
+        if isinstance(earlier := variants.get(name), Mapping) and isinstance(later, Mapping):
+            sweep = without(earlier.get("sweep", {}), later.get("options"))
+            variants[name] = {**earlier, "sweep": sweep}
+    return tables | {"backends": variants, "sweep": without(tables.get("sweep", {}), pinned)}

@@ -2,13 +2,25 @@
 
 import codecs
 import os
+import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
+from .spelling import with_plain_keys
 
 DEFAULT_FILE = Path("bench.toml")
+LARGEST_FILE_BYTES = 2**20
+
+
+class FileTables(dict[str, Any]):
+    """Tables that remember their file, so that an error can name its line."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__(with_plain_keys(tomllib.loads(text)))
+        self.path, self.text = path, text
 
 
 def read_file(path: Path | None) -> dict[str, Any]:
@@ -17,9 +29,11 @@ def read_file(path: Path | None) -> dict[str, Any]:
         return {}
     path = path or DEFAULT_FILE
     try:
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        tables = tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_FILE_BYTES + 1)
+        if len(raw) > LARGEST_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than the limit of 1 MiB")
+        tables = FileTables(path, re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw))))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -27,6 +41,8 @@ def read_file(path: Path | None) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} nests its values too deeply") from None
     _anchor_paths(tables, path.absolute().parent)
     return tables
 
@@ -51,27 +67,37 @@ def read_assignment(text: str) -> dict[str, Any]:
     return tables
 
 
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # TOML starts with an ASCII character, half of which is zero in UTF-16.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(raw[:2].find(0), "utf-8-sig")
+
+
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
     """Make the file's relative paths relative to the file."""
 
     def located(path: str) -> Path:
         return folder / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~nobody"
 
-    def anchor(table: Any, key: str, *, may_be_a_name: bool) -> None:
-        if isinstance(table, dict) and isinstance(value := table.get(key), str):
-            path = located(value)
-            # A bare word stays a name even if a folder is called the same; "./word" is the folder.
-            if not may_be_a_name or ("/" in value and path.exists()):
-                table[key] = str(path)
+    def anchored(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: anchored(name, item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [anchored(key, item) for item in value]
+        if not isinstance(value, str) or key.endswith("prompt"):
+            return value
+        # A bare word stays a name even if a folder is called the same; "./word" is the folder.
+        file = value.rpartition(":")[0] if ".py:" in value else value
+        is_there = ("/" in file or "." in file) and os.path.exists(located(file))  # noqa: PTH110
+        is_path = is_there or value.startswith(("./", "../", "~/")) or key == "out"
+        return str(located(value)) if is_path else value
 
-    anchor(tables.get("run"), "out", may_be_a_name=False)
-    anchor(tables.get("run"), "workload", may_be_a_name=True)
-    anchor(tables.get("workload"), "weights", may_be_a_name=True)
-    if isinstance(variants := tables.get("backends"), dict):
-        for variant in variants.values():
-            anchor(variant, "python", may_be_a_name=True)
-            if isinstance(variant, dict) and isinstance(packages := variant.get("packages"), list):
-                variant["packages"] = [
-                    str(located(package)) if str(package).startswith((".", "~")) else package
-                    for package in packages
-                ]
+    def anchor(table: Any, keys: Iterable[str]) -> None:
+        for key in table.keys() & keys if isinstance(table, dict) else ():
+            table[key] = anchored(key, table[key])
+
+    anchor(tables, ("workload", "sweep"))
+    anchor(tables.get("run"), ("out", "workload"))
+    for variant in tables["backends"].values() if isinstance(tables.get("backends"), dict) else ():
+        anchor(variant, ("python", "packages"))

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,37 @@ from .contract.specs import BackendSpec, WorkloadSpec
 from .errors import ConfigError, unknown
 from .plan import Contender
 from .registry import Registry
+from .sweeps import grid
 from .validation import merge, validate
 
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
 
 
-def make_contender(name: str, config: Config, registry: Registry) -> Contender:
+def make_contenders(name: str, config: Config, registry: Registry) -> list[Contender]:
+    """One, or one for each point of the variant's sweep."""
     variant = config.backends.get(name, Variant())
     spec = _backend_spec(name, variant, config, registry)
     shared = {"targets": config.run.targets} if config.run.targets is not None else {}
-    options = checked_options(spec, shared | variant.options, f"backends.{name}.options")
-    if options["targets"] == []:
-        raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
+    given = shared | variant.options
     is_version = bool(variant.python and _PYTHON_VERSION.fullmatch(variant.python))
-    return Contender(
+    unswept = Contender(
         spec,
-        options,
+        checked_options(spec, given, f"backends.{name}.options"),
         name=name,
         variant=variant,
+        swept={},
         python=None if is_version else _interpreter(name, variant),
         python_version=variant.python if is_version else None,
         packages=tuple(_absolute(name, package) for package in variant.packages),
     )
+    where = f"backends.{name}.sweep"
+    contenders = [
+        replace(unswept, options=checked_options(spec, merge(given, tables), where), swept=point)
+        for point, tables in grid(variant.sweep, where)
+    ]
+    if any(contender.options["targets"] == [] for contender in contenders):
+        raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
+    return contenders
 
 
 def checked_options(

@@ -1,88 +1,82 @@
 """Run one job in a worker, follow its phases, and say how it ended."""
 
-import json
-import time
-from collections import defaultdict
+import errno
+import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from dataclasses import asdict
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
+from .attempts import Attempt, EventLog, Ticket, read_attempt
 from .files import write_json
 from .process import describe_exit, supervise
-from .protocol import EVENTS_FILE, FIRST_PHASE, JOB_FILE, LOG_FILE, OUTCOME_FILE, Job, Outcome
+from .protocol import (
+    FIRST_PHASE,
+    JOB_FILE,
+    LOG_FILE,
+    OUTCOME_FILE,
+    TICKET_FILE,
+    Job,
+    Outcome,
+)
+from .results import Status
 from .sandbox import Sandbox
 
 WORKER_MODULE = f"{__package__}.worker"
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One worker's life."""
+class Stopped(Exception):
+    """Ends a job from outside. The job then counts as never run."""
 
-    outcome: Outcome
-    folder: Path
-    phases_s: dict[str, float]
+    def __init__(self, status: Status, reason: str) -> None:
+        self.status, self.reason = status, reason
 
 
 def launch(
-    job: Job, folder: Path, box: Sandbox, timeout_s: float, on_phase: Callable[[str], None]
+    job: Job,
+    ticket: Ticket,
+    folder: Path,
+    box: Sandbox,
+    timeout_s: float,
+    on_phase: Callable[[str], None],
+    check: Callable[[], None],
 ) -> Attempt:
-    """Ctrl-C ends the worker and gives an `interrupted` outcome."""
+    """`check` is called ten times a second, and raises `Stopped` to end the worker."""
     folder.mkdir()
     write_json(folder / JOB_FILE, asdict(job))
-    phases = _PhaseLog(folder / EVENTS_FILE, on_phase)
+    write_json(folder / TICKET_FILE, asdict(ticket))
+    events = EventLog(folder)
+    events.add(FIRST_PHASE)
+
+    def tick() -> None:
+        for phase in events.new_phases():
+            on_phase(phase)
+        check()
+
     command = [box.python, "-m", WORKER_MODULE, "job", str(folder.absolute())]
     try:
-        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, phases.follow)
-        phases.follow()
-        outcome = _read_outcome(folder, status, phases.current, timeout_s)
-    except KeyboardInterrupt:
-        outcome = Outcome(status="interrupted", reason=f"interrupted during {phases.current}")
-    except OSError as error:
-        outcome = Outcome(status="failed", reason=f"the worker could not be run: {error}")
-    return Attempt(outcome, folder, phases.durations())
+        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, tick)
+        fault = _fault(status, events.last_phase(), timeout_s)
+    except Stopped as stop:
+        if not (folder / OUTCOME_FILE).exists():
+            outcome = Outcome(
+                status=stop.status, reason=f"{stop.reason} during {events.last_phase()}"
+            )
+            return read_attempt(folder, box.secrets, outcome)
+    except (FileNotFoundError, PermissionError) as error:
+        fault = Outcome(status="failed", reason=f"the worker could not be run: {error}")
+    events.add("")
+    if not (folder / OUTCOME_FILE).exists():
+        write_json(folder / OUTCOME_FILE, asdict(fault))
+    attempt = read_attempt(folder, box.secrets)
+    if (full := os.strerror(errno.ENOSPC)) in (attempt.outcome.reason or ""):
+        (folder / OUTCOME_FILE).unlink()  # no fault of the backend's: it runs again on resuming
+        raise OSError(errno.ENOSPC, full)
+    return attempt
 
 
-def _read_outcome(folder: Path, status: int | None, phase: str, timeout_s: float) -> Outcome:
-    if (folder / OUTCOME_FILE).exists():
-        return TypeAdapter(Outcome).validate_json((folder / OUTCOME_FILE).read_bytes())
+def _fault(status: int | None, phase: str, timeout_s: float) -> Outcome:
+    """What to report if the worker left no outcome of its own."""
     if status is None:
         reason = f"still in {phase} after {timeout_s:g} s; raise --timeout if it needs longer"
         return Outcome(status="timeout", reason=reason)
     return Outcome(status="failed", reason=f"the worker {describe_exit(status)} during {phase}")
-
-
-class _PhaseLog:
-    """Follows the worker's events. Both processes read the same monotonic clock."""
-
-    def __init__(self, path: Path, on_phase: Callable[[str], None]) -> None:
-        path.touch()
-        self._path = path
-        self._on_phase = on_phase
-        self._bytes_read = 0
-        self._starts: list[tuple[str, float]] = []
-        self._begin(FIRST_PHASE, time.monotonic())
-
-    @property
-    def current(self) -> str:
-        return self._starts[-1][0]
-
-    def follow(self) -> None:
-        for line in self._path.read_bytes()[self._bytes_read :].splitlines(keepends=True):
-            if line.endswith(b"\n"):
-                self._bytes_read += len(line)
-                event = json.loads(line)
-                self._begin(event["phase"], event["time"])
-
-    def durations(self) -> dict[str, float]:
-        totals: dict[str, float] = defaultdict(float)
-        for (phase, start), (_, end) in pairwise([*self._starts, ("", time.monotonic())]):
-            totals[phase] += end - start
-        return {phase: round(seconds, 3) for phase, seconds in totals.items()}
-
-    def _begin(self, phase: str, start: float) -> None:
-        self._starts.append((phase, start))
-        self._on_phase(phase)

@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from .config import RunSettings, Variant
+from .config import Config, RunSettings, Variant
 from .contract.specs import BackendSpec, WorkloadSpec
-from .environments.request import without_credentials
 from .protocol import Job, Recipe
+from .results import labelled
+from .secrets import Secrets
 
 S = TypeVar("S", BackendSpec, WorkloadSpec)
 
@@ -20,6 +22,11 @@ class Configured(Generic[S]):
 
     spec: S
     options: dict[str, Any]
+
+    @cached_property
+    def public_options(self) -> dict[str, Any]:
+        """As they are stored: a token may have been passed as an option."""
+        return Secrets().hidden_in(self.options)
 
     def recipe(self, factory: str | None = None) -> Recipe:
         kind = self.spec.options
@@ -33,6 +40,7 @@ class Contender(Configured[BackendSpec]):
 
     name: str
     variant: Variant
+    swept: dict[str, Any]
     python: str | None
     """The interpreter, if not the current one."""
     python_version: str | None
@@ -46,6 +54,11 @@ class Contender(Configured[BackendSpec]):
         return {**self.spec.env, **self.variant.env}
 
     @property
+    def is_built(self) -> bool:
+        """Whether its `python`, if it has one, is of the harness's making."""
+        return bool(self.python_version or not self.variant.python)
+
+    @property
     def may_run_elsewhere(self) -> bool:
         return bool(self.variant.python or self.packages or self.spec.environment)
 
@@ -54,71 +67,108 @@ class Contender(Configured[BackendSpec]):
         declared = self.spec.tolerance
         return declared(self.spec.options(**self.options)) if callable(declared) else declared
 
+    @property
+    def compile_cost(self) -> float:
+        declared = self.spec.compile_cost
+        return declared(self.spec.options(**self.options)) if callable(declared) else declared
+
+
+@dataclass(frozen=True)
+class Case:
+    """What eager and every backend of one comparison run."""
+
+    workload: Configured[WorkloadSpec]
+    device: str
+    dtype: str
+    matmul_precision: str
+    swept: dict[str, Any]
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """All that shapes eager's work."""
+        run = {
+            "device": self.device,
+            "dtype": self.dtype,
+            "matmul_precision": self.matmul_precision,
+        }
+        return self.workload.public_options | run
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One row to be."""
+
+    case: Case
+    contender: Contender
+
+    @cached_property
+    def id(self) -> str:
+        case, contender = self.case, self.contender
+        identity = json.dumps(
+            [contender.spec.name, contender.public_options, case.params], sort_keys=True
+        )
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
+        return f"{case.workload.spec.name}/{contender.name}/{digest}"
+
+    @property
+    def label(self) -> str:
+        return labelled(self.contender.name, self.contender.swept | self.case.swept)
+
 
 @dataclass(frozen=True)
 class Plan:
-    settings: RunSettings
-    workload: Configured[WorkloadSpec]
-    contenders: list[Contender]
+    config: Config
+    cells: list[Cell]
     device: str
-    dtype: str
 
     @property
-    def params(self) -> dict[str, Any]:
-        """All that shapes eager's work."""
-        return {
-            **self.workload.options,
-            "device": device_type(self.device),
-            "dtype": self.dtype,
-            "matmul_precision": self.settings.matmul_precision,
-        }
+    def settings(self) -> RunSettings:
+        return self.config.run
 
-    def row_id(self, contender: Contender) -> str:
-        identity = json.dumps([contender.spec.name, contender.options, self.params], sort_keys=True)
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-        return f"{self.workload.spec.name}/{contender.name}/{digest}"
+    @property
+    def contenders(self) -> list[Contender]:
+        return list({id(cell.contender): cell.contender for cell in self.cells}.values())
 
-    def job(self, contender: Contender) -> Job:
-        tolerance, cap = contender.tolerance, self.settings.max_tolerance
+    def job(self, cell: Cell) -> Job:
+        case, contender, settings = cell.case, cell.contender, self.settings
+        tolerance, cap = contender.tolerance, settings.max_tolerance
         return Job(
             backend=contender.recipe(),
-            workload=self.workload.recipe(),
-            requires=self.workload.spec.requires + contender.spec.requires,
+            workload=case.workload.recipe(),
+            requires=case.workload.spec.requires + contender.spec.requires,
             is_baseline=contender.spec.baseline,
             tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
-            device=self.device,
-            dtype=self.dtype,
-            matmul_precision=self.settings.matmul_precision,
-            samples=self.settings.samples,
-            generations=self.settings.generations,
-            warmup_generations=self.settings.warmup_generations,
-            strict=self.settings.strict,
-            profile=self.settings.profile,
-            resolutions=self.settings.further_sizes,
-            save=self.settings.keep_compiled or self.settings.warm_start,
+            device=case.device,
+            dtype=case.dtype,
+            matmul_precision=case.matmul_precision,
+            samples=settings.samples,
+            generations=settings.generations,
+            warmup_generations=settings.warmup_generations,
+            strict=settings.strict,
+            profile=settings.profile,
+            resolutions=settings.further_sizes,
+            save=(settings.keep_compiled or settings.warm_start) and not contender.spec.baseline,
         )
 
     def resolved_config(self) -> dict[str, Any]:
         """The configuration that repeats this run. `env` values may be secrets, and stay out."""
-        run = asdict(self.settings) | {
-            "workload": self.workload.spec.name,
-            "backends": [contender.name for contender in self.contenders],
-            "device": self.device,
-            "dtype": self.dtype,
-            "out": None,
-        }
+        first, sweep = self.cells[0].case, dict(self.config.sweep)
         backends = {
             contender.name: {
                 "use": contender.spec.name,
                 "options": contender.options,
                 "env": dict.fromkeys(contender.variant.env),
                 "python": contender.variant.python,
-                "packages": [without_credentials(package) for package in contender.packages],
+                "packages": list(contender.packages),
+                "sweep": contender.variant.sweep,
             }
             for contender in self.contenders
         }
-        return {"run": run, "workload": self.workload.options, "backends": backends}
-
-
-def device_type(device: str) -> str:
-    return device.partition(":")[0]
+        run = asdict(self.settings) | {"backends": list(backends), "device": self.device}
+        run |= {"out": None, "resume": False, "dry_run": False}
+        workload = dict(self.config.workload)
+        if "workload" not in sweep:  # each workload has defaults of its own
+            run |= {"workload": first.workload.spec.name, "dtype": first.dtype}
+            workload = first.workload.options
+        tables = {"run": run, "workload": workload, "backends": backends, "sweep": sweep}
+        return Secrets().hidden_in(tables)

@@ -2,55 +2,108 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from .availability import missing_requirements
-from .config import Config
-from .contenders import checked_options, make_contender
+from .cases import OpenCase, open_cases
+from .checking import check_in_other_environments, check_in_this_environment
+from .config import Config, Variant
+from .contenders import make_contenders
 from .contract.specs import WorkloadSpec
 from .environments.provision import provision
-from .errors import BenchError, ConfigError, unknown
-from .plan import Configured, Contender, Plan, device_type
-from .preflight import probe
+from .errors import ConfigError
+from .plan import Cell, Contender, Plan
 from .progress import OnProgress, Progress
-from .protocol import Gpu, Recipe
+from .protocol import Gpu
 from .registry import Registry
-from .store import require_unused
+from .spelling import as_registered
+from .sweeps import MOST_CELLS, grid_size
 
 _GIB = 2**30
-_WORKLOAD_KEY = "workload"
 
 
-def make_plan(config: Config, registry: Registry, on_progress: OnProgress) -> Plan:
-    """Also builds the environments that the plan needs, once all else is known to be right."""
-    run = config.run
-    if run.out:
-        require_unused(Path(run.out))
-    # Mistakes that show without torch are reported without waiting for it.
-    for name in (*config.backends, *(run.backends or ())):
-        make_contender(name, config, registry)
-    workload = _workload(registry.workload(run.workload), config) if run.workload else None
+class Planner:
+    """Creating it finds the mistakes that show without torch, and without waiting for it."""
 
-    gpu = _find_gpu(run.device)
-    device = run.device or ("cuda" if gpu else "cpu")
-    if workload is None:
-        spec, why = default_workload(registry.workloads.values(), gpu)
-        workload = _workload(spec, config)
-        on_progress(Progress(message=f"No workload was named, so {spec.name} runs: {why}."))
-    names = run.backends or _default_backends(registry, workload.spec.name, device, on_progress)
-    contenders = [
-        _refused_if_unfit(make_contender(name, config, registry), device)
-        for name in dict.fromkeys([registry.baseline().name, *names])
-    ]
+    def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
+        self._config, self._registry, self._on_progress = config, registry, on_progress
+        known = [*config.backends, *registry.backends]
+        self._named = [as_registered(name, known) for name in config.run.backends or ()]
+        self._require_few_enough(self._named)
+        self._contenders = {
+            name: make_contenders(name, config, registry)
+            for name in dict.fromkeys([*config.backends, *self._named])
+        }
+        is_named = config.run.workload or "workload" in config.sweep
+        self._open_cases = list(open_cases(config, registry)) if is_named else []
 
-    _check_in_this_environment(workload, contenders)
-    contenders = [
-        c if c.unavailable else provision(c, registry, run.install, on_progress) for c in contenders
-    ]
-    for python in dict.fromkeys(c.python for c in contenders if c.python):
-        _run_checks(_backend_checks(c for c in contenders if c.python == python), python)
-    dtype = run.dtype or (workload.spec.cuda_dtype if gpu else workload.spec.cpu_dtype)
-    return Plan(run, workload, contenders, device, dtype)
+    def plan(self, gpu: Gpu | None) -> Plan:
+        """Also builds the environments that the plan needs, once all else is known to be right."""
+        run, device = self._config.run, "cuda" if gpu else "cpu"
+        cases = [case.on(device) for case in self._open_cases or self._default_cases(gpu)]
+        workloads = dict.fromkeys(case.workload.spec.name for case in cases)
+        names = {workload: self._backends_for(workload, device) for workload in workloads}
+        everyone = list(dict.fromkeys(name for each in names.values() for name in each))
+        self._require_few_enough(everyone)
+        contenders = {name: self._fit_contenders(name, device) for name in everyone}
+
+        check_in_this_environment(cases, [c for each in contenders.values() for c in each])
+        contenders = {name: self._provisioned(each) for name, each in contenders.items()}
+        check_in_other_environments([c for each in contenders.values() for c in each])
+        cells = [
+            Cell(case, contender)
+            for case in cases
+            for name in names[case.workload.spec.name]
+            for contender in contenders[name]
+        ]
+        _require_distinct(cells)
+        return Plan(self._config, cells, run.device or device)
+
+    def _default_cases(self, gpu: Gpu | None) -> Iterable[OpenCase]:
+        spec, why = default_workload(self._registry.workloads.values(), gpu)
+        cases = list(open_cases(self._config, self._registry, spec.name))
+        self._on_progress(Progress(message=f"No workload was named, so {spec.name} runs: {why}."))
+        return cases
+
+    def _backends_for(self, workload: str, device: str) -> list[str]:
+        names = self._named or self._default_backends(workload, device)
+        return list(dict.fromkeys([self._registry.baseline().name, *names]))
+
+    def _default_backends(self, workload: str, device: str) -> list[str]:
+        names = []
+        for spec in self._registry.backends.values():
+            if spec.default(workload, device) if callable(spec.default) else spec.default:
+                if obstacle := spec.obstacle and spec.obstacle(device):
+                    self._on_progress(Progress(message=f"{spec.name} is left out: it {obstacle}."))
+                else:
+                    names.append(spec.name)
+        return names
+
+    def _fit_contenders(self, name: str, device: str) -> list[Contender]:
+        made = self._contenders.get(name) or make_contenders(name, self._config, self._registry)
+        spec, reason = made[0].spec, None
+        if device not in spec.devices:
+            reason = f"runs only on {' or '.join(spec.devices)}, not on {device}"
+        # A variant's own variables, or another machine, may have what this process lacks.
+        elif spec.obstacle and not made[0].variant.env and self._config.run.executor == "local":
+            reason = spec.obstacle(device)
+        return [replace(contender, unavailable=reason) for contender in made]
+
+    def _provisioned(self, contenders: list[Contender]) -> list[Contender]:
+        """They differ only in their options, and so share an environment."""
+        run, first = self._config.run, contenders[0]
+        if not first.unavailable:
+            first = provision(
+                first, self._registry, run.install and not run.dry_run, self._on_progress
+            )
+        return [replace(first, options=c.options, swept=c.swept) for c in contenders]
+
+    def _require_few_enough(self, names: Sequence[str]) -> None:
+        config = self._config
+        variants = {name: Variant() for name in names} | dict(config.backends)
+        sizes = {n: grid_size(v.sweep, f"backends.{n}.sweep") for n, v in variants.items()}
+        for_each_case = sum(sizes.get(n, 1) for n in {self._registry.baseline().name, *names})
+        cells = max([grid_size(config.sweep, "sweep") * for_each_case, *sizes.values()])
+        if cells > MOST_CELLS:
+            raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
 
 
 def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[WorkloadSpec, str]:
@@ -67,78 +120,9 @@ def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[Wo
     raise ConfigError("no default workload fits this machine; name one with --workload")
 
 
-def _find_gpu(device: str | None) -> Gpu | None:
-    if device == "cpu":
-        return None
-    gpu = probe({}, device=device or "cuda").gpu
-    if device and not gpu:
-        raise ConfigError(f"run.device: torch finds no GPU at {device!r}; try --device cpu")
-    return gpu
-
-
-def _default_backends(
-    registry: Registry, workload: str, device: str, on_progress: OnProgress
-) -> list[str]:
-    names, kind = [], device_type(device)
-    for spec in registry.backends.values():
-        if spec.default(workload, kind) if callable(spec.default) else spec.default:
-            if obstacle := spec.obstacle and spec.obstacle(kind):
-                on_progress(Progress(message=f"{spec.name} is left out: it {obstacle}."))
-            else:
-                names.append(spec.name)
-    return names
-
-
-def _workload(spec: WorkloadSpec, config: Config) -> Configured[WorkloadSpec]:
-    if missing := missing_requirements(spec.requires):
-        raise ConfigError(f"run.workload: {spec.name} {missing}")
-    options = checked_options(spec, config.workload, _WORKLOAD_KEY)
-    for height, width in config.run.further_sizes:
-        if not spec.resizable:
-            raise ConfigError(f"run.resolutions: {spec.name} is built for one resolution")
-        if (height, width) == (options["height"], options["width"]):
-            raise ConfigError(f"run.resolutions: {width}x{height} is the workload's own")
-        checked_options(spec, options | {"height": height, "width": width}, "run.resolutions")
-    return Configured(spec, options)
-
-
-def _refused_if_unfit(contender: Contender, device: str) -> Contender:
-    spec, kind = contender.spec, device_type(device)
-    if kind not in spec.devices:
-        reason = f"runs only on {' or '.join(spec.devices)}, not on {device}"
-        return replace(contender, unavailable=reason)
-    # A variant's own variables may supply what this process lacks.
-    if spec.obstacle and not contender.variant.env:
-        return replace(contender, unavailable=spec.obstacle(kind))
-    return contender
-
-
-def _check_in_this_environment(
-    workload: Configured[WorkloadSpec], contenders: Sequence[Contender]
-) -> None:
-    checks = _backend_checks(c for c in contenders if not c.may_run_elsewhere)
-    if workload.spec.check:
-        checks[_WORKLOAD_KEY] = workload.recipe(workload.spec.check)
-    known = _run_checks(checks, None).get(_WORKLOAD_KEY)
-    for contender in contenders:
-        chosen = contender.options["targets"]
-        for target in chosen if known and isinstance(chosen, list) else ():
-            if known and target not in known:
-                problem = unknown("target", target, known)
-                raise ConfigError(f"targets of {contender.name}: {problem}")
-
-
-def _backend_checks(contenders: Iterable[Contender]) -> dict[str, Recipe]:
-    return {
-        f"backends.{c.name}.options": c.recipe(c.spec.check) for c in contenders if c.spec.check
-    }
-
-
-def _run_checks(checks: dict[str, Recipe], python: str | None) -> dict[str, list[str] | None]:
-    """Settings are valid or not for one torch, so each interpreter checks its own."""
-    try:
-        return probe(checks, python=python).answers if checks else {}
-    except ConfigError:
-        raise
-    except BenchError:
-        return {}  # a check that crashes costs only its row: the worker will meet the same fault
+def _require_distinct(cells: Sequence[Cell]) -> None:
+    seen: set[str] = set()
+    for cell in cells:
+        if cell.id in seen:
+            raise ConfigError(f"sweep: two of its values come to the same cell, {cell.label}")
+        seen.add(cell.id)

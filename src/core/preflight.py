@@ -1,27 +1,26 @@
 """Ask a short process what the parent cannot know without torch: GPUs, and valid settings."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import asdict
 
-from pydantic import TypeAdapter
-
 from .errors import BenchError, ConfigError
-from .files import write_json
+from .files import read_json, write_json
 from .launch import WORKER_MODULE
 from .process import describe_exit, last_line, supervise
-from .protocol import JOB_FILE, LOG_FILE, OUTCOME_FILE, ProbeReport, Recipe
+from .protocol import JOB_FILE, LOG_FILE, OUTCOME_FILE, Check, ProbeReport
 from .sandbox import sandbox
+from .validation import adapter
 
 _TIMEOUT_S = 300
 
 
 def probe(
-    checks: Mapping[str, Recipe], *, device: str = "cpu", python: str | None = None
+    checks: Sequence[Check], *, gpus: Sequence[int] = (), python: str | None = None
 ) -> ProbeReport:
-    """Run plugins' checks, named by their configuration key, and look at `device`."""
-    packages = {package for recipe in checks.values() for package in recipe.packages}
+    """Run plugins' checks, and look at the GPUs with these indices."""
+    packages = {package for check in checks for package in check.recipe.packages}
     with sandbox(python, packages, {}) as box:
-        request = {"device": device, "checks": {key: asdict(c) for key, c in checks.items()}}
+        request = {"gpus": list(gpus), "checks": [asdict(check) for check in checks]}
         write_json(box.folder / JOB_FILE, request)
         command = [box.python, "-m", WORKER_MODULE, "probe", str(box.folder)]
         try:
@@ -33,7 +32,9 @@ def probe(
             raise BenchError(
                 f"the check of torch under {box.python} {end}: {last_line(box.folder / LOG_FILE)}"
             )
-        report = TypeAdapter(ProbeReport).validate_json((box.folder / OUTCOME_FILE).read_bytes())
-    for key, reason in report.rejections.items():
-        raise ConfigError(f"{key}: {reason}")
+        report: ProbeReport = adapter(ProbeReport).validate_python(
+            read_json(box.folder / OUTCOME_FILE)
+        )
+    if report.rejection:
+        raise ConfigError(box.secrets.hidden_in(report.rejection))
     return report

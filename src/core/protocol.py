@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any
 
 from .results import Diagnosis, Figures, Profile, Resize, Status
 
 JOB_FILE = "job.json"
+TICKET_FILE = "ticket.json"
 EVENTS_FILE = "events.jsonl"
 OUTCOME_FILE = "outcome.json"
 LOG_FILE = "worker.log"
@@ -62,6 +63,10 @@ class Job:
     save: bool = False
     load_from: str | None = None
 
+    def timing_only(self) -> Job:
+        """For further turns of a row, which need not do again what is done once."""
+        return replace(self, profile=False, resolutions=(), save=False)
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
         recipes = {role: Recipe(**data[role]) for role in ("backend", "workload")}
@@ -97,12 +102,22 @@ class Outcome:
 class Gpu:
     name: str
     free_bytes: int
+    index: int = 0
+    uuid: str = ""
+
+
+@dataclass(frozen=True)
+class Check:
+    key: str
+    """The part of the configuration that it checks."""
+    recipe: Recipe
 
 
 @dataclass(kw_only=True)
 class ProbeReport:
     """What a short process with torch found out before the run."""
 
-    gpu: Gpu | None = None
-    rejections: dict[str, str] = field(default_factory=dict)
-    answers: dict[str, list[str] | None] = field(default_factory=dict)
+    gpus: list[Gpu] = field(default_factory=list)
+    rejection: str | None = None
+    answers: list[list[str] | None] = field(default_factory=list)
+    """One for each check; None for one that crashed."""

@@ -1,6 +1,7 @@
 """What a run measured: the contents of `results.json`. A figure not measured is None."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,6 +15,12 @@ KernelGroup = Literal["matmul", "attention", "convolution", "rest"]
 KERNEL_GROUPS: tuple[KernelGroup, ...] = get_args(KernelGroup)
 
 
+def labelled(name: str, values: Mapping[str, Any]) -> str:
+    """A name with the values that a sweep gave it, such as `inductor [mode=default]`."""
+    shown = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in values.items())
+    return f"{name} [{', '.join(shown)}]" if values else name
+
+
 @dataclass(kw_only=True)
 class Timing:
     median_ms: float
@@ -22,6 +29,7 @@ class Timing:
     timer: Literal["do_bench", "wall"]
     wall_ms: float | None = None
     """The cross-check: back-to-back calls under a synchronised wall clock."""
+    mean_ms: float | None = None
     repeat_medians_ms: list[float] = field(default_factory=list)
 
     @property
@@ -34,6 +42,7 @@ class TargetFigures:
     time: Timing | None = None
     compiled: bool = False
     compile_s: float | None = None
+    first_call_s: float | None = None
     error: float | None = None
     """The worst over `inputs_checked` inputs, before and after timing."""
     error_limit: float | None = None
@@ -132,6 +141,10 @@ class Row(Figures):
     workload: str
     params: dict[str, Any]
     options: dict[str, Any]
+    case: dict[str, Any] = field(default_factory=dict)
+    """Its values from `[sweep]`. Rows compete with those of the same case."""
+    swept: dict[str, Any] = field(default_factory=dict)
+    """Its values from the backend's own sweep."""
     lossy: bool
     is_baseline: bool = False
     status: Status
@@ -162,6 +175,15 @@ class Row(Figures):
     warnings: list[str] = field(default_factory=list)
     log: str | None = None
 
+    @property
+    def label(self) -> str:
+        """Its name among the rows of its case."""
+        return labelled(self.backend, self.swept)
+
+    @property
+    def case_label(self) -> str:
+        return labelled(self.workload, {k: v for k, v in self.case.items() if k != "workload"})
+
 
 @dataclass(kw_only=True)
 class Ranking:
@@ -176,6 +198,8 @@ class Verdict:
     text: str
     lossless: Ranking | None = None
     lossy: Ranking | None = None
+    cases: dict[str, "Verdict"] = field(default_factory=dict)
+    """With several cases, each has its own verdict, and this one ranks nothing."""
 
 
 @dataclass(kw_only=True)
@@ -185,6 +209,8 @@ class Run:
     started: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     """The resolved `bench.toml`, without the values of `env` tables."""
+    setup: dict[str, str] = field(default_factory=dict)
+    """What else must be the same for the run to be resumed."""
     verdict: Verdict | None = None
     warnings: list[str] = field(default_factory=list)
     results: list[Row]
@@ -192,10 +218,19 @@ class Run:
     """Where it is stored; logs and images are relative to it. Not itself stored."""
 
     def __getitem__(self, backend: str) -> Row:
-        return {row.backend: row for row in self.results}[backend]
+        matches = [row for row in self.results if backend in (row.label, row.id)]
+        if len(matches) != 1:
+            raise KeyError(f"{backend} names {len(matches)} rows" if matches else backend)
+        return matches[0]
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.results)
+
+    def by_case(self) -> dict[str, list[Row]]:
+        cases: dict[str, list[Row]] = {}
+        for row in self.results:
+            cases.setdefault(row.case_label, []).append(row)
+        return cases
 
     @property
     def succeeded(self) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from .attempts import Attempt
 from .combine import combine_figures, over
-from .launch import Attempt
+from .config import RunSettings
 from .peaks import peak_tflops
-from .plan import Contender, Plan
+from .plan import Cell
 from .protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
 from .results import Row, Status
 from .sandbox import shares_compiler_caches
@@ -17,14 +18,17 @@ from .stats import Estimate, across_processes, differ, ratio
 from .verdict import noise_floor
 
 
-def empty_row(plan: Plan, contender: Contender, status: Status, reason: str | None) -> Row:
+def empty_row(cell: Cell, status: Status, reason: str | None) -> Row:
+    case, contender = cell.case, cell.contender
     return Row(
-        id=plan.row_id(contender),
+        id=cell.id,
         backend=contender.name,
         use=contender.spec.name,
-        workload=plan.workload.spec.name,
-        params=plan.params,
-        options=contender.options,
+        workload=case.workload.spec.name,
+        params=case.params,
+        options=contender.public_options,
+        case=case.swept,
+        swept=contender.swept,
         lossy=contender.tolerance is not None,
         is_baseline=contender.spec.baseline,
         status=status,
@@ -32,16 +36,16 @@ def empty_row(plan: Plan, contender: Contender, status: Status, reason: str | No
     )
 
 
-def build_row(plan: Plan, contender: Contender, attempts: Sequence[Attempt], out: Path) -> Row:
+def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, out: Path) -> Row:
     """A backend's attempts end at its first fault, so the last one gives the status."""
-    if len(attempts) > 1 and attempts[-1].outcome.status == "interrupted":
+    if len(attempts) > 1 and attempts[-1].was_stopped:
         attempts = attempts[:-1]
     last = attempts[-1]
-    row = empty_row(plan, contender, last.outcome.status, last.outcome.reason)
+    row = empty_row(cell, last.outcome.status, last.outcome.reason)
     row.model = last.outcome.model
-    row.environment = dict(last.outcome.environment)
-    if contender.python and row.environment:
-        row.environment |= {"interpreter": contender.python, "packages": list(contender.pins)}
+    if last.outcome.environment:
+        place = {key: value for key, value in last.ticket.place.items() if key != "kind"}
+        row.environment = last.outcome.environment | place
     row.phases_s = last.phases_s
     row.log = _relative(last.folder / LOG_FILE, out)
     row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
@@ -56,15 +60,17 @@ def build_row(plan: Plan, contender: Contender, attempts: Sequence[Attempt], out
     _add_figures(row, [attempt.outcome for attempt in attempts])
     row.image = _relative(last.folder / IMAGE_FILE, out)
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
-    if row.status == "ok" and row.repeats < plan.settings.repeats:
-        row.warnings.append(f"only {row.repeats} of {plan.settings.repeats} repeats finished")
-    if shares_compiler_caches(contender.env):
+    if row.status == "ok" and row.repeats < settings.repeats:
+        row.warnings.append(f"only {row.repeats} of {settings.repeats} repeats finished")
+    if shares_compiler_caches(cell.contender.env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
     return row
 
 
-def add_warm_start(row: Row, attempt: Attempt) -> None:
-    if attempt.outcome.status == "ok":
+def add_warm_start(row: Row, attempt: Attempt | None) -> None:
+    if attempt is None:
+        row.warnings.append("the run stopped before its warm start")
+    elif attempt.outcome.status == "ok":
         row.warm_start_s = attempt.outcome.compile_s
     else:
         row.warnings.append(

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .protocol import SANDBOX_VARIABLE
+from .secrets import Secrets
 
 _ALWAYS_LENT = ("bench_backends", "pluggy")
 
@@ -35,6 +36,7 @@ class Sandbox:
     folder: Path
     python: str
     env: Mapping[str, str]
+    secrets: Secrets
 
 
 @contextmanager
@@ -53,13 +55,27 @@ def sandbox(
             env[variable] = str(folder / name)
         env |= {**variables, SANDBOX_VARIABLE: str(folder)}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), env.get("PYTHONPATH")]))
-        yield Sandbox(folder, python or sys.executable, env)
+        yield Sandbox(
+            folder,
+            _without_spaces(python, folder) if python else sys.executable,
+            env,
+            Secrets(variables),
+        )
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def shares_compiler_caches(variables: Mapping[str, str]) -> bool:
     return not _PRIVATE_FOLDERS.keys().isdisjoint(variables)
+
+
+def _without_spaces(python: str, folder: Path) -> str:
+    """torch 2.4 splits its C++ compiler's command at spaces, also in the path of its headers."""
+    environment = Path(python).parent.parent
+    if " " not in python or not (environment / "pyvenv.cfg").exists():
+        return python
+    (folder / "venv").symlink_to(environment)
+    return str(folder / "venv" / Path(python).relative_to(environment))
 
 
 def _lend(packages: Iterable[str], folder: Path) -> Path:

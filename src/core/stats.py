@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, median, stdev
+from statistics import NormalDist, geometric_mean, median, stdev, variance
 from typing import NamedTuple
 
 SMALLEST_RANK_INTERVAL = 6
@@ -61,6 +61,21 @@ def across_processes(estimates: Sequence[Estimate]) -> Estimate:
         min(between.low, between.value * math.exp(-within)),
         max(between.high, between.value * math.exp(within)),
     )
+
+
+def ratio_of_means(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
+    """Of two sets of independent observations, by Welch's t on their logarithms."""
+    sides = [(variance(map(math.log, side)) / len(side), len(side) - 1) for side in (top, bottom)]
+    total = sum(part for part, _ in sides)
+    degrees = total**2 / sum(part**2 / count for part, count in sides) if total else 1
+    value = geometric_mean(top) / geometric_mean(bottom)
+    factor = math.exp(_student_t(max(1, int(degrees + 1e-9))) * math.sqrt(total))
+    return Estimate(value, value / factor, value * factor)
+
+
+def widened(estimate: Estimate, share: float) -> Estimate:
+    """With a further independent error, of up to that share either way."""
+    return ratio(estimate, Estimate(1, 1 / (1 + share), 1 + share))
 
 
 def differ(first: Estimate, second: Estimate, *, floor: float = 0) -> bool:

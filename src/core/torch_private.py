@@ -48,6 +48,10 @@ def compiler_activity() -> CompilerActivity:
     )
 
 
+def inductor_cache_misses() -> int:
+    return int(import_module("torch._dynamo.utils").counters["inductor"]["fxgraph_cache_miss"])
+
+
 def listen_to_compilers(on_message: Callable[[str, str], None]) -> None:
     """Turn on the logs `graph_breaks`, `recompiles` and `cuda_graphs`, and pass their messages on.
 

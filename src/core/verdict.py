@@ -1,15 +1,19 @@
 """Who won, which differences are only noise, and what casts doubt on the whole run."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
-from .results import Ranking, Row, Verdict
+from .results import Ranking, Row, Run, Verdict
 from .stats import Estimate, differ
 
 SINGLE_PROCESS_FLOOR = 0.02
 """Identical processes differ by this much, which no interval from inside one of them shows."""
 
 DRIFT_WARNING = 0.03
+
+_NO_WINNER = "No backend finished with a correct result."
+_MOST_NAMED = 6
 
 
 def noise_floor(*rows: Row) -> float:
@@ -37,6 +41,27 @@ def ties_with_baseline(row: Row) -> bool:
     return not differ(_speedup(row), Estimate(1, 1, 1), floor=noise_floor(row))
 
 
+def judge(run: Run) -> None:
+    """Fill in the run's verdict and warnings."""
+    cases = run.by_case()
+    if len(cases) == 1:
+        run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
+        return
+    verdicts = {label: decide(rows) for label, rows in cases.items()}
+    wins = Counter(verdict.lossless.fastest for verdict in verdicts.values() if verdict.lossless)
+    tied = sum(bool(verdict.lossless and verdict.lossless.ties) for verdict in verdicts.values())
+    text = _NO_WINNER
+    if wins:
+        tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
+        text = (
+            f"Fastest lossless, of {len(cases)} cases: {tally}"
+            + f"; ties in {tied}" * (tied > 0)
+            + "."
+        )
+    run.verdict = Verdict(text=text, cases=verdicts)
+    run.warnings = [f"{label}: {w}" for label, rows in cases.items() for w in run_warnings(rows)]
+
+
 def decide(rows: Sequence[Row]) -> Verdict:
     """Only `ok` rows compete, by step time, and lossy ones only with each other."""
     finishers = sorted((row for row in rows if row.status == "ok" and row.step), key=_step_ms)
@@ -48,7 +73,7 @@ def decide(rows: Sequence[Row]) -> Verdict:
     if lossy:
         error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
         sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
-    text = " ".join(sentences) or "No backend finished with a correct result."
+    text = " ".join(sentences) or _NO_WINNER
     return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
 
 
@@ -71,7 +96,7 @@ def _leaders(fastest_first: list[Row]) -> list[Row]:
 
 
 def _ranking(leaders: list[Row]) -> Ranking | None:
-    names = [row.backend for row in leaders]
+    names = [row.label for row in leaders]
     return Ranking(fastest=names[0], ties=names[1:]) if names else None
 
 
@@ -81,10 +106,11 @@ def _lossless_sentence(leaders: list[Row], finishers: list[Row], rows: Sequence[
         return f"Fastest lossless: {_describe(leaders)}."
     time = f"{_step_ms(baseline):.4g} ms a step"
     if len(finishers) == 1:
-        verb = "was measured" if len(rows) == 1 else "finished with a correct result"
-        return f"Only {baseline.backend} {verb} ({time})."
+        tried = [row for row in rows if row.status != "skipped"]
+        verb = "was measured" if len(tried) == 1 else "finished with a correct result"
+        return f"Only {baseline.label} {verb} ({time})."
     others = [row for row in leaders if row is not baseline]
-    return f"No lossless backend clearly beats {baseline.backend} ({time}){_ties(others)}."
+    return f"No lossless backend clearly beats {baseline.label} ({time}){_ties(others)}."
 
 
 def _describe(leaders: list[Row], extra: str = "") -> str:
@@ -93,13 +119,15 @@ def _describe(leaders: list[Row], extra: str = "") -> str:
     if _speedup(best).value < 1 or ties_with_baseline(best):
         gain += ": no faster than eager in its own worker"
     return (
-        f"{best.backend} ({_step_ms(best):.4g} ms a step, {gain}, "
+        f"{best.label} ({_step_ms(best):.4g} ms a step, {gain}, "
         f"compiled in {best.compile_s:.0f} s{extra}){_ties(leaders[1:])}"
     )
 
 
 def _ties(rows: list[Row]) -> str:
-    return f", in a tie with {' and '.join(row.backend for row in rows)}" if rows else ""
+    names = [row.label for row in rows[:_MOST_NAMED]]
+    names += [f"{len(rows) - _MOST_NAMED} more"] * (len(rows) > _MOST_NAMED)
+    return f", in a tie with {' and '.join(names)}" if rows else ""
 
 
 def _speedup(row: Row) -> Estimate:

@@ -1,13 +1,14 @@
-"""What a report says, as plain text that each format escapes and lays out in its own way."""
+"""A row's figures and remarks in words, the same in every format."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.results import Row, Run, Timing
+from ..core.results import Row, Run, Timing, labelled
 from ..core.verdict import ties_with_baseline
 
 NOT_MEASURED = "-"
+_MOST_NAMED = 8
 _PACKAGES = ("torch", "diffusers", "transformers")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,9 +25,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: " " if found[0].isspace() else ascii(found[0])[1:-1], text)
 
 
-def heading(run: Run) -> str:
-    """What ran, and where."""
-    row = next((row for row in run.results if row.model or row.environment), run.results[0])
+def heading(rows: Sequence[Row]) -> str:
+    """What the rows of one case ran, and where."""
+    row = next((row for row in rows if row.model or row.environment), rows[0])
     params, environment = row.params, row.environment
     facts = [
         f"{params['width']}x{params['height']}"
@@ -34,13 +35,13 @@ def heading(run: Run) -> str:
         else "",
         f"{params['steps']} steps" if params.get("steps") else "",
         f"batch {params['batch']}" if params.get("batch") else "",
-        params["dtype"],
+        params.get("dtype"),
         row.model.get("summary"),
         f"{_si(row.flops)}FLOP a step" if row.flops else "",
     ]
-    software = "" if _differs(run.results, "torch") else f", torch {environment.get('torch')}"
-    place = f" {environment['device']}{software}." if environment else ""
-    return printable(f"{row.workload}: {', '.join(filter(None, facts))}.{place}")
+    software = "" if _differs(rows, "torch") else f", torch {environment.get('torch')}"
+    place = f" {environment.get('device')}{software}." if environment else ""
+    return printable(f"{row.case_label}: {', '.join(filter(None, facts))}.{place}")
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:
@@ -52,29 +53,26 @@ def identity_columns(rows: Sequence[Row]) -> list[Column]:
     return [BACKEND, *(version_of(package) for package in _PACKAGES if _differs(rows, package))]
 
 
-def cells(columns: Sequence[Column], rows: Sequence[Row]) -> dict[Column, list[str]]:
-    """The columns in which anything was measured."""
-    table = {column: [column.cell(row) for row in rows] for column in columns}
-    return {
-        column: [printable(value or NOT_MEASURED) for value in values]
-        for column, values in table.items()
-        if any(values)
-    }
-
-
 def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
-    """Why rows are not ok, each with its row, then the warnings."""
+    """Why rows are not ok, each with a row that it is true of, then the warnings."""
+    faults: dict[tuple[str, str, str | None], list[Row]] = {}
+    warned: dict[str, list[Row]] = {}
     for row in run.results:
         if row.reason:
-            yield printable(f"{row.backend} ({row.status}): {row.reason}"), row
-    affected: dict[str, list[str]] = {}
-    for row in run.results:
+            faults.setdefault((row.status, row.reason, row.log), []).append(row)
         for warning in row.warnings:
-            affected.setdefault(warning, []).append(row.backend)
-    for warning, backends in affected.items():
-        yield printable(f"Warning ({', '.join(backends)}): {warning}"), None
+            warned.setdefault(warning, []).append(row)
+    for (status, reason, _), rows in faults.items():
+        yield printable(f"{_names(rows)} ({status}): {reason}"), rows[0]
+    for warning, rows in warned.items():
+        yield printable(f"Warning ({_names(rows)}): {warning}"), None
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
+
+
+def _names(rows: Sequence[Row]) -> str:
+    names = [labelled(row.backend, row.swept | row.case) for row in rows[:_MOST_NAMED]]
+    return ", ".join(names) + f" and {len(rows) - _MOST_NAMED} more" * (len(rows) > _MOST_NAMED)
 
 
 def _differs(rows: Sequence[Row], package: str) -> bool:
@@ -88,29 +86,31 @@ def _si(value: float) -> str:
     return f"{value:g} "
 
 
-def _figure(value: float | None, digits: int = 3) -> str | None:
+def figure(value: float | None, digits: int = 3) -> str | None:
     """At least `digits` significant digits, and never an exponent for a large number."""
     if value is None:
         return None
     return f"{value:.0f}" if value >= 10 ** (digits - 1) or not value else f"{value:#.{digits}g}"
 
 
-def _time(timing: Timing | None, unit_ms: float = 1) -> str | None:
+def time_text(timing: Timing | None, unit_ms: float = 1, unit: str = "") -> str | None:
     if timing is None:
         return None
     width = timing.estimate.relative_half_width
     spread = f"{max(width, 0.001):.1%}" if width < 0.1 else f"{width:.0%}"
-    return f"{_figure(timing.median_ms / unit_ms, 4)} ±{spread}"
+    return f"{figure(timing.median_ms / unit_ms, 4)}{unit} ±{spread}"
+
+
+def speedup_text(speedup: float | None, interval: tuple[float, float] | None) -> str | None:
+    if speedup is None or interval is None:
+        return None
+    return f"{speedup:.2f}x ±{max((interval[1] - interval[0]) / 2, 0.01):.2f}"
 
 
 def _speedup(row: Row) -> str | None:
-    if row.speedup is None or row.speedup_ci95 is None:
+    if (text := speedup_text(row.speedup, row.speedup_ci95)) is None:
         return None
-    if row.is_baseline:
-        return "1.00x"
-    low, high = row.speedup_ci95
-    tie = " tie" if ties_with_baseline(row) else ""
-    return f"{row.speedup:.2f}x ±{max((high - low) / 2, 0.01):.2f}{tie}"
+    return "1.00x" if row.is_baseline else text + " tie" * ties_with_baseline(row)
 
 
 def _break_even(row: Row) -> str | None:
@@ -119,35 +119,37 @@ def _break_even(row: Row) -> str | None:
     return str(row.break_even_generations or "never")
 
 
-def _error(row: Row) -> str | None:
-    if row.error is None:
+def error_text(error: float | None) -> str | None:
+    if error is None:
         return None
-    return f"{row.error:.4f}" if row.error >= 0.001 else f"{row.error:.1e}" if row.error else "0"
+    return f"{error:.4f}" if error >= 0.001 else f"{error:.1e}" if error else "0"
 
 
 def _tflops(row: Row) -> str | None:
     share = f" ({row.peak_share:.0%})" if row.peak_share else ""
-    return f"{_figure(row.tflops)}{share}" if row.tflops else None
+    return f"{figure(row.tflops)}{share}" if row.tflops else None
 
 
 def _gib(row: Row) -> str | None:
-    return _figure(row.peak_memory_bytes and row.peak_memory_bytes / 2**30)
+    return figure(row.peak_memory_bytes and row.peak_memory_bytes / 2**30)
 
 
-BACKEND = Column("backend", lambda row: row.backend + " (lossy)" * row.lossy, is_numeric=False)
+BACKEND = Column("backend", lambda row: row.label + " (lossy)" * row.lossy, is_numeric=False)
+SPEEDUP = Column("speed-up", _speedup)
+PSNR = Column("PSNR dB", lambda row: "same" if row.image_identical else figure(row.psnr_db))
 SPEED = (
     Column("status", lambda row: row.status, is_numeric=False),
-    Column("step ms", lambda row: _time(row.step)),
-    Column("speed-up", _speedup),
-    Column("generation s", lambda row: _time(row.pipeline, unit_ms=1000)),
+    Column("step ms", lambda row: time_text(row.step)),
+    SPEEDUP,
+    Column("generation s", lambda row: time_text(row.pipeline, unit_ms=1000)),
     Column("TFLOP/s", _tflops),
 )
 COST = (
-    Column("compile s", lambda row: None if row.is_baseline else _figure(row.compile_s)),
-    Column("warm start s", lambda row: _figure(row.warm_start_s)),
+    Column("compile s", lambda row: None if row.is_baseline else figure(row.compile_s)),
+    Column("warm start s", lambda row: figure(row.warm_start_s)),
     Column("pays off after", _break_even),
     Column("peak GiB", _gib),
-    Column("J a step", lambda row: _figure(row.energy_j)),
-    Column("error", _error),
-    Column("PSNR dB", lambda row: "same" if row.image_identical else _figure(row.psnr_db)),
+    Column("J a step", lambda row: figure(row.energy_j)),
+    Column("error", lambda row: error_text(row.error)),
+    PSNR,
 )

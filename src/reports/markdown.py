@@ -1,33 +1,55 @@
 """A run as Markdown, for a README or a pull request."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..core.results import Run
-from .content import COST, SPEED, cells, heading, identity_columns, printable, remarks
+from .commands import deploy_lines
+from .content import COST, SPEED, heading, identity_columns, printable, remarks
+from .sheets import Sheet, diagnosis_sheets, incidents, sheet_of
 
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+_MOST_KERNELS = 5
+_MOST_INCIDENTS = 10
 
 
 def render(run: Run) -> str:
-    content = cells([*identity_columns(run.results), *SPEED, *COST], run.results)
-    table = [
-        _line(column.title for column in content),
-        _line("---:" if column.is_numeric else "---" for column in content),
-        *(_line(map(_escaped, values)) for values in zip(*content.values(), strict=True)),
+    return "\n\n".join(filter(None, _paragraphs(run))) + "\n"
+
+
+def table(sheet: Sheet) -> str:
+    lines = [
+        _line(sheet.header),
+        _line("---:" if is_numeric else "---" for is_numeric in sheet.is_numeric),
+        *(_line(map(escaped, line)) for line in sheet.lines),
     ]
-    paragraphs = [
-        _escaped(heading(run)),
-        "\n".join(table),
-        "\n".join(f"- {_escaped(remark)}" for remark, _ in remarks(run)),
-        f"**{_escaped(printable(run.verdict.text))}**" if run.verdict else "",
-    ]
-    return "\n\n".join(filter(None, paragraphs)) + "\n"
+    return "\n".join([f"{sheet.title}:\n", *lines] if sheet.title else lines)
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(item)}" for item in items)
+
+
+def escaped(text: str) -> str:
+    return text if text == "-" else _MARKUP.sub(lambda found: "\\" + found[0], printable(text))
+
+
+def _paragraphs(run: Run) -> Iterator[str]:
+    verdicts = run.verdict.cases if run.verdict else {}
+    for label, rows in run.by_case().items():
+        yield escaped(heading(rows))
+        yield table(sheet_of([*identity_columns(rows), *SPEED, *COST], rows))
+        yield from map(table, diagnosis_sheets(rows, _MOST_KERNELS))
+        yield bullets(incidents(rows, _MOST_INCIDENTS))
+        if label in verdicts:
+            yield f"**{escaped(verdicts[label].text)}**"
+    yield bullets(remark for remark, _ in remarks(run))
+    if run.verdict:
+        yield f"**{escaped(run.verdict.text)}**"
+        if code := deploy_lines(run.verdict, run.results):
+            fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
+            yield f"{fence}python\n{code}\n{fence}"
 
 
 def _line(values: Iterable[str]) -> str:
     return f"| {' | '.join(values)} |"
-
-
-def _escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: "\\" + found[0], text)

@@ -1,79 +1,63 @@
-"""The table at the end of a run."""
+"""The tables at the end of a run."""
 
-from collections.abc import Sequence
-from io import StringIO
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..core.results import Run
-from .content import (
-    BACKEND,
-    COST,
-    SPEED,
-    Column,
-    cells,
-    heading,
-    identity_columns,
-    printable,
-    remarks,
-)
+from .commands import deploy_lines
+from .content import COST, SPEED, heading, identity_columns, printable, remarks
+from .grid import laid_out
+from .sheets import diagnosis_sheets, incidents, sheet, sheet_of
 
-_UNLIMITED = 10_000
+_MOST_KERNELS = 3
+_MOST_INCIDENTS = 3
+
+Styled = tuple[str, str | None]
 
 
 def show(run: Run, console: Console, folder: Path | None = None) -> None:
     """`folder` is where the run is stored, if its logs are to be pointed to."""
-    console.print(Text(heading(run)), soft_wrap=True)
-    for columns in _column_groups(run, console):
-        console.print()
-        # A table too wide for the terminal wraps there; squeezing it would cut digits off.
-        table = _table(run, columns)
-        table.width = _width(table, console)
-        console.print(table, crop=False)
-    console.print()
-    for remark, row in remarks(run):
-        log = f" Log: {printable(str(folder / row.log))}" if folder and row and row.log else ""
-        stop = "" if remark.endswith((".", "?")) else "."
-        console.print(Text(remark + stop + log, "red" if row else "yellow"), soft_wrap=True)
-    if folder:
-        console.print(Text(printable(f"Results, images and logs: {folder}")), soft_wrap=True)
-    if run.verdict:
-        console.print(Text(printable(run.verdict.text), "bold"), soft_wrap=True)
+    for text, style in _paragraphs(run, console.width, folder):
+        console.out(text, style=style, highlight=False)
 
 
 def render(run: Run) -> str:
-    text = StringIO()
-    show(run, Console(file=text))
-    return text.getvalue()
+    paragraphs = _paragraphs(run, shutil.get_terminal_size().columns, run.folder)
+    return "".join(f"{text}\n" for text, _ in paragraphs)
 
 
-def _column_groups(run: Run, console: Console) -> list[Sequence[Column]]:
-    """One table where it fits; else speed, cost and versions each in a table of their own."""
-    versions = identity_columns(run.results)[1:]
-    everything = [*versions, *SPEED, *COST]
-    if _width(_table(run, everything), console) <= console.width:
-        return [everything]
-    return [group for group in (SPEED, COST, versions) if cells(group, run.results)]
+def render_plan(run: Run, width: int) -> str:
+    lines = [
+        [row.label, row.case_label, row.reason if row.status == "unavailable" else "will run"]
+        for row in run.results
+    ]
+    table = laid_out(sheet("", dict.fromkeys(("backend", "case", "plan"), False), lines), width)
+    workers = sum(row.status != "unavailable" for row in run) * run.config["run"]["repeats"]
+    return "\n".join([*table, "", f"{len(lines)} rows, {workers} workers. Nothing was run.", ""])
 
 
-def _table(run: Run, columns: Sequence[Column]) -> Table:
-    content = cells([BACKEND, *columns], run.results)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for column, values in content.items():
-        widest = max(map(len, [*values, *column.title.split()]))
-        table.add_column(
-            column.title,
-            justify="right" if column.is_numeric else "left",
-            max_width=widest if column.is_numeric else None,
-        )
-    for row, line in zip(run.results, zip(*content.values(), strict=True), strict=True):
-        table.add_row(*map(Text, line), style=None if row.status == "ok" else "red")
-    return table
-
-
-def _width(table: Table, console: Console) -> int:
-    return console.measure(table, options=console.options.update_width(_UNLIMITED)).maximum
+def _paragraphs(run: Run, width: int, folder: Path | None) -> Iterator[Styled]:
+    verdicts = run.verdict.cases if run.verdict else {}
+    for label, rows in run.by_case().items():
+        lines = [heading(rows)]
+        lines += laid_out(sheet_of([*identity_columns(rows), *SPEED, *COST], rows), width)
+        for each in diagnosis_sheets(rows, _MOST_KERNELS):
+            lines += laid_out(each, width)
+        if sentences := list(incidents(rows, _MOST_INCIDENTS)):
+            lines += ["", *sentences]
+        yield "\n".join([*lines, ""]), None
+        if label in verdicts:
+            yield printable(verdicts[label].text) + "\n", "bold"
+    for remark, row in remarks(run):
+        log = f" Log: {printable(str(folder / row.log))}" if folder and row and row.log else ""
+        stop = "" if remark.endswith((".", "?")) else "."
+        yield remark + stop + log, "red" if row else "yellow"
+    if folder:
+        yield printable(f"Report, results, images and logs: {folder}"), None
+    if run.verdict:
+        yield printable(run.verdict.text), "bold"
+        if code := deploy_lines(run.verdict, run.results):
+            yield "\n" + code, None

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from bench_backends.core.worker.images import psnr_db
-from support import COMMAND, bench, doc_blocks, planted_environment
+from support import COMMAND, bench, doc_blocks, example, planted_environment
 
 pytestmark = pytest.mark.slow
 
@@ -130,6 +130,8 @@ def test_checkout_and_git_url(tmp_path):
 def test_inductor_beside_the_real_nexfort(tmp_path):
     _, *arguments = doc_blocks("docs/environments.md", "sh")[1].split()
     run = bench(tmp_path, *arguments, "--samples", "3")
+    (tmp_path / "example").mkdir()
+    thorough = bench(tmp_path / "example", *example("flux-nexfort", "flux-tiny"), "--steps", "2")
     env(tmp_path, "remove", "nexfort")
     inductor, nexfort = run.ok("inductor"), run.ok("nexfort")
     assert run.status == 0
@@ -143,3 +145,8 @@ def test_inductor_beside_the_real_nexfort(tmp_path):
     # The same weights and the same inputs give the same picture.
     assert nexfort["model"]["fingerprint"] == inductor["model"]["fingerprint"]
     assert psnr_db(image_of(run, "nexfort"), image_of(run, "eager")) > 50
+
+    transformer = thorough.ok("nexfort")["targets"]["transformer"]
+    assert (transformer["compiled"], transformer["notes"]["fused_qkv_layers"] > 0) == (True, True)
+    assert transformer["first_call_s"] * 1000 > transformer["time"]["mean_ms"]
+    assert thorough.rows["inductor-exhaustive"]["status"] == "unavailable"

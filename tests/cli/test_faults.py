@@ -73,7 +73,7 @@ def test_wrong_backends_never_win_and_lossy_ones_win_apart(run):
     assert not {verdict["lossless"]["fastest"], *verdict["lossless"]["ties"]} & {*FAULTS, "lossy"}
     assert verdict["lossy"] == {"fastest": "lossy", "ties": []}
     assert run.ok("lossy")["error"] == pytest.approx(0.05, rel=1e-3)
-    assert run.stdout.splitlines()[-1] == verdict["text"]
+    assert run.stdout.partition("\n\nimport bench_backends")[0].splitlines()[-1] == verdict["text"]
 
 
 def test_slow_backend_is_slow_and_never_pays_off(run):

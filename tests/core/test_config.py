@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 
 from bench_backends import ConfigError
-from bench_backends.core import planning
+from bench_backends.core import checking
 from bench_backends.core.config import RunSettings, parse_config
 from bench_backends.core.config_sources import read_assignment, read_file
+from bench_backends.core.planning import Planner
 from bench_backends.core.protocol import Gpu, ProbeReport
 from bench_backends.core.registry import Registry
 from support import ROOT
@@ -18,8 +19,8 @@ def plan(monkeypatch):
     """Plans as on a machine with the given GPU, without starting a process to look."""
 
     def make(tables, gpu=None):
-        monkeypatch.setattr(planning, "probe", lambda *_, **__: ProbeReport(gpu=gpu))
-        return planning.make_plan(parse_config(tables), Registry(), lambda _: None)
+        monkeypatch.setattr(checking, "probe", lambda *_, **__: ProbeReport())
+        return Planner(parse_config(tables), Registry(), lambda _: None).plan(gpu)
 
     return make
 
@@ -88,7 +89,7 @@ def test_the_repositorys_file_leaves_the_choice_to_the_machine(plan, gpu, worklo
     tables = read_file(ROOT / "bench.toml")
     assert parse_config(tables).run == RunSettings()
     made = plan(tables, gpu)
-    assert (made.workload.spec.name, made.dtype) == (workload, dtype)
+    assert (made.cells[0].case.workload.spec.name, made.cells[0].case.dtype) == (workload, dtype)
     assert [c.name for c in made.contenders] == ["eager", "inductor-regional", "aoti-regional"]
 
 
@@ -111,7 +112,7 @@ def test_options_are_merged_over_a_preset(plan):
 def test_id_follows_what_is_measured_and_nothing_else(plan):
     def row_id(run=None, **tables):
         made = plan({"run": {"backends": "aoti", **(run or {})}, **tables})
-        return made.row_id(made.contenders[1])
+        return made.cells[1].id
 
     assert row_id() == row_id(run={"samples": 9, "repeats": 2}) == row_id(workload={"height": 64})
     others = [

@@ -11,7 +11,7 @@ import pytest
 from bench_backends import Row, TargetFigures, load_results
 from bench_backends.backends import options as backend_options
 from bench_backends.core.config import RunSettings, Variant, parse_config
-from bench_backends.core.planning import make_plan
+from bench_backends.core.planning import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.reports import markdown
 from bench_backends.workloads import options as workload_options
@@ -36,7 +36,7 @@ def test_library_example_runs_as_a_script_without_a_main_guard(tmp_path, number)
 def test_configuration_example_is_valid(page):
     [block] = doc_blocks(page, "toml")
     tables = tomllib.loads(block)
-    plan = make_plan(parse_config(tables), Registry(), lambda _: None)
+    plan = Planner(parse_config(tables), Registry(), lambda _: None).plan(None)
     assert [contender.name for contender in plan.contenders[1:]] == tables["run"]["backends"]
 
 

@@ -62,6 +62,8 @@ class BackendSpec(RunnableSpec):
     """
     default: bool | Callable[[str, str], bool] = False
     """Whether it runs when no backends are named; a function gets the workload and device type."""
+    compile_cost: float | Callable[[Any], float] = 100
+    """Roughly its cold compile time in seconds on a large model. `--budget` orders rows by it."""
     baseline: bool = False
     """It leaves the model alone, and so is the row that every run includes."""
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..errors import BenchError
 from ..process import supervise
-from .request import EnvironmentRequest, without_credentials
+from ..secrets import Secrets, without_credentials
+from .request import EnvironmentRequest
 
 _TIMEOUT_S = 3 * 3600
 
@@ -120,4 +121,4 @@ def _requirement(package: str) -> str:
 def _reason(log: str, limit: int = 600) -> str:
     start = re.search(r"^\s*(error:|×)", log, re.MULTILINE)
     text = re.sub(r"[│├╰─▶]+", " ", log[start.end() :] if start else log)
-    return without_credentials(" ".join(text.split()))[:limit]
+    return Secrets().hidden_in(" ".join(text.split()))[:limit]

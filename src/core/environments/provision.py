@@ -9,7 +9,7 @@ from ..errors import BenchError
 from ..plan import Contender
 from ..preflight import probe
 from ..progress import OnProgress, Progress
-from ..protocol import Recipe
+from ..protocol import Check, Recipe
 from ..registry import Registry
 from .cache import stored
 from .installer import InstallError
@@ -66,6 +66,6 @@ def _works_here(declared: Environment) -> bool:
         "bench_backends.core.worker.probe:import_all", "builtins:dict", {"names": modules}
     )
     try:
-        return "imports" in probe({"imports": check}).answers
+        return probe([Check("imports", check)]).answers != [None]
     except BenchError:
         return False

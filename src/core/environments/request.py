@@ -101,7 +101,3 @@ def package_name(package: str) -> str:
             r"(\.git)?(@[^@]*)?$", "", package.partition(".git@")[0].rstrip("/").split("/")[-1]
         )
         return canonicalize_name(last.split("-")[0] if last.endswith(".whl") else last)
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "***@", text)

@@ -97,11 +97,7 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
 def _set_up_torch(job: Job) -> torch.device:
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision(job.matmul_precision)
-    device = torch.device(job.device)
-    if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
-        torch.cuda.set_device(device)  # do_bench times the current device
-    return device
+    return torch.device("cuda", 0) if job.device == "cuda" else torch.device(job.device)
 
 
 def _look_at_machine(device: torch.device, outcome: Outcome) -> Telemetry:

@@ -75,6 +75,7 @@ class CompileClock:
             steady_ms = max(target.time.median_ms, target.time.wall_ms or 0)
             lazy_s = start_up_s(laps, steady_ms / 1000) + self._other_shapes_s[name]
             target.compile_s = self._in_compile_s[name] + lazy_s
+            target.first_call_s = laps[0].seconds
             total_s += lazy_s
         steady = figures.pipeline or figures.step
         assert steady

@@ -6,10 +6,11 @@ import re
 import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from ..machine import cpu_name
 
 _PACKAGES = ("triton", "diffusers", "transformers")
 _COMPILER_VARIABLE = re.compile(r"TORCH(INDUCTOR|DYNAMO|_COMPILE)_|TRITON_|PYTORCH_|CUBLAS|CUDNN_")
@@ -20,8 +21,8 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "device": _cpu_name(),
-        "cpu": _cpu_name(),
+        "device": cpu_name(),
+        "cpu": cpu_name(),
         "cpu_threads": torch.get_num_threads(),
         # Names only: a value may be a secret.
         "variables": sorted(
@@ -51,16 +52,9 @@ def built_with(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         processor = torch.cuda.get_device_name(device)
     else:
-        processor = f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
+        processor = f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
     return {
         "torch": str(torch.__version__),
         "device": processor,
         "float32 matmul precision": torch.get_float32_matmul_precision(),
     }
-
-
-def _cpu_name() -> str:
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()

@@ -1,6 +1,7 @@
 """The worker's side of the checks made before a run."""
 
 import traceback
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -8,16 +9,17 @@ from ..protocol import Gpu, ProbeReport, Recipe
 
 
 def run_probe(request: dict[str, Any]) -> ProbeReport:
-    report = ProbeReport(gpu=None if request["device"] == "cpu" else _gpu(request["device"]))
-    for key, fields in request["checks"].items():
-        recipe = Recipe(**fields)
+    report = ProbeReport(gpus=list(_gpus(request["gpus"])) if request["gpus"] else [])
+    for check in request["checks"]:
+        recipe, answer = Recipe(**check["recipe"]), None
         try:
-            answer = recipe.load_factory()(recipe.load_options())
-            report.answers[key] = None if answer is None else list(answer)
+            answer = list(recipe.load_factory()(recipe.load_options()) or ())
         except ValueError as error:
-            report.rejections[key] = str(error)
+            report.rejection = f"{check['key']}: {error}"
+            break
         except Exception:
             traceback.print_exc()  # not the user's mistake; the job will report it in its row
+        report.answers.append(answer)
     return report
 
 
@@ -26,10 +28,11 @@ def import_all(options: dict[str, list[str]]) -> None:
         import_module(name)
 
 
-def _gpu(name: str) -> Gpu | None:
+def _gpus(indices: Sequence[int]) -> Iterator[Gpu]:
     import torch
 
-    index = torch.device(name).index or 0
-    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        return None
-    return Gpu(torch.cuda.get_device_name(index), torch.cuda.mem_get_info(index)[0])
+    for index in indices:
+        if torch.cuda.is_available() and index < torch.cuda.device_count():
+            card = torch.cuda.get_device_properties(index)
+            uuid = str(getattr(card, "uuid", index))  # torch 2.4 has none
+            yield Gpu(card.name, torch.cuda.mem_get_info(index)[0], index, uuid)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from statistics import median
+from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 import torch
@@ -137,5 +137,9 @@ def _timing(samples_ms: list[float], timer: Literal["do_bench", "wall"]) -> Timi
     samples_ms = [float(f"{sample:.7g}") for sample in samples_ms]
     estimate = median_estimate(samples_ms)
     return Timing(
-        median_ms=estimate.value, ci95_ms=estimate.interval, samples_ms=samples_ms, timer=timer
+        median_ms=estimate.value,
+        ci95_ms=estimate.interval,
+        samples_ms=samples_ms,
+        timer=timer,
+        mean_ms=fmean(samples_ms),
     )

@@ -24,6 +24,12 @@ BACKENDS = [
     "ReplacesModules",
     "ReusesItsOutput",
     "SideStream",
+    "EachLayer",
+    "OneShape",
+    "WrongElsewhere",
+    "Tattles",
+    "Counted",
+    "FillsTheDisk",
 ]
 
 

@@ -171,3 +171,51 @@ class SideStream(Backend):
             return target.forward(*args)
 
         return forward
+
+
+class EachLayer(Backend):
+    def compile(self, target):
+        for layer in target.module.layers:
+            layer.forward = torch.compile(layer.forward, backend="eager")
+        return target.forward
+
+
+class OneShape(Backend):
+    def compile(self, target):
+        def forward(x):
+            if x.shape != target.calls[0].args[0].shape:
+                raise Unsupported("not my shape")
+            return target.forward(x)
+
+        return forward
+
+
+class WrongElsewhere(Backend):
+    def compile(self, target):
+        shape = target.calls[0].args[0].shape
+        return lambda x: target.forward(x) * (1 if x.shape == shape else 2)
+
+
+class Tattles(Backend):
+    def compile(self, target):
+        secrets = f"{os.environ['MY_API_KEY']} {os.environ['LICENCE']} https://me:pa55w0rd@host/x"
+        print(secrets)
+        raise RuntimeError(secrets)
+
+
+class Counted(Honest):
+    """Notes each worker that gets as far as compiling, and waits while a file says so."""
+
+    def compile(self, target):
+        with Path(os.environ["PLANTED_TALLY"]).open("a") as tally:
+            print(os.getpid(), len(target.calls[0].args[0]), file=tally)
+        while Path(os.environ["PLANTED_TALLY"] + ".hold").exists():
+            time.sleep(0.05)
+        return target.forward
+
+
+class FillsTheDisk(Honest):
+    def compile(self, target):
+        if Path("disk-is-full").exists():
+            Path("/dev/full").write_text("cache")
+        return target.forward

@@ -1,0 +1,55 @@
+"""Keep tokens and passwords out of all that a run stores."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+HIDDEN = "***"
+
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!IZ|S)|SECRET|PASSW|CREDENTIAL|KEY($|_)|AUTH(?!OR_)|COOKIE", re.I
+)
+_SETTING_NAME = re.compile(
+    r"(PY)?TORCH|TRITON|CUDA|CUBLAS|CUDNN|NEXFORT|OMP_|MKL_|CC$|CXX$|.*PATH$"
+)
+_SECRET_FORM = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")
+_SHORTEST = 6  # anything shorter would blank out ordinary words and numbers
+_NEVER_FREE_TEXT = ("status", "timer", "group", "environment")
+
+
+def is_setting(name: str) -> bool:
+    """A variable that steers a compiler. Any other in an `env` table may be a secret."""
+    return bool(_SETTING_NAME.match(name)) and not _SECRET_NAME.search(name)
+
+
+class Secrets:
+    """The values of variables with telling names, and of those in `tables` that are no setting."""
+
+    def __init__(self, *tables: Mapping[str, str]) -> None:
+        values = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+        values |= {value for t in tables for name, value in t.items() if not is_setting(name)}
+        self._values = _longest_first(value for value in values if len(value) >= _SHORTEST)
+
+    def hidden_in(self, data: T) -> T:
+        """A copy of a text, or of JSON data, without them."""
+        hidden: Any = data
+        if isinstance(data, str):
+            for value in self._values:
+                hidden = hidden.replace(value, HIDDEN)
+            hidden = without_credentials(hidden)
+        elif isinstance(data, dict):
+            hidden = {k: v if k in _NEVER_FREE_TEXT else self.hidden_in(v) for k, v in data.items()}
+        elif isinstance(data, list | tuple):
+            hidden = [self.hidden_in(item) for item in data]
+        return hidden  # type: ignore[no-any-return]
+
+
+def without_credentials(text: str) -> str:
+    return _SECRET_FORM.sub(HIDDEN, text)
+
+
+def _longest_first(values: Iterable[str]) -> list[str]:
+    return sorted(values, key=len, reverse=True)

@@ -1,0 +1,138 @@
+"""What a reader can paste: the command that repeats a run, and the code that applies its winner."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from ..core.config import RunSettings
+from ..core.contract.specs import BackendSpec, WorkloadSpec
+from ..core.errors import BenchError
+from ..core.registry import Registry
+from ..core.results import Ranking, Row, Run, Verdict
+from .content import printable
+
+_FLAGS = {
+    "run": ("workload", "device", "dtype", "samples", "repeats"),
+    "workload": ("height", "width", "steps", "batch", "seed"),
+}
+_registry = cache(Registry)
+
+
+def repeat_command(run: Run) -> str:
+    """With only what differs from the defaults. Values of `env` come from the reader's shell."""
+    settings = _changed(run.config.get("run", {}), asdict(RunSettings()))
+    workload = run.config.get("workload", {})
+    if name := settings.get("workload"):
+        workload = _changed(workload, _defaults(_workload_spec(name)))
+    words = []
+    for table, values in (("run", settings), ("workload", workload)):
+        for key, value in values.items():
+            if key in _FLAGS[table] and str(value).isprintable():
+                words.append(f"--{key} {shlex.quote(str(value))}")
+            elif key == "backends" and all(re.fullmatch(r"[\w:.-]+", each) for each in value):
+                words.append(f"--backends {shlex.quote(','.join(value))}")
+            else:
+                words.append(_assignment([table, key], value))
+    words += [_assignment(["sweep", k], v) for k, v in run.config.get("sweep", {}).items()]
+    for name, variant in run.config.get("backends", {}).items():
+        words += _variant_words(name, variant)
+    # The reader's own bench.toml must not mix in.
+    return " \\\n  ".join(["bench-backends --config /dev/null", *words])
+
+
+def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
+    """Empty unless a backend clearly beats eager. A lossy one comes second, commented out."""
+    lossless, lossy = (_winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
+    if lossless and lossy and lossy.step and lossless.step:
+        lossy = lossy if lossy.step.median_ms < lossless.step.median_ms else None
+    if not (first := lossless or lossy):
+        return ""
+    lines = ["import bench_backends as bb", *_preconditions(first)]
+    lines += [f"# Lossy, with error {first.error or 0:.2g}."] * first.lossy + _call(first)
+    if lossless and lossy:
+        lines.append(f"# Or faster and lossy, with error {lossy.error or 0:.2g}:")
+        lines += [f"# {line}" for line in _call(lossy)]
+    return "\n".join(map(printable, lines))
+
+
+def _winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
+    leaders = {ranking.fastest, *ranking.ties} if ranking else set()
+    if not ranking or any(row.is_baseline and row.label in leaders for row in rows):
+        return None
+    winner = next((row for row in rows if row.label == ranking.fastest), None)
+    return winner if winner and (winner.speedup or 0) > 1 else None
+
+
+def _preconditions(row: Row) -> Iterator[str]:
+    if "interpreter" in row.environment:
+        yield f"# Needs its own environment, with torch {row.environment.get('torch')}."
+    if variables := row.environment.get("variables"):
+        yield f"# Measured with these variables set: {', '.join(variables)}"
+    if (precision := row.params.get("matmul_precision", "highest")) != "highest":
+        yield from ("import torch", f"torch.set_float32_matmul_precision({precision!r})")
+
+
+def _call(row: Row) -> list[str]:
+    options = _changed(row.options, _defaults(_registry().find_backend(row.use)))
+    arguments = [f"{name}={value!r}" for name, value in options.items()]
+    subject, example = ("pipe", "call_arguments") if row.pipeline else ("model", "inputs")
+    if call := row.model.get("call"):
+        example = repr({name: value for name, value in call.items() if value is not None})
+    return [
+        f"bb.optimize({', '.join([subject, repr(row.use), *arguments])},",
+        f"    example={example})",
+    ]
+
+
+def _variant_words(name: str, variant: Mapping[str, Any]) -> Iterator[str]:
+    use, key = variant["use"], ["backends", name]
+    options = _changed(variant["options"], _defaults(_registry().find_backend(use)))
+    given = {"use": use != name and use, "options": options}
+    given |= {field: variant.get(field) for field in ("python", "packages", "sweep")}
+    yield from (_assignment([*key, field], value) for field, value in given.items() if value)
+    for variable in (each for each in variant["env"] if each.isidentifier()):
+        start = shlex.quote(f"{_dotted([*key, 'env', variable])}=")
+        yield f"--set {start}\"'${variable}'\""
+
+
+def _assignment(key: Sequence[str], value: Any) -> str:
+    return f"--set {shlex.quote(f'{_dotted(key)}={_toml(value)}')}"
+
+
+def _dotted(key: Sequence[str]) -> str:
+    return ".".join(
+        name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name) for name in key
+    )
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        pairs = (f"{_dotted([k])} = {_toml(v)}" for k, v in value.items() if v is not None)
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+
+
+def _workload_spec(name: str) -> WorkloadSpec | None:
+    try:
+        return _registry().workload(name)
+    except BenchError:
+        return None
+
+
+def _defaults(spec: BackendSpec | WorkloadSpec | None) -> dict[str, Any]:
+    """None are known for a plugin that is not installed here, so all its options are shown."""
+    try:
+        return asdict(spec.options(**{**spec.defaults, **spec.fixed})) if spec else {}
+    except (TypeError, ValueError):
+        return {}
+
+
+def _changed(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in values.items() if v is not None and v != defaults.get(k)}

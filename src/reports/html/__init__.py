@@ -1,0 +1,127 @@
+"""A run as one page that needs no network, and its main chart as a file of its own."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ...core.errors import BenchError
+from ...core.files import write_text
+from ...core.results import Row, Run, Verdict
+from ...core.secrets import Secrets
+from ...core.store import file_of
+from ..commands import deploy_lines, repeat_command
+from ..content import COST, SPEED, heading, identity_columns, printable, remarks
+from ..sheets import Sheet, diagnosis_sheets, incidents, sheet, sheet_of
+from . import charts
+from .pictures import Triptych, triptychs
+
+PAGE_FILE = "report.html"
+
+_MOST_CASES_DRAWN = 12
+_MOST_LOGS = 50
+_LOG_END_BYTES = 4000
+_MOST_KERNELS = 10
+_MOST_INCIDENTS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Case:
+    label: str
+    heading: str
+    verdict: str
+    table: Sheet
+    diagnosis: list[Sheet]
+    incidents: list[str]
+    code: str
+    charts: list[charts.Bars | charts.Plot]
+    pictures: list[Triptych]
+
+
+def render(run: Run) -> str:
+    verdict = run.verdict or Verdict(text="")
+    by_case = run.by_case()
+    cases = [
+        _case(run, label, rows, verdict.cases.get(label, verdict), number < _MOST_CASES_DRAWN)
+        for number, (label, rows) in enumerate(by_case.items())
+    ]
+    winners = [[label, each.text] for label, each in verdict.cases.items()]
+    notes = list(remarks(run))
+    failures = [(text, row) for text, row in notes if row]
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            run=run,
+            verdict=printable(verdict.text),
+            cases=cases,
+            cases_drawn=min(len(cases), _MOST_CASES_DRAWN),
+            winners=sheet("", {"case": False, "verdict": False}, winners),
+            scaling=charts.scaling(run.results),
+            failures=[
+                (text, _log_end(run, row) if number < _MOST_LOGS else "")
+                for number, (text, row) in enumerate(failures)
+            ],
+            warnings=[text for text, row in notes if not row],
+            environment=_environment(run),
+            command=repeat_command(run),
+        )
+    )
+
+
+def render_chart(run: Run) -> str:
+    """The step times of the first case, as SVG."""
+    rows = next(iter(run.by_case().values()))
+    if not (chart := charts.latency(rows)).bars:
+        raise BenchError("this run has no time to draw")
+    return _templates().get_template("chart.svg").render(chart=chart, heading=heading(rows))
+
+
+def write_page(run: Run) -> None:
+    if run.folder:
+        write_text(run.folder / PAGE_FILE, render(run))
+
+
+def _case(run: Run, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
+    return _Case(
+        label=printable(label),
+        heading=heading(rows),
+        verdict=printable(verdict.text),
+        table=sheet_of([*identity_columns(rows), *SPEED, *COST], rows),
+        diagnosis=diagnosis_sheets(rows, _MOST_KERNELS),
+        incidents=list(incidents(rows, _MOST_INCIDENTS)),
+        code=deploy_lines(verdict, rows) if is_drawn else "",
+        charts=charts.of_case(rows) if is_drawn else [],
+        pictures=triptychs(run, rows) if is_drawn else [],
+    )
+
+
+def _log_end(run: Run, row: Row) -> str:
+    if not (log := file_of(run, row.log)):
+        return ""
+    lines = log.read_bytes()[-_LOG_END_BYTES:].decode(errors="replace").splitlines()
+    return Secrets().hidden_in("\n".join(map(printable, lines)))
+
+
+def _environment(run: Run) -> Sheet:
+    facts: dict[str, dict[str, None]] = {}
+    for row in run.results:
+        for name, value in row.environment.items():
+            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+            facts.setdefault(name.replace("_", " "), {})[text] = None
+    lines = [[name, "; ".join(filter(None, values))] for name, values in facts.items()]
+    lines += [["bench-backends", run.version], ["started", run.started]]
+    return sheet("", {"fact": False, "value": False}, [line for line in lines if line[1]])
+
+
+@cache
+def _templates() -> Environment:
+    return Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )

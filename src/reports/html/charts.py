@@ -1,0 +1,220 @@
+"""The page's charts, in percent of their frame.
+
+A plotting library's SVG has a fixed size, so its text shrinks on a phone and ignores dark mode.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from ...core.results import Row, labelled
+from ...core.stats import Estimate
+from ..content import BACKEND, SPEEDUP, figure, printable, time_text
+
+MOST_BARS = 24
+MOST_SERIES = 8
+_MOST_SCALING_PLOTS = 12
+_MOST_TICKS = 6
+_IMAGES_WITHOUT_BREAK_EVEN = 100
+
+Point = tuple[float, float]
+
+
+class Bar(NamedTuple):
+    label: str
+    text: str
+    kind: str
+    percent: Estimate
+
+
+@dataclass(frozen=True)
+class Bars:
+    is_plot: ClassVar[bool] = False
+    title: str
+    note: str
+    bars: list[Bar]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    style: int
+    """Picks a colour, a marker and a dash together, so that colour alone tells nothing."""
+    markers: list[Point]
+    line: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Plot:
+    is_plot: ClassVar[bool] = True
+    title: str
+    note: str
+    x_title: str
+    y_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    series: list[Series]
+
+
+def of_case(rows: Sequence[Row]) -> list[Bars | Plot]:
+    contenders = _fastest([row for row in rows if row.status == "ok"], MOST_SERIES)
+    drawn: list[Bars | Plot] = [
+        latency(rows),
+        _speed_against_compile_time(contenders),
+        _total_time(contenders),
+        _plain_bars("Peak memory", "GiB", rows, lambda row: (row.peak_memory_bytes or 0) / 2**30),
+        _plain_bars("Energy of a step", "J", rows, lambda row: row.energy_j),
+    ]
+    return [chart for chart in drawn if (chart.series if isinstance(chart, Plot) else chart.bars)]
+
+
+def latency(rows: Sequence[Row]) -> Bars:
+    values = [
+        (row, row.step.estimate, f"{time_text(row.step, unit=' ms')}, {SPEEDUP.cell(row)}")
+        for row in _fastest(rows, MOST_BARS)
+        if row.step
+    ]
+    note = "Median, 95 % interval and speed-up over eager. Shorter is better."
+    return _bars(
+        "Time of a step", note + f" The fastest {MOST_BARS}." * (len(rows) > MOST_BARS), values
+    )
+
+
+def scaling(rows: Sequence[Row]) -> list[Plot]:
+    """For each swept value, one plot for each setting of the case's other values."""
+    groups: dict[tuple[str, str], dict[str, list[tuple[Any, float]]]] = {}
+    for row in (row for row in rows if row.status == "ok"):
+        assert row.step
+        for key, value in (row.case | row.swept).items():
+            name = "" if key == "workload" else row.workload
+            case = labelled(name, {k: v for k, v in row.case.items() if k not in (key, "workload")})
+            line = labelled(row.backend, {k: v for k, v in row.swept.items() if k != key})
+            points = groups.setdefault((key, case.strip()), {}).setdefault(line, [])
+            points.append((value, row.step.median_ms))
+    by_key: dict[str, list[Plot]] = {key: [] for key, _ in groups}
+    for (key, case), lines in groups.items():
+        is_wanted = len(by_key[key]) < max(1, _MOST_SCALING_PLOTS // len(by_key))
+        if is_wanted and max(map(len, lines.values())) > 1:
+            by_key[key].append(_scaling_plot(key, case, lines))
+    return [plot for plots in by_key.values() for plot in plots]
+
+
+def _scaling_plot(key: str, case: str, lines: dict[str, list[tuple[Any, float]]]) -> Plot:
+    values = [value for points in lines.values() for value, _ in points]
+    is_numeric = all(type(value) in (int, float) and value >= 0 for value in values)
+    names = [] if is_numeric else list(dict.fromkeys(map(_name, values)))
+    places = {name: place for place, name in enumerate(names)}
+    series = []
+    for style, (label, points) in enumerate(list(lines.items())[:MOST_SERIES]):
+        placed = sorted((float(v if is_numeric else places[_name(v)]), ms) for v, ms in points)
+        series.append(Series(printable(label), style, placed, placed))
+    note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
+    return _plot(f"Step time over {key}", note, (key, "ms a step"), series, names)
+
+
+def _speed_against_compile_time(rows: Sequence[Row]) -> Plot:
+    series = [
+        Series(_label(row), style, [(row.compile_s or 0, row.speedup or 0)])
+        for style, row in enumerate(rows if len(rows) > 1 else ())
+    ]
+    axes = ("cold compile time, s", "speed-up")
+    return _plot("Speed against compile time", "Higher and further left is better.", axes, series)
+
+
+def _total_time(rows: Sequence[Row]) -> Plot:
+    is_pipeline = any(row.pipeline for row in rows)
+    each = [row.params.get("batch", 1) if is_pipeline else 1 for row in rows]
+    evens = [(row.break_even_generations or 0) * n for row, n in zip(rows, each, strict=True)]
+    most = _ticks(1.5 * max(evens, default=0) or _IMAGES_WITHOUT_BREAK_EVEN)[-1]
+    series = []
+    for style, (row, batch, even) in enumerate(zip(rows, each, evens, strict=True)):
+        timing, start = row.pipeline or row.step, row.compile_s or 0
+        assert timing
+        slope = timing.median_ms / 1000 / batch
+        markers = [(even, start + slope * even)] if even else []
+        label = _label(row) + f", pays off after {even:,}" * bool(even)
+        series.append(Series(label, style, markers, [(0, start), (most, start + slope * most)]))
+    unit = "images" if is_pipeline else "calls"
+    note = "Compiling included. A marker is where a backend overtakes eager."
+    axes = (unit, "total time, s")
+    return _plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
+
+
+def _plain_bars(
+    title: str, unit: str, rows: Sequence[Row], value_of: Callable[[Row], float | None]
+) -> Bars:
+    values = [
+        (row, Estimate(value, value, value), f"{figure(value)} {unit}")
+        for row in _fastest(rows, MOST_BARS)
+        if (value := value_of(row))
+    ]
+    return _bars(title, "", values)
+
+
+def _bars(title: str, note: str, values: Sequence[tuple[Row, Estimate, str]]) -> Bars:
+    # One wild interval must not flatten every bar.
+    longest = max((min(e.high, 1.5 * e.value) for _, e, _ in values), default=1)
+    bars = []
+    for row, estimate, text in values:
+        kind = "wrong" if row.status != "ok" else "eager" if row.is_baseline else "compiled"
+        percent = Estimate(*(round(min(100, 100 * each / longest), 2) for each in estimate))
+        bars.append(Bar(_label(row) + f" ({row.status})" * (kind == "wrong"), text, kind, percent))
+    return Bars(title, note, bars)
+
+
+def _plot(
+    title: str, note: str, axes: tuple[str, str], series: list[Series], names: Sequence[str] = ()
+) -> Plot:
+    """Both axes start at zero. With `names`, x counts them."""
+    points = [point for each in series for point in (*each.markers, *each.line)]
+    xs, ys = (_ticks(max((point[axis] for point in points), default=0)) for axis in (0, 1))
+
+    def across(x: float) -> float:
+        return round(100 * ((x + 0.5) / len(names) if names else x / xs[-1]), 2)
+
+    def down(y: float) -> float:
+        return round(100 - 100 * y / ys[-1], 2)
+
+    def placed(points: list[Point]) -> list[Point]:
+        return [(across(x), down(y)) for x, y in points]
+
+    labels = list(enumerate(names))[:: math.ceil(len(names) / _MOST_TICKS)] if names else []
+    return Plot(
+        printable(title),
+        printable(note),
+        printable(axes[0]),
+        axes[1],
+        [(across(x), printable(name)) for x, name in labels or ((x, f"{x:,g}") for x in xs)],
+        [(down(y), f"{y:,g}") for y in ys],
+        [Series(s.label, s.style, placed(s.markers), placed(s.line)) for s in series],
+    )
+
+
+def _ticks(highest: float) -> list[float]:
+    """Round numbers from zero to at least `highest`."""
+    highest = highest or 1
+    step = next(step for step in _round_steps(highest) if highest / step <= _MOST_TICKS - 1)
+    return [count * step for count in range(math.ceil(round(highest / step, 9)) + 1)]
+
+
+def _round_steps(near: float) -> Iterator[float]:
+    power = 10.0 ** math.floor(math.log10(near) - 1)
+    return (factor * power for factor in (2, 5, 10, 20, 50))
+
+
+def _fastest(rows: Sequence[Row], most: int) -> list[Row]:
+    """With eager always among them."""
+    timed = sorted(
+        (row for row in rows if row.step), key=lambda r: r.step.median_ms if r.step else 0
+    )
+    return timed[: most - 1] + sorted(timed[most - 1 :], key=lambda row: not row.is_baseline)[:1]
+
+
+def _label(row: Row) -> str:
+    return printable(BACKEND.cell(row) or "")
+
+
+def _name(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,147 @@
+"""The tables of a report, as plain text that each format escapes and lays out in its own way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..core.results import KERNEL_GROUPS, Incident, Resize, Row
+from .content import (
+    BACKEND,
+    NOT_MEASURED,
+    Column,
+    error_text,
+    figure,
+    printable,
+    speedup_text,
+    time_text,
+)
+
+_NEGLIGIBLE_S = 0.5
+_GROUP_TITLES = {"matmul": "matrix products"}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Its first column names the line."""
+
+    title: str
+    header: Sequence[str]
+    is_numeric: Sequence[bool]
+    lines: Sequence[Sequence[str]]
+
+
+def sheet_of(columns: Sequence[Column], rows: Sequence[Row]) -> Sheet:
+    header = {column.title: column.is_numeric for column in columns}
+    return sheet("", header, [[column.cell(row) for column in columns] for row in rows])
+
+
+def sheet(title: str, header: dict[str, bool], lines: Sequence[Sequence[str | None]]) -> Sheet:
+    """`header` says of each column whether it is numeric. An empty column is left out."""
+    kept = {name: i for i, name in enumerate(header) if any(line[i] for line in lines)}
+    shown = [[printable(line[i] or NOT_MEASURED) for i in kept.values()] for line in lines]
+    return Sheet(title, list(kept), [header[name] for name in kept], shown)
+
+
+def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:
+    sheets = [_counts(rows), _kernel_groups(rows), _kernels(rows, most_kernels), _resizes(rows)]
+    return [each for each in sheets if each.lines]
+
+
+def incidents(rows: Sequence[Row], most: int) -> Iterator[str]:
+    """A sentence for each, up to `most` of a kind in a row."""
+    for row in rows:
+        kinds: dict[str, Sequence[Incident]] = {}
+        if found := row.diagnosis:
+            kinds = {
+                "graph break": found.graph_breaks,
+                "recompile": found.recompiles,
+                "CUDA graphs skipped": found.cuda_graph_skips,
+            }
+        kinds["host-device sync"] = (row.profile and row.profile.syncs) or []
+        for kind, each in kinds.items():
+            yield from (printable(f"{row.label}: {_sentence(kind, one)}") for one in each[:most])
+            if len(each) > most:
+                yield printable(f"{row.label}: {kind} in {len(each) - most} more places")
+        for resize in (resize for resize in row.resizes if resize.reason):
+            yield printable(f"{row.label} at {resize.width}x{resize.height}: {resize.reason}")
+
+
+def _sentence(kind: str, incident: Incident) -> str:
+    remarks = " (intended)" * incident.intended + f" ({incident.count} times)" * (
+        incident.count > 1
+    )
+    place = f" at {incident.source}" if incident.source else ""
+    code = f" [{incident.code}]" if incident.code else ""
+    return f"{kind}{remarks}{place}{code}: {incident.reason}"
+
+
+def _counts(rows: Sequence[Row]) -> Sheet:
+    header = dict.fromkeys(("graphs", "graph breaks", "recompiles", "skipped CUDA graphs"), True)
+    lines = [
+        [
+            BACKEND.cell(row),
+            None if found.graphs is None else str(found.graphs),
+            str(len(found.graph_breaks)),
+            str(sum(incident.count for incident in found.recompiles)),
+            str(sum(incident.count for incident in found.cuda_graph_skips)),
+            ", ".join(found.eager_targets) or "none",
+        ]
+        for row in rows
+        if (found := row.diagnosis) and not row.is_baseline
+    ]
+    return sheet("Compilation", {"backend": False, **header, "ran eagerly": False}, lines)
+
+
+def _kernel_groups(rows: Sequence[Row]) -> Sheet:
+    titles = [_GROUP_TITLES.get(group, group) for group in KERNEL_GROUPS]
+    titles += ["GPU idle", "traced step", "idle in a generation", "syncs"]
+    lines = [
+        [
+            BACKEND.cell(row),
+            *(figure(profile.groups_ms.get(group)) for group in KERNEL_GROUPS),
+            *map(figure, (profile.idle_ms, profile.step_ms, profile.generation_idle_ms)),
+            None if profile.syncs is None else str(sum(sync.count for sync in profile.syncs)),
+        ]
+        for row in rows
+        if (profile := row.profile)
+    ]
+    title = "Kernel time of a step, ms"
+    if any(row.profile and row.profile.idle_ms is None for row in rows):
+        title += ". On a CPU, whatever a compiler calls directly counts as rest"
+    return sheet(title, {"backend": False, **dict.fromkeys(titles, True)}, lines)
+
+
+def _kernels(rows: Sequence[Row], most: int) -> Sheet:
+    lines = [
+        [BACKEND.cell(row), figure(kernel.ms), f"{kernel.calls:g}", kernel.group, kernel.name]
+        for row in rows
+        for kernel in (row.profile.top_kernels[:most] if row.profile else ())
+    ]
+    header = {"backend": False, "ms": True, "calls": True, "group": False, "kernel": False}
+    return sheet("Top kernels of a step", header, lines)
+
+
+def _resizes(rows: Sequence[Row]) -> Sheet:
+    lines = [
+        [
+            BACKEND.cell(row),
+            f"{resize.width}x{resize.height}",
+            _cost(resize),
+            time_text(resize.step),
+            speedup_text(resize.speedup, resize.speedup_ci95),
+            error_text(resize.error),
+        ]
+        for row in rows
+        for resize in row.resizes
+    ]
+    header = dict.fromkeys(("backend", "size", "costs"), False)
+    return sheet(
+        "New shapes", header | dict.fromkeys(("step ms", "speed-up", "error"), True), lines
+    )
+
+
+def _cost(resize: Resize) -> str:
+    if resize.status != "ok":
+        return resize.status
+    if resize.recompiled:
+        return f"recompile, {figure(resize.cost_s, 2)} s"
+    return "nothing" if (resize.cost_s or 0) < _NEGLIGIBLE_S else f"{figure(resize.cost_s, 2)} s"

@@ -1,0 +1,120 @@
+"""Miniatures of pipeline classes that bench-backends has no code for."""
+
+from pathlib import Path
+
+import diffusers as d
+import torch
+from transformers import (
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    T5Config,
+    T5EncoderModel,
+    UMT5Config,
+    UMT5EncoderModel,
+)
+
+from bench_backends.workloads.tokenizer import byte_tokenizer
+
+T5 = {"vocab_size": 300, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+DIT = {"sample_size": 8, "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 8}
+
+
+def tokenizer():
+    return byte_tokenizer(Path("absent"))
+
+
+def clip(kind=CLIPTextModel):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "projection_dim"), 16)
+    ids = {"vocab_size": 300, "bos_token_id": 0, "eos_token_id": 2}
+    return kind(CLIPTextConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **ids))
+
+
+def vae(**config):
+    return d.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(8, 8),
+        norm_num_groups=4,
+        **config,
+    )
+
+
+def unet(**config):
+    return d.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=2,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        **config,
+    )
+
+
+def sdxl():
+    denoiser = unet(
+        cross_attention_dim=32,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=6 * 8 + 16,
+    )
+    encoders = clip(), clip(CLIPTextModelWithProjection)
+    return d.StableDiffusionXLPipeline(
+        vae(), *encoders, tokenizer(), tokenizer(), denoiser, d.EulerDiscreteScheduler()
+    )
+
+
+def sd3():
+    transformer = d.SD3Transformer2DModel(
+        in_channels=4,
+        out_channels=4,
+        joint_attention_dim=32,
+        caption_projection_dim=16,
+        pooled_projection_dim=32,
+        **DIT,
+    )
+    clips = [part for _ in range(2) for part in (clip(CLIPTextModelWithProjection), tokenizer())]
+    scheduler, t5 = d.FlowMatchEulerDiscreteScheduler(), T5EncoderModel(T5Config(**T5))
+    return d.StableDiffusion3Pipeline(
+        transformer, scheduler, vae(shift_factor=0.1), *clips, t5, tokenizer()
+    )
+
+
+def pixart():
+    transformer = d.PixArtTransformer2DModel(caption_channels=32, cross_attention_dim=16, **DIT)
+    t5 = T5EncoderModel(T5Config(**T5))
+    return d.PixArtAlphaPipeline(tokenizer(), t5, vae(), transformer, d.DDIMScheduler())
+
+
+def wan():
+    transformer = d.WanTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=12, text_dim=32, ffn_dim=32, num_layers=2
+    )
+    return d.WanPipeline(
+        tokenizer=tokenizer(),
+        text_encoder=UMT5EncoderModel(UMT5Config(**T5)),
+        transformer=transformer,
+        vae=d.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        scheduler=d.FlowMatchEulerDiscreteScheduler(),
+    )
+
+
+def img2img():
+    parts = vae(), clip(), tokenizer(), unet(cross_attention_dim=16), d.DDIMScheduler()
+    return d.StableDiffusionImg2ImgPipeline(*parts, None, None, requires_safety_checker=False)
+
+
+def dit():
+    return d.DiTPipeline(d.DiTTransformer2DModel(out_channels=8, **DIT), vae(), d.DDIMScheduler())
+
+
+BUILDERS = {build.__name__: build for build in (sdxl, sd3, pixart, wan, img2img, dit)}
+
+
+def save_all(folder):
+    for name, build in BUILDERS.items():
+        torch.manual_seed(0)
+        build().save_pretrained(folder / name)
+    return folder
