@@ -7,10 +7,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench_backends.core.results import Figures, Row, Timing
+import psutil
+
+from bench_backends.core.results import Figures, Row, Run, Timing
+from bench_backends.core.verdict import judge
 
 ROOT = Path(__file__).parent.parent
 PLANTED = ROOT / "tests" / "planted"
@@ -80,7 +85,7 @@ def copy_of_sources(folder):
     """Building in the checkout would leave files there, and pick up stale ones."""
     for name in ("src", "plugins"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -98,6 +103,12 @@ def timing(median_ms, half_width=0.001):
 def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
     speedup = eager_ms / step_ms
     defaults = {
+        "id": f"{backend} {fields.get('case', '')}{fields.get('swept', '')}".strip(),
+        "use": backend,
+        "workload": "toy",
+        "params": {"dtype": "bfloat16"},
+        "options": {},
+        "step": timing(step_ms, half_width),
         "status": "ok",
         "lossy": False,
         "repeats": 1,
@@ -106,14 +117,8 @@ def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
         "environment": {"torch": "2.11.0", "device": "a card"},
     }
     return Row(
-        id=backend,
         backend=backend,
-        use=backend,
-        workload="toy",
-        params={"dtype": "bfloat16"},
-        options={},
         is_baseline=backend == "eager",
-        step=timing(step_ms, half_width),
         baseline=Figures(step=timing(eager_ms)),
         speedup=speedup,
         speedup_ci95=(speedup * (1 - half_width), speedup * (1 + half_width)),
@@ -135,3 +140,32 @@ def example(name, workload, depth=1):
     settings += ["workload.text_tokens=16"] * workload.startswith("flux")
     assignments = [word for setting in settings for word in ("--set", setting)]
     return ["--config", ROOT / f"examples/{name}.toml", *small.split(), *assignments]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def run_of(*rows, **fields):
+    run = Run(results=list(rows), **fields)
+    judge(run)
+    return run
+
+
+def command(*arguments, cwd=None, **variables):
+    """Run a subcommand."""
+    environment = planted_environment(**variables)
+    done = subprocess.run(
+        [*COMMAND, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done

@@ -66,7 +66,9 @@ class DiffusersWorkload(Workload):
         if embeddings := self.prompt_embeddings(other):
             arguments |= embeddings | {name: 1 for name in BATCH_ARGUMENTS if name in arguments}
             # Pipelines refuse a text beside its embedding, even their own default.
-            texts = (name.removesuffix("_embeds") for name in embeddings if "_embeds" in name)
+            texts = (
+                name.removesuffix("_embeds") for name in embeddings if name.endswith("_embeds")
+            )
             arguments |= {name: None for name in texts if name in self._parameters}
         return arguments
 

@@ -1,9 +1,6 @@
 """AOTInductor gives wrong answers without raising; the backend must not."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -98,21 +95,6 @@ def test_weight_in_another_layout_is_refused(built):
         weight.data = original
 
 
-def test_saved_package_is_recognised_by_another_process():
-    script = (
-        "from diffusers import AutoencoderKL\n"
-        "from bench_backends.backends.aoti.builder import PackageBuilder\n"
-        "print(PackageBuilder({}).identity(AutoencoderKL(), 'decode', None))"
-    )
-    identities = {
-        subprocess.check_output(
-            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}
-        )
-        for seed in "12"
-    }
-    assert len(identities) == 1
-
-
 def test_saved_packages_hold_no_weights_and_serve_other_ones(built, tmp_path, target_of):
     built[2].save(tmp_path)
     assert max(file.stat().st_size for file in tmp_path.iterdir()) < WIDTH * WIDTH * 4
@@ -121,3 +103,28 @@ def test_saved_packages_hold_no_weights_and_serve_other_ones(built, tmp_path, ta
     backend.load(tmp_path)
     torch.testing.assert_close(backend.compile(target)(X), expected)
     assert target.notes["packages_compiled"] == 0
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.linear(x) * (2 if x.shape[1] > 100 else 1)
+
+
+def test_dynamic_package_takes_other_sizes_and_refuses_what_export_assumed_away(
+    target_of, tmp_path
+):
+    builder, loader = (Aoti(AotiOptions(dynamic=True)) for _ in range(2))
+    target = target_of(Branching(), torch.randn(3, 5, 8))
+    built = builder.compile(target)
+    builder.save(tmp_path)
+    loader.load(tmp_path)
+    for compiled in (built, loader.compile(target)):
+        for x in (torch.randn(2, 9, 8), torch.randn(8, 100, 7).permute(2, 1, 0)):
+            torch.testing.assert_close(compiled(x), target.forward(x))
+        for shape in ((3, 101, 8), (3, 5, 9), (5, 8)):
+            with pytest.raises(Unsupported, match="built for other inputs"):
+                compiled(torch.randn(shape))

@@ -3,28 +3,12 @@
 import json
 import signal
 import subprocess
-import time
-from contextlib import suppress
 
-import psutil
 import pytest
 
-from support import COMMAND, bench, planted_environment
+from support import COMMAND, bench, is_running, planted_environment, wait_until
 
 HANGING = ["--workload", "toy", "--device", "cpu", "--samples", "3", "--backends", "hangs,honest"]
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-
-
-def is_running(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def assert_all_end(pid_file):

@@ -5,14 +5,15 @@ import pytest
 
 from bench_backends import Environment
 from bench_backends.core.config import parse_config
-from bench_backends.core.contenders import make_contender
+from bench_backends.core.contenders import make_contenders
 from bench_backends.core.environments.provision import environment_request
-from bench_backends.core.environments.request import package_name, without_credentials
+from bench_backends.core.environments.request import package_name
 from bench_backends.core.registry import Registry
+from bench_backends.core.secrets import without_credentials
 
 
 def contender(**variant):
-    return make_contender("x", parse_config({"backends": {"x": variant}}), Registry())
+    return make_contenders("x", parse_config({"backends": {"x": variant}}), Registry())[0]
 
 
 def request(**variant):

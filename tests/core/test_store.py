@@ -1,9 +1,11 @@
+import json
+
 import pytest
 
 from bench_backends import BenchError
 from bench_backends.core.results import Run
-from bench_backends.core.store import claim_folder, load_run, save_run
-from support import row
+from bench_backends.core.store import as_json, claim_folder, load_run, save_run
+from support import ROOT, row
 
 
 def test_round_trip(tmp_path):
@@ -42,3 +44,25 @@ def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch
     claim_folder(tmp_path / "named")
     with pytest.raises(BenchError, match="already holds a run"):
         claim_folder(tmp_path / "named")
+
+
+def test_a_stored_result_of_schema_1_opens_whole():
+    """Never regenerate that file: it stands for what users have on their disks."""
+    file = ROOT / "tests/fixtures/schema-1.json"
+    run = load_run(file)
+    assert (run["inductor"].flops, round(run["inductor"].step.median_ms, 1)) == (
+        74_384_632_971_264,
+        128.4,
+    )
+    assert_holds(json.loads(as_json(run)), json.loads(file.read_text()))
+
+
+def assert_holds(loaded, stored):
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_holds(loaded[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(loaded, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert loaded == stored

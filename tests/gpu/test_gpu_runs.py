@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import bench
+from support import PLANTED, bench, planted_line
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -45,3 +45,21 @@ def test_faults_of_a_gpu(tmp_path):
     assert row["step"]["timer"] == "wall"
     assert row["step"]["median_ms"] > 5  # 20 million cycles, at no more than 4 GHz
     assert any("other streams" in warning for warning in row["warnings"])
+
+
+def test_profile_finds_the_sync_and_its_groups_add_up(tmp_path):
+    workload = [
+        "--workload",
+        f"{PLANTED}/troubled.py:build",
+        "--set",
+        "workload.arguments.trouble=sync",
+    ]
+    profile = bench(tmp_path, *CUDA, *workload, "--backends", "eager", "--profile").ok("eager")[
+        "profile"
+    ]
+    assert [(sync["source"], sync["count"]) for sync in profile["syncs"]] == [
+        (planted_line("the sync"), 1)
+    ]
+    assert profile["groups_ms"]["matmul"] > 0
+    traced_ms = sum(profile["groups_ms"].values()) + profile["idle_ms"]
+    assert traced_ms == pytest.approx(profile["step_ms"], rel=0.01)

@@ -42,7 +42,7 @@ def test_configuration_example_is_valid(page):
 
 def test_readme_shows_the_stored_gpu_run():
     table = markdown.render(load_results(ROOT / "docs/figures/flux-dev"))
-    assert table.partition("```")[0] in (ROOT / "README.md").read_text()
+    assert table.partition("\n\n```")[0] in (ROOT / "README.md").read_text()
 
 
 def test_tutorial_shows_the_files_that_are_tested():

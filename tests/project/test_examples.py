@@ -1,4 +1,4 @@
-"""Each file under examples/ runs, at tiny size. That of nexfort is beside its environment's tests."""
+"""Each file under examples/ runs, at tiny size. nexfort's is with its environment's tests."""
 
 import pytest
 import torch

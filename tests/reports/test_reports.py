@@ -1,16 +1,11 @@
+import csv
 from io import StringIO
 
 import pytest
 from rich.console import Console
 
-from bench_backends.core.results import Run
-from bench_backends.core.verdict import decide
-from bench_backends.reports import markdown, terminal
-from support import row, timing
-
-
-def run_of(*rows):
-    return Run(results=list(rows), verdict=decide(rows))
+from bench_backends.reports import markdown, spreadsheet, terminal
+from support import row, run_of, timing
 
 
 def shown(run, width):
@@ -48,7 +43,7 @@ def test_no_figure_is_cut_at_any_width(width):
 
 def test_tables_fit_eighty_columns():
     text = shown(run_of(row("inductor-max-autotune", 136.04, eager_ms=185, **FULL)), 80)
-    tables = text.splitlines()[1:-1]
+    tables = text.partition("Fastest")[0].splitlines()[1:]
     assert max(map(len, tables)) <= 80
 
 
@@ -63,3 +58,26 @@ def test_users_text_stays_text():
     text = markdown.render(run)
     assert r"| a\|b \[bold\]\<i\> | failed |" in text
     assert "\n#" not in text
+
+
+def test_long_names_and_statuses_still_fit_eighty_columns():
+    swept = {"mode": "max-autotune-no-cudagraphs", "channels_last": True}
+    rows = [row("inductor", 136.04, swept=swept, lossy=True, status="inaccurate", **FULL)]
+    tables = shown(run_of(*rows), 80).partition("No backend")[0].splitlines()[1:]
+    assert max(map(len, tables)) <= 80
+
+
+def test_markdown_makes_no_link_mention_or_list_of_users_text():
+    text = markdown.render(run_of(row("a", 80, warnings=["@someone #12 http://x.example `y`"])))
+    assert r"\@someone \#12 http:\//x.example \`y\`" in text
+
+
+def test_csv_has_plain_numbers_and_no_formula():
+    rows = [
+        row("=cmd|'/c calc'!A0", 80, reason='@a,"b"\nc', params={"prompt": " +1"}),
+        row("b", 50),
+    ]
+    first, second = csv.DictReader(StringIO(spreadsheet.render(run_of(*rows))))
+    assert (first["backend"], first["reason"]) == ("'=cmd|'/c calc'!A0", '\'@a,"b" c')
+    assert first["params.prompt"] == "' +1"
+    assert (float(second["step_ms"]), float(second["speedup"]), second["energy_j"]) == (50, 2, "")

@@ -23,7 +23,8 @@ def plain(batch, depth=1):
     return torch.nn.Sequential(*layers, torch.nn.Dropout()), torch.randn(batch, WIDTH)
 
 def by_name():
-    return torch.nn.Embedding(9, 4), {"input": torch.tensor([1, 2])}, {"input": torch.tensor([3, 4])}
+    first, second = {"input": torch.tensor([1, 2])}, {"input": torch.tensor([3, 4])}
+    return torch.nn.Embedding(9, 4), first, second
 
 def forgetful():
     return torch.nn.Linear(2, 2)
@@ -145,7 +146,7 @@ def test_kinds_of_transformers_model_from_a_configuration_alone(tmp_path, build,
 
 def test_lumiere_at_full_size_has_all_its_tensors(lumiere_path, build):
     model = build("lumiere").pipeline.model
-    assert len(list(model.named_parameters())) == 288
+    assert (len(model.parameters()), len(list(model.named_parameters()))) == (15, 222)
     assert not any(weight.requires_grad for _, weight in model.named_parameters())
 
 

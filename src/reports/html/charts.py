@@ -108,7 +108,9 @@ def _scaling_plot(key: str, case: str, lines: dict[str, list[tuple[Any, float]]]
     places = {name: place for place, name in enumerate(names)}
     series = []
     for style, (label, points) in enumerate(list(lines.items())[:MOST_SERIES]):
-        placed = sorted((float(v if is_numeric else places[_name(v)]), ms) for v, ms in points)
+        placed: list[Point] = sorted(
+            (v if is_numeric else places[_name(v)], ms) for v, ms in points
+        )
         series.append(Series(printable(label), style, placed, placed))
     note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
     return _plot(f"Step time over {key}", note, (key, "ms a step"), series, names)

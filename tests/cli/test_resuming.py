@@ -1,0 +1,138 @@
+"""Sweeps that are killed, run out of disk or run out of time."""
+
+import json
+import subprocess
+
+import pytest
+
+from support import COMMAND, PLANTED, bench, command, is_running, planted_environment, wait_until
+
+pytestmark = pytest.mark.slow
+
+SWEEP = f"""
+[run]
+workload = "{PLANTED}/troubled.py:build"
+backends = ["counted"]
+device = "cpu"
+samples = 2
+
+[sweep]
+height = [1, 2, 3]
+"""
+
+
+def finished(out):
+    rows = json.loads((out / "results.json").read_text())["results"]
+    return {row["id"]: row["step"]["samples_ms"] for row in rows if row["status"] == "ok"}
+
+
+def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
+    (tmp_path / "bench.toml").write_text(SWEEP)
+    out, tally, hold = tmp_path / "out", tmp_path / "tally", tmp_path / "tally.hold"
+    kept = {}
+
+    def kill_when(condition):
+        arguments = [*COMMAND, "--out", "out", "--resume"]
+        with subprocess.Popen(
+            arguments, cwd=tmp_path, env=planted_environment(PLANTED_TALLY=str(tally))
+        ) as parent:
+            wait_until(condition)
+            parent.kill()
+        assert finished(out).items() >= kept.items()
+        kept.update(finished(out))
+
+    kill_when((out / "results.json").exists)
+    hold.touch()
+    kill_when(lambda: tally.exists() and tally.read_text())  # in the middle of a backend's worker
+    wait_until(lambda: not is_running(int(tally.read_text().split()[0])), seconds=10)
+    hold.unlink()
+    kill_when(lambda: list(out.glob("jobs/*counted/outcome.json")))  # before the parent saves it
+    kill_when(lambda: len(finished(out)) >= 4)
+
+    run = bench(tmp_path, "--resume", PLANTED_TALLY=str(tally))
+    assert (run.status, len(finished(out)), len(kept) >= 4) == (0, 6, True)
+    assert finished(out).items() >= kept.items()
+    assert [line.split()[1] for line in tally.read_text().splitlines()] == ["1", "1", "2", "3"]
+    assert len(list(out.glob("jobs/*"))) == 6
+    assert "Step time over height" in (out / "report.html").read_text()
+
+    before = (out / "results.json").read_bytes()
+    assert "Resuming after 6 finished jobs" in bench(tmp_path, "--resume", "--timeout", "99").stderr
+    assert json.loads(before)["results"] == run.results["results"]
+    for change, words in (
+        (["--samples", "3"], "run.samples was 2, and is now 3"),
+        (["--set", "backends.counted.env.TORCH_LOGS=x"], "TORCH_LOGS was added"),
+    ):
+        refused = bench(tmp_path, "--resume", *change)
+        assert (refused.status, words in refused.stderr) == (2, True), refused.stderr
+    stored = run.results
+    stored["setup"]["torch"] = "1.0"
+    (out / "results.json").write_text(json.dumps(stored))
+    assert "torch was '1.0', and is now" in bench(tmp_path, "--resume").stderr
+
+
+def test_full_disk_stops_the_run_and_costs_no_row(tmp_path):
+    arguments = [
+        "--workload",
+        "toy",
+        "--device",
+        "cpu",
+        "--samples",
+        "2",
+        "--backends",
+        "fillsthedisk",
+    ]
+    (tmp_path / "disk-is-full").touch()
+    run = bench(tmp_path, *arguments)
+    assert (run.status, "No space left on device" in run.stderr, "--resume" in run.stderr) == (
+        1,
+        True,
+        True,
+    )
+    eager = run.ok("eager")
+    (tmp_path / "disk-is-full").unlink()
+    # Now it is the result itself that cannot be written.
+    (run.out / ".results.json.partial").symlink_to("/dev/full")
+    assert "No space left on device" in bench(tmp_path, *arguments, "--resume").stderr
+    assert run.ok("eager") == eager
+    assert bench(tmp_path, *arguments, "--resume").status == 0
+    assert run.ok("eager") == eager
+
+
+def test_budget_ends_a_worker_and_says_what_it_left_out(tmp_path):
+    arguments = [
+        "--workload",
+        "toy",
+        "--device",
+        "cpu",
+        "--samples",
+        "2",
+        "--backends",
+        "hangs,honest",
+    ]
+    run = bench(tmp_path, *arguments, "--budget", "30", PLANTED_PIDS=str(tmp_path / "pids"))
+    assert [row["status"] for row in run.rows.values()] == ["ok", "skipped", "skipped"]
+    assert "the budget ran out" in run.rows["hangs"]["reason"]
+    assert "honest (skipped): left out to keep within the budget" in run.stdout
+    assert run.status == 0
+
+
+def test_dry_run_prints_the_plan_and_touches_nothing(tmp_path):
+    (tmp_path / "bench.toml").write_text(SWEEP)
+    done = command("--dry-run", "--repeats", "2", cwd=tmp_path, COLUMNS="200")
+    assert (done.returncode, done.stdout.count("[height=3]")) == (0, 2)
+    assert "6 rows, 12 workers" in done.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.toml"]
+
+
+def test_secrets_reach_no_file_and_no_terminal(tmp_path):
+    config = """
+        run = { workload = "flux-tiny", device = "cpu", samples = 2, backends = ["tattles"] }
+        workload = { prompt = "a sign that reads 0ne-of-a-kind", steps = 1 }
+        backends.tattles.env.LICENCE = "f0r-your-eyes"
+    """
+    run = bench(tmp_path, config=config, MY_API_KEY="0ne-of-a-kind")
+    assert "RuntimeError: *** *** https://***@host/x" in run.rows["tattles"]["reason"]
+    everything = b"".join(file.read_bytes() for file in run.out.rglob("*") if file.is_file())
+    for secret in ("0ne-of-a-kind", "f0r-your-eyes", "pa55w0rd"):
+        assert secret not in everything.decode(errors="replace") + run.stdout + run.stderr

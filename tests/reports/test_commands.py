@@ -1,0 +1,97 @@
+"""What reports give the reader to paste, and the `report` command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from bench_backends import compare
+from bench_backends.core.store import save_run
+from bench_backends.reports import html
+from bench_backends.reports.commands import deploy_lines, repeat_command
+from support import COMMAND, ROOT, planted_environment, row, run_of, timing
+
+STORED = ROOT / "tests/fixtures/schema-1.json"
+
+
+def lines_for(*rows):
+    run = run_of(row("eager", 100), *rows)
+    return deploy_lines(run.verdict, run.results)
+
+
+def test_deploy_lines_apply_the_winner_with_its_exact_options(monkeypatch):
+    options = {"regional": True, "mode": "default", "config": {"epilogue_fusion": False}}
+    call = {"prompt": "it's\n'''", "height": 64}
+    winner = row(
+        "mine", 50, use="inductor", options=options, pipeline=timing(500), model={"call": call}
+    )
+    applied = []
+    monkeypatch.setattr("bench_backends.optimize", lambda *a, **k: applied.append((a, k)))
+    exec(lines_for(winner, row("quantised", 20, lossy=True)), {"pipe": "the pipeline"})
+    expected = {"regional": True, "config": {"epilogue_fusion": False}, "example": call}
+    assert applied == [(("the pipeline", "inductor"), expected)]
+
+
+def test_nothing_is_recommended_on_a_tie_with_eager():
+    assert lines_for(row("a", 99.5)) == ""
+
+
+def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
+    config = {
+        "run": {"workload": "flux-tiny", "backends": ["it's mine"], "device": "cpu", "repeats": 2},
+        "workload": {"prompt": "灯塔 $(exit) `x`\n\"'"},
+        "sweep": {"batch": [1, 2]},
+        "backends": {
+            "it's mine": {
+                "use": "eager",
+                "env": {"FLAG": "1"},
+                "sweep": {"targets": ["all", "default"]},
+            }
+        },
+    }
+    planned = compare(config=config, dry_run=True)
+    (tmp_path / "bench.toml").write_text("workload.steps = 1")
+    script = tmp_path / "echo.py"
+    script.write_text(
+        "import json, bench_backends.cli.run as cli, bench_backends.cli\n"
+        "cli.render_plan = lambda run, _: json.dumps([row.id for row in run])\n"
+        "bench_backends.cli.main()"
+    )
+    line = (
+        repeat_command(planned).replace("bench-backends", f"{sys.executable} {script}")
+        + " --dry-run"
+    )
+    ids = subprocess.check_output(
+        ["sh", "-c", line], cwd=tmp_path, env=planted_environment(FLAG="1")
+    )
+    assert json.loads(ids) == [each.id for each in planned]
+
+
+@pytest.mark.parametrize("name", ["text", "html", "markdown", "csv", "json", "svg"])
+def test_report_renders_a_stored_run_without_torch(name):
+    arguments = [
+        sys.executable,
+        "-X",
+        "importtime",
+        *COMMAND[1:],
+        "report",
+        STORED,
+        "--format",
+        name,
+    ]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "aoti-regional" in done.stdout
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_a_result_cannot_pull_other_files_into_its_page(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "private").write_text("my diary")
+    rows = [
+        row(log, 1, status="failed", reason="x", log=log)
+        for log in ("../private", f"{tmp_path}/private")
+    ]
+    run = run_of(*rows, folder=tmp_path / "run")
+    save_run(run, run.folder)
+    assert "my diary" not in html.render(run)

@@ -1,0 +1,98 @@
+"""report.html, in a real browser."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from bench_backends import Diagnosis, Incident, load_results
+from bench_backends.reports import html
+from support import ROOT, row, run_of
+
+BROWSER = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+pytestmark = [
+    pytest.mark.xdist_group("browser"),
+    pytest.mark.skipif(not BROWSER, reason="needs Chromium"),
+]
+
+GPU_RUN = ROOT / "docs/figures/flux-dev"
+HOSTILE = "</pre></title></svg><script>document.title='x'</script><img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=BROWSER)
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    def open_page(run, width=1200, **context):
+        (tmp_path / "report.html").write_text(html.render(run), encoding="utf-8")
+        page = browser.new_page(viewport={"width": width, "height": 800}, **context)
+        fetched = []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert [url for url in fetched if not url.startswith("data:")] == [page.url]
+        return page
+
+    return open_page
+
+
+def test_page_leads_with_the_verdict_and_draws_the_times_to_scale(opened):
+    run = load_results(GPU_RUN)
+    page = opened(run)
+    assert page.locator("main > *").first.inner_text() == run.verdict.text
+    assert page.locator("figcaption h3").all_inner_texts() == [
+        "Time of a step",
+        "Speed against compile time",
+        "Total time against images",
+        "Peak memory",
+        "Energy of a step",
+    ]
+    bars = page.locator("figure").first.locator("rect").all()
+    times = sorted(each.step.median_ms for each in run)
+    pixels_per_ms = [bar.bounding_box()["width"] / ms for bar, ms in zip(bars, times, strict=True)]
+    assert pixels_per_ms == pytest.approx([pixels_per_ms[0]] * 4, rel=0.002)
+    assert "inductor-regional, pays off after 166" in page.locator(".legend").nth(1).inner_text()
+    assert "--workload flux-dev" in page.locator(".command").inner_text()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_page_on_a_phone(opened, scheme):
+    page = opened(load_results(GPU_RUN), width=360, color_scheme=scheme)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert min(text.bounding_box()["height"] for text in page.locator("svg text").all()) >= 12
+    paper, ink = (
+        page.evaluate(f"+getComputedStyle(document.body).{part}.match(/\\d+/)[0]")
+        for part in ("backgroundColor", "color")
+    )
+    assert (paper - ink) * (1 if scheme == "light" else -1) > 200
+    markers = page.locator(".legend").first.locator(".marker").all()
+    assert len({marker.get_attribute("d") for marker in markers}) == 4
+
+
+def test_images_logs_and_hostile_text(opened, tmp_path):
+    for name, shade in (("eager.png", 100), ("other.png", 110)):
+        Image.new("RGB", (8, 8), (shade,) * 3).save(tmp_path / name)
+    (tmp_path / "log").write_text("long ago\n" * 2000 + f"the last line {HOSTILE}")
+    rows = [
+        row("eager", 100, image="eager.png"),
+        row(HOSTILE, 80, image="other.png", psnr_db=28.1, params={"prompt": HOSTILE}),
+        row("b", 90, diagnosis=Diagnosis(graph_breaks=[Incident(reason=HOSTILE)])),
+        replace(row("c", 1, status="failed", reason=HOSTILE, log="log"), step=None),
+    ]
+    page = opened(run_of(*rows, folder=tmp_path, config={"workload": {"prompt": HOSTILE}}))
+    assert page.locator("script, img[onerror]").count() == 0
+    assert HOSTILE in page.locator("h1").inner_text()
+    assert page.locator("details pre").inner_text().endswith(f"the last line {HOSTILE}")
+    red_of_each = """images => images.map(image => {
+        const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+        canvas.drawImage(image, 0, 0);
+        return canvas.getImageData(0, 0, 1, 1).data[0];
+    })"""
+    assert page.locator("img").evaluate_all(red_of_each) == [100, 110, 8 * 10]
