@@ -7,14 +7,14 @@ from .api.comparing import Interrupted, compare
 from .api.measuring import CallTiming, measure
 from .api.optimizing import optimize
 from .api.stored import compare_runs, export, load_results
-from .core.changes import Change, Changes, RowChange
 from .core.contract.backend import Backend, BackendOptions, Call, Target
 from .core.contract.hooks import hookimpl
 from .core.contract.specs import BackendSpec, Environment, ReportSpec, WorkloadSpec
 from .core.contract.workload import Part, Workload, WorkloadOptions
 from .core.errors import BenchError, ConfigError, Unsupported
 from .core.progress import Progress
-from .core.results import (
+from .core.results.changes import Change, Changes, RowChange
+from .core.results.model import (
     Diagnosis,
     Figures,
     Incident,

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from bench_backends.core.results import Figures, Row, Run, Timing
-from bench_backends.core.verdict import judge
+from bench_backends.core.results.model import Figures, Row, Run, Timing
+from bench_backends.core.results.verdict import judge
 
 ROOT = Path(__file__).parent.parent
 PLANTED = ROOT / "tests" / "planted"

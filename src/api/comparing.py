@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.progress import OnProgress
-from ..core.results import Run
+from ..core.results.model import Run
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -34,8 +34,8 @@ def compare(
     `settings` are keys of its `[run]` table. A backend's fault is a row's status, not an
     exception; a mistake in the arguments raises `ConfigError` before anything is measured.
     """
-    from ..core.config_sources import read_file
-    from ..core.session import carry_out
+    from ..core.config.sources import read_file
+    from ..core.running.session import carry_out
     from ..reports.html import write_page
 
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else config

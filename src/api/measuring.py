@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
-from ..core.results import Timing
+from ..core.results.model import Timing
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from ..core.contract.backend import Call
 from ..core.contract.workload import Part
 from ..core.errors import BenchError, ConfigError, Unsupported, unknown
-from ..core.variables import temporary_variables
+from ..core.models.variables import temporary_variables
 
 P = TypeVar("P")
 
@@ -35,14 +35,14 @@ def optimize(
     """
     import torch
 
-    from ..core.apply import apply_backend, choose_parts, load_backend, make_target
-    from ..core.availability import missing_requirements
-    from ..core.contenders import checked_options
-    from ..core.exports import read_manifest
-    from ..core.fitting import as_exported, require_fit
-    from ..core.plan import Configured
+    from ..core.models.apply import apply_backend, choose_parts, load_backend, make_target
+    from ..core.models.fitting import as_exported, require_fit
+    from ..core.planning.availability import missing_requirements
+    from ..core.planning.contenders import checked_options
+    from ..core.planning.plan import Configured
     from ..core.protocol import SAVED_FOLDER
     from ..core.registry import Registry
+    from ..core.results.exports import read_manifest
     from ..workloads.module import freeze
 
     manifest = read_manifest(Path(saved)) if saved else None
@@ -110,7 +110,7 @@ def _parts_of(pipeline: Any) -> tuple[Any, Sequence[Part]]:
 def _example_calls(
     pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None, backend: str
 ) -> dict[Part, list[Call]]:
-    from ..core.capture import recording
+    from ..core.models.capture import recording
 
     if example is None:
         return dict.fromkeys(parts, _NoExample(backend))

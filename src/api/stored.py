@@ -3,16 +3,16 @@
 import os
 from pathlib import Path
 
-from ..core.changes import Changes, changes_between, matched_rows
 from ..core.errors import ConfigError
-from ..core.results import Run
+from ..core.results.changes import Changes, changes_between, matched_rows
+from ..core.results.model import Run
 
 RunSource = Run | str | os.PathLike[str]
 
 
 def load_results(path: str | os.PathLike[str]) -> Run:
     """Read a stored run, from its folder or its `results.json`."""
-    from ..core.store import load_run
+    from ..core.results.store import load_run
 
     return load_run(Path(path))
 
@@ -21,7 +21,7 @@ def compare_runs(
     old: RunSource, new: RunSource | None = None, *, rows: tuple[str, str] | None = None
 ) -> Changes:
     """What changed from `old` to `new`. `rows` names one row of each, or two rows of `old`."""
-    from ..core.store import pick_row
+    from ..core.results.store import pick_row
 
     before = _loaded(old)
     after = before if new is None else _loaded(new)
@@ -35,7 +35,7 @@ def compare_runs(
 
 def export(run: RunSource, backend: str, to: str | os.PathLike[str]) -> None:
     """Save what a row compiled, for `optimize(pipe, saved=to)`. In a sweep, give the row's id."""
-    from ..core.exports import export_row
+    from ..core.results.exports import export_row
 
     export_row(_loaded(run), backend, Path(to))
 

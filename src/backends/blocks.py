@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from .. import Call, Target
-from ..core.capture import observing
-from ..core.tensors import copied, shapes_in
+from ..core.models.capture import observing
+from ..core.models.tensors import copied, shapes_in
 
 
 @dataclass

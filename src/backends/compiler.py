@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend, BenchError, Target
-from ..core.evidence import LayerCounter
 from ..core.files import read_json, write_json
+from ..core.models.evidence import LayerCounter
 from .blocks import Block, repeated_blocks, run_examples
 from .cuda_graphs import CudaGraphed, require_capturable
 from .options import CompilerOptions

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import Unsupported
-from ..core.tensors import tensors_in
+from ..core.models.tensors import tensors_in
 from .signature import Signature, split, split_call
 
 _MOST_GRAPHS = 4

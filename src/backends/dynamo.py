@@ -9,7 +9,7 @@ import torch
 
 from .. import Backend, Target
 from ..core.errors import require_choice
-from ..core.torch_private import patch_settings, tree_map_only
+from ..core.models.torch_private import patch_settings, tree_map_only
 from .keep_eager import KeptEager
 from .options import DynamoOptions, TracingOptions
 from .settings import checked_settings

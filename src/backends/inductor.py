@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Target
-from ..core.torch_private import inductor_cache_misses, is_compile_option, patch_settings
+from ..core.models.torch_private import inductor_cache_misses, is_compile_option, patch_settings
 from .blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs

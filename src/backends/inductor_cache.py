@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from .. import BenchError
-from ..core.torch_private import inductor_cache_folder
+from ..core.models.torch_private import inductor_cache_folder
 
 _ARTIFACTS_FILE = "cache-artifacts.bin"
 _LIBRARIES_FOLDER = "libraries"

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .. import ConfigError
-from ..core.torch_private import forward_hooks
+from ..core.models.torch_private import forward_hooks
 
 
 class KeptEager:

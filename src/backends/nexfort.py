@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import Backend, Target, Unsupported
 from ..core.errors import summarise
-from ..core.variables import temporary_variables
+from ..core.models.variables import temporary_variables
 from .options import NexfortOptions
 from .prepare import fuse_qkv, require_fusable
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.torch_private import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
+from ..core.models.torch_private import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
 
 class TensorSlot(NamedTuple):

@@ -141,7 +141,7 @@ def report(
     from pkgutil import resolve_name
 
     from ..core.registry import Registry
-    from ..core.store import load_run
+    from ..core.results.store import load_run
 
     with _errors_as_exit_codes():
         render = resolve_name(Registry().reports[name].factory)

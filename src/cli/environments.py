@@ -6,12 +6,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from ..core.config import parse_config
-from ..core.config_sources import read_file
-from ..core.contenders import make_contenders
+from ..core.config.settings import parse_config
+from ..core.config.sources import read_file
 from ..core.environments.cache import all_stored, cache_folder
 from ..core.environments.provision import provision
 from ..core.errors import ConfigError, unknown
+from ..core.planning.contenders import make_contenders
 from ..core.registry import Registry
 from ..reports.content import printable
 from .progress import progress_display

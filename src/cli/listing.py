@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..core.availability import why_unavailable
+from ..core.planning.availability import why_unavailable
 from ..core.registry import Catalogue, Registry
 from ..reports.content import printable
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from .. import Interrupted, Run, compare
-from ..core.config_sources import read_assignment, read_file
+from ..core.config.sources import read_assignment, read_file
 from ..reports.terminal import render_plan, show
 from .progress import progress_display
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any
 
-from .results import Diagnosis, Figures, Profile, Resize, Status
+from .results.model import Diagnosis, Figures, Profile, Resize, Status
 
 JOB_FILE = "job.json"
 TICKET_FILE = "ticket.json"

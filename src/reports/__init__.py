@@ -11,5 +11,7 @@ def bench_register_reports() -> list[ReportSpec]:
         ReportSpec("html", f"{__name__}.html:render", description="one self-contained page"),
         ReportSpec("svg", f"{__name__}.html:render_chart", description="the chart of step times"),
         ReportSpec("csv", f"{__name__}.spreadsheet:render", description="a line for each row"),
-        ReportSpec("json", "bench_backends.core.store:as_json", description="the whole result"),
+        ReportSpec(
+            "json", "bench_backends.core.results.store:as_json", description="the whole result"
+        ),
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..core.changes import Change, Changes, RowChange
+from ..core.results.changes import Change, Changes, RowChange
 from . import markdown
 from .content import error_text, figure, printable
 from .grid import laid_out

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from ..core.config import RunSettings
+from ..core.config.settings import RunSettings
 from ..core.contract.specs import BackendSpec, WorkloadSpec
 from ..core.errors import BenchError
 from ..core.registry import Registry
-from ..core.results import Ranking, Row, Run, Verdict
+from ..core.results.model import Ranking, Row, Run, Verdict
 from .content import printable
 
 _FLAGS = {

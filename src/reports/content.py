@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.results import Row, Run, Timing, labelled
-from ..core.verdict import ties_with_baseline
+from ..core.results.model import Row, Run, Timing, labelled
+from ..core.results.verdict import ties_with_baseline
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8

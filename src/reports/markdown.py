@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..core.results import Run
+from ..core.results.model import Run
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .sheets import Sheet, diagnosis_sheets, incidents, sheet_of

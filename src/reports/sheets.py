@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.results import KERNEL_GROUPS, Incident, Resize, Row
+from ..core.results.model import KERNEL_GROUPS, Incident, Resize, Row
 from .content import (
     BACKEND,
     NOT_MEASURED,

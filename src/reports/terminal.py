@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ..core.results import Run
+from ..core.results.model import Run
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .grid import laid_out

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import ConfigError
-from ..core.availability import missing_requirements
+from ..core.planning.availability import missing_requirements
 from .call import call_arguments, require_taken
 from .options import FamilyOptions, PipelineOptions
 

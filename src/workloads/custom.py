@@ -15,7 +15,7 @@ from torch import nn
 
 from .. import Call, ConfigError, Workload
 from ..core.errors import summarise, unknown
-from ..core.torch_private import tree_map_only
+from ..core.models.torch_private import tree_map_only
 from .module import ModuleWorkload
 from .options import CustomOptions
 from .pipeline import DiffusersWorkload

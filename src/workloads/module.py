@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from .. import Call, Part, Workload
-from ..core.tensors import copied, tensors_in
-from ..core.torch_private import tree_map_only
+from ..core.models.tensors import copied, tensors_in
+from ..core.models.torch_private import tree_map_only
 from .seeded import fingerprint, seeded_tensor
 
 _NUDGE = 0.1

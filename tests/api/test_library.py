@@ -7,7 +7,7 @@ import torch
 
 import bench_backends as bb
 from bench_backends import testing
-from bench_backends.core.evidence import LayerCounter
+from bench_backends.core.models.evidence import LayerCounter
 from support import PLANTED
 
 TOY = {"device": "cpu", "samples": 2}

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from bench_backends.backends.blocks import repeated_blocks
-from bench_backends.core.apply import make_target
-from bench_backends.core.capture import recording
+from bench_backends.core.models.apply import make_target
+from bench_backends.core.models.capture import recording
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from torch import nn
 from bench_backends import ConfigError, Part, Unsupported
 from bench_backends.backends.inductor import Inductor, check
 from bench_backends.backends.options import InductorOptions
-from bench_backends.core.apply import apply_backend
-from bench_backends.core.capture import recording
-from bench_backends.core.torch_private import compiler_activity
+from bench_backends.core.models.apply import apply_backend
+from bench_backends.core.models.capture import recording
+from bench_backends.core.models.torch_private import compiler_activity
 
 KEPT = f"{__name__}:was_traced"
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench_backends.core.store import load_run
+from bench_backends.core.results.store import load_run
 from support import bench
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]

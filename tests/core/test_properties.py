@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench_backends import BenchError, ConfigError, Diagnosis, Incident, Run, load_results
-from bench_backends.core import stats
-from bench_backends.core.config import RunSettings, Variant, parse_config
-from bench_backends.core.config_sources import read_assignment
-from bench_backends.core.planning import Planner
+from bench_backends.core.config.settings import RunSettings, Variant, parse_config
+from bench_backends.core.config.sources import read_assignment
+from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
-from bench_backends.core.store import as_json, save_run
+from bench_backends.core.results import stats
+from bench_backends.core.results.store import as_json, save_run
 from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.reports.commands import repeat_command
 from bench_backends.workloads.options import FluxOptions

@@ -10,8 +10,8 @@ import pytest
 
 from bench_backends import Row, TargetFigures, load_results
 from bench_backends.backends import options as backend_options
-from bench_backends.core.config import RunSettings, Variant, parse_config
-from bench_backends.core.planning import Planner
+from bench_backends.core.config.settings import RunSettings, Variant, parse_config
+from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.reports import markdown
 from bench_backends.workloads import options as workload_options

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bench_backends import compare
-from bench_backends.core.store import save_run
+from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.commands import deploy_lines, repeat_command
 from support import COMMAND, ROOT, planted_environment, row, run_of, timing

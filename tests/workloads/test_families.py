@@ -2,7 +2,7 @@ import pytest
 import torch
 from diffusers.utils.torch_utils import randn_tensor
 
-from bench_backends.core.capture import recording
+from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.workloads import family, seeded
 from bench_backends.workloads.noise import portable_noise

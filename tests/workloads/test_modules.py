@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from bench_backends import Call, ConfigError
-from bench_backends.core.capture import recording
+from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.accuracy import Gate
 from bench_backends.workloads import custom, hub
 from bench_backends.workloads.module import rearranged

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ... import Call, ConfigError, Target
-from ...core.capture import observing
+from ...core.models.capture import observing
 from ..blocks import Block, run_examples
 from ..compiler import Compiler
 from ..cuda_graphs import CudaGraphed

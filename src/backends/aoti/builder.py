@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.architecture import attributes_of, digest
-from ...core.tensors import copied
-from ...core.torch_private import aoti_compile, aoti_load, size_conditions
+from ...core.models.architecture import attributes_of, digest
+from ...core.models.tensors import copied
+from ...core.models.torch_private import aoti_compile, aoti_load, size_conditions
 from ..signature import Signature, split
 from .package import Package, contiguous_strides, with_strides, writable_strides
 from .weights import LiveWeights

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ... import Unsupported
-from ...core.torch_private import sizes_satisfy
+from ...core.models.torch_private import sizes_satisfy
 from ..signature import Signature, split_call
 from .weights import LiveWeights
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ...core.files import read_json, write_json
-from ...core.torch_private import aoti_load
+from ...core.models.torch_private import aoti_load
 from ..signature import Signature
 from .package import Package
 

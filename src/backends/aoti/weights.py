@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ... import Unsupported
-from ...core.torch_private import own_tensors
+from ...core.models.torch_private import own_tensors
 
 
 class LiveWeights:

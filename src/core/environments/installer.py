@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..errors import BenchError
-from ..process import supervise
+from ..processes.process import supervise
 from ..secrets import Secrets, without_credentials
 from .request import EnvironmentRequest
 

@@ -3,11 +3,11 @@
 import shlex
 from dataclasses import replace
 
-from ..availability import missing_requirements
 from ..contract.specs import Environment
 from ..errors import BenchError
-from ..plan import Contender
-from ..preflight import probe
+from ..planning.availability import missing_requirements
+from ..planning.plan import Contender
+from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
 from ..protocol import Check, Recipe
 from ..registry import Registry

@@ -9,7 +9,7 @@ import torch
 
 from ..contract.backend import Call
 from ..errors import BenchError
-from ..tensors import copied, describe, tensors_in
+from ..models.tensors import copied, describe, tensors_in
 from .reference import float32_module, in_float32
 
 EAGER_ERROR_FACTOR = 2

@@ -5,8 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from ..errors import BenchError
-from ..results import Timing
-from ..torch_private import compiler_activity
+from ..models.torch_private import compiler_activity
+from ..results.model import Timing
 from .telemetry import Load, Telemetry
 from .timing import Lap, Stopwatch, Work
 

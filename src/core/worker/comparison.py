@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
-from ..apply import choose_parts
-from ..architecture import architecture_of, shapes_of
-from ..availability import missing_requirements
-from ..capture import recording
 from ..contract.workload import Part, Workload
 from ..errors import BenchError, Unsupported, summarise
 from ..files import write_json
+from ..models.apply import choose_parts
+from ..models.architecture import architecture_of, shapes_of
+from ..models.capture import recording
+from ..models.tensors import synchronize
+from ..models.torch_private import compiler_activity, forbid_dynamo_fallback
+from ..planning.availability import missing_requirements
 from ..protocol import BUILT_FOR_FILE, IMAGE_FILE, Job, Outcome
-from ..results import Diagnosis
-from ..tensors import synchronize
-from ..torch_private import compiler_activity, forbid_dynamo_fallback
+from ..results.model import Diagnosis
 from .environment import built_with, describe_environment
 from .images import psnr_db
 from .inspection import Inspector

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..apply import apply_backend
 from ..contract.backend import Backend, Target
 from ..contract.workload import Workload
-from ..tensors import shapes_in, synchronize
-from ..torch_private import compiler_activity
+from ..models.apply import apply_backend
+from ..models.tensors import shapes_in, synchronize
+from ..models.torch_private import compiler_activity
 from .measuring import Measurement
 from .subject import Subject
 from .timing import Lap, Stopwatch, Work, start_up_s

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..results import Diagnosis, Incident
-from ..torch_private import compiler_activity, listen_to_compilers
+from ..models.torch_private import compiler_activity, listen_to_compilers
+from ..results.model import Diagnosis, Incident
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _BREAK_PLACE = re.compile(r"in user code at (.+):(\d+)")

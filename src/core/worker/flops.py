@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..torch_private import cpu_attention_op, forget_traced_code
+from ..models.torch_private import cpu_attention_op, forget_traced_code
 
 
 def count_flops(work: Callable[[], object]) -> int:

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from ..evidence import LayerCounter
-from ..results import TargetFigures
+from ..models.evidence import LayerCounter
+from ..results.model import TargetFigures
 from .accuracy import Finding, Gate
 from .flops import count_flops
 from .subject import Subject

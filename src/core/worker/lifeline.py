@@ -18,7 +18,10 @@ def stop_with_parent() -> None:
 def _watch(lifeline: int) -> None:
     os.read(lifeline, 1)
     try:
-        from ..family import FAMILY_VARIABLE, kill_family  # another interpreter may lack psutil
+        from ..processes.family import (  # another interpreter may lack psutil
+            FAMILY_VARIABLE,
+            kill_family,
+        )
 
         kill_family(os.environ[FAMILY_VARIABLE])
     finally:

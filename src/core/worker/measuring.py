@@ -6,7 +6,7 @@ from typing import Any
 
 from ..contract.workload import Workload
 from ..protocol import Job
-from ..results import Figures, TargetFigures
+from ..results.model import Figures, TargetFigures
 from .calls import nothing_compiles, time_checked
 from .memory import MemoryMeter
 from .phases import Phases

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from ..capture import wrapping
 from ..files import read_json
+from ..models.capture import wrapping
+from ..models.tensors import synchronize
 from ..protocol import TRACE_FILE
-from ..results import Incident, Profile
-from ..tensors import synchronize
-from ..traces import breakdown
+from ..results.model import Incident, Profile
 from .diagnosis import incident_at, tallied
 from .measuring import Meter
 from .subject import Subject
+from .traces import breakdown
 
 _STEPS = 3
 _STEPS_LABEL = f"{_STEPS} steps"

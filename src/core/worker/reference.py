@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..contract.backend import Call
-from ..torch_private import tree_map_only
+from ..models.torch_private import tree_map_only
 
 _CAST_WHOLE_BELOW_BYTES = 2**30
 _HALF = (torch.bfloat16, torch.float16)

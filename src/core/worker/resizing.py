@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from ..capture import Recording, recording
 from ..errors import BenchError, Unsupported, summarise
-from ..results import Resize, Timing
-from ..stats import ratio
-from ..tensors import shapes_in
-from ..torch_private import compiler_activity
+from ..models.capture import Recording, recording
+from ..models.tensors import shapes_in
+from ..models.torch_private import compiler_activity
+from ..results.model import Resize, Timing
+from ..results.stats import ratio
 from .accuracy import Gate
 from .calls import nothing_compiles, time_checked
 from .compiling import call_until_compiled

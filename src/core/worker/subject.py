@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from ..capture import Recording
 from ..contract.backend import Call
 from ..contract.workload import Part
-from ..tensors import copied, describe, shapes_in, tensors_in
+from ..models.capture import Recording
+from ..models.tensors import copied, describe, shapes_in, tensors_in
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..results import Timing
-from ..stats import SMALLEST_RANK_INTERVAL, median_estimate
-from ..tensors import synchronize
+from ..models.tensors import synchronize
+from ..results.model import Timing
+from ..results.stats import SMALLEST_RANK_INTERVAL, median_estimate
 from .do_bench import DoBench, load_do_bench
 
 Work = Callable[[], object]

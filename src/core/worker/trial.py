@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..apply import load_backend, make_target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
+from ..models.apply import load_backend, make_target
+from ..models.tensors import copied
 from ..protocol import SAVED_FOLDER, Outcome
-from ..tensors import copied
 from .compiling import CompileClock
 from .diagnosis import CompilerLog, strict_fault
 from .inspection import Inspector

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..capture import Recording, observing
-from ..tensors import shapes_in, tensors_in
+from ..models.capture import Recording, observing
+from ..models.tensors import shapes_in, tensors_in
 from .accuracy import relative_error
 from .subject import Subject
 

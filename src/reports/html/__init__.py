@@ -8,9 +8,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...core.errors import BenchError
 from ...core.files import write_text
-from ...core.results import Row, Run, Verdict
+from ...core.results.model import Row, Run, Verdict
+from ...core.results.store import file_of
 from ...core.secrets import Secrets
-from ...core.store import file_of
 from ..commands import deploy_lines, repeat_command
 from ..content import COST, SPEED, heading, identity_columns, printable, remarks
 from ..sheets import Sheet, diagnosis_sheets, incidents, sheet, sheet_of

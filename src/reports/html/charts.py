@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from ...core.results import Row, labelled
-from ...core.stats import Estimate
+from ...core.results.model import Row, labelled
+from ...core.results.stats import Estimate
 from ..content import BACKEND, SPEEDUP, figure, printable, time_text
 
 MOST_BARS = 24

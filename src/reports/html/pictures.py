@@ -7,8 +7,8 @@ from io import BytesIO
 
 from PIL import Image, ImageChops
 
-from ...core.results import Row, Run
-from ...core.store import file_of
+from ...core.results.model import Row, Run
+from ...core.results.store import file_of
 from ..content import PSNR, printable
 
 _GAIN = 8

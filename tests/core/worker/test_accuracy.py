@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 from bench_backends import BenchError, Call
-from bench_backends.core.capture import recording
+from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.accuracy import Gate, relative_error
 from bench_backends.core.worker.images import psnr_db
 from bench_backends.core.worker.reference import float32_module, in_float32

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from bench_backends.core.evidence import LayerCounter
-from bench_backends.core.torch_private import compiler_activity
+from bench_backends.core.models.evidence import LayerCounter
+from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter
 

@@ -1,0 +1,1 @@
+"""Read `bench.toml` and flags, and check them."""

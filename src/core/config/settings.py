@@ -1,0 +1,164 @@
+"""The keys of `bench.toml`, checked. Options are checked later, against their plugin's spec."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..contract.backend import TargetChoice
+from ..errors import ConfigError, require_choice, require_positive, unknown
+from .spelling import plain_setting, with_plain_keys
+from .sweeps import without
+from .validation import merge, validate
+
+DTYPES = ("float32", "bfloat16", "float16")
+_RESOLUTION = re.compile(r"([1-9]\d*) ?[xX×] ?([1-9]\d*)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The `[run]` table: what is the same for every backend."""
+
+    workload: str | None = None
+    backends: list[str] | None = None
+    targets: TargetChoice | None = None
+    device: str | None = None
+    devices: list[int] | None = None
+    executor: str = "local"
+    ray_address: str | None = None
+    dtype: str | None = None
+    matmul_precision: str = "highest"
+    samples: int | None = None
+    generations: int | None = None
+    warmup_generations: int = 1
+    repeats: int = 1
+    warm_start: bool = False
+    resolutions: list[str] = field(default_factory=list)
+    strict: bool = False
+    profile: bool = False
+    keep_compiled: bool = True
+    max_tolerance: float | None = None
+    install: bool = True
+    timeout: float = 3600
+    budget: float | None = None
+    out: str | None = None
+    resume: bool = False
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, DTYPES)
+        require_choice("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
+        require_positive(
+            self, "warmup_generations", "repeats", "max_tolerance", "timeout", "budget"
+        )
+        require_choice("executor", self.executor, ("local", "ray"))
+        if self.resume and not self.out:
+            raise ValueError("resume needs --out, the folder of the run to continue")
+        for name in ("samples", "generations"):
+            if (count := getattr(self, name)) is not None and count < 2:
+                raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise ValueError(unknown("device", self.device, ("cpu", "cuda", "cuda:N")))
+        self._check_devices()
+        for resolution in self.resolutions:
+            parse_resolution(resolution, "resolutions")
+        if self.backends == []:
+            raise ValueError("backends is empty; name at least one, or leave it out")
+        for name, times in Counter(self.backends).items():
+            if times > 1:
+                raise ValueError(
+                    f"{name!r} is listed twice in backends. Use --repeats, "
+                    f'or give it a second name: [backends.again] use = "{name}"'
+                )
+
+    @property
+    def further_sizes(self) -> list[tuple[int, int]]:
+        """The `resolutions`, each as a height and a width."""
+        return [parse_resolution(resolution, "resolutions") for resolution in self.resolutions]
+
+    def _check_devices(self) -> None:
+        devices, has_index = self.devices, ":" in (self.device or "")
+        if self.executor == "ray" and (devices or has_index):
+            raise ValueError("executor: Ray chooses the GPUs; give no devices and no index")
+        if devices is None:
+            return
+        if not devices or min(devices) < 0 or len(set(devices)) < len(devices):
+            raise ValueError(f"devices must be different GPU indices, such as 0,1; got {devices}")
+        if self.device == "cpu" or has_index:
+            raise ValueError(f"devices lists GPUs, and device is {self.device}; give one of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """A `[backends.NAME]` table: options for a registered backend, or a new name for one."""
+
+    use: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
+    packages: list[str] = field(default_factory=list)
+    sweep: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"env: {name!r} cannot be set as an environment variable")
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunSettings
+    workload: Mapping[str, Any]
+    backends: Mapping[str, Variant]
+    sweep: Mapping[str, Any]
+
+
+def parse_resolution(text: object, where: str) -> tuple[int, int]:
+    """A height and a width."""
+    if not (match := _RESOLUTION.fullmatch(str(text).strip())):
+        raise ConfigError(f"{where}: expected WIDTHxHEIGHT, such as 1024x768; got {text!r}")
+    return int(match[2]), int(match[1])
+
+
+def parse_config(*layers: Mapping[str, Any]) -> Config:
+    """Later layers of tables override earlier ones."""
+    known = ("run", "workload", "backends", "sweep")
+    layers = tuple(map(with_plain_keys, layers))
+    for name, table in (item for layer in layers for item in layer.items()):
+        if name not in known:
+            hint = " That key belongs in [run]." if name in RunSettings.__annotations__ else ""
+            raise ConfigError(unknown("table", name, known) + hint)
+        if not isinstance(table, Mapping):
+            hint = (
+                f" To choose the {name}, set run.{name}."
+                if name in ("workload", "backends")
+                else ""
+            )
+            raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
+    tables: dict[str, Any] = {}
+    for layer in layers:
+        tables = merge(_without_sweeps_over(layer, tables), layer)
+    run = {key: plain_setting(key, value) for key, value in tables.get("run", {}).items()}
+    return Config(
+        run=validate(RunSettings, run, "run"),
+        workload=tables.get("workload", {}),
+        backends={
+            name: validate(Variant, table, f"backends.{name}")
+            for name, table in tables.get("backends", {}).items()
+        },
+        sweep=tables.get("sweep", {}),
+    )
+
+
+def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
+    """`--batch 2` overrides the file's sweep of the batch, as it overrides a single value."""
+    pinned = {**layer.get("run", {}), **layer.get("workload", {})}
+    if pinned.keys() >= {"height", "width"}:
+        pinned["resolution"] = None
+    variants = dict(tables.get("backends", {}))
+    for name, later in layer.get("backends", {}).items():
+        if isinstance(earlier := variants.get(name), Mapping) and isinstance(later, Mapping):
+            sweep = without(earlier.get("sweep", {}), later.get("options"))
+            variants[name] = {**earlier, "sweep": sweep}
+    return tables | {"backends": variants, "sweep": without(tables.get("sweep", {}), pinned)}

@@ -1,0 +1,1 @@
+"""Handle live models. Everything here needs torch."""

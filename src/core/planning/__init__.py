@@ -1,0 +1,1 @@
+"""Turn a configuration into cells, finding every mistake before anything runs."""

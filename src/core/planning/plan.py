@@ -1,0 +1,174 @@
+"""A run with nothing left to decide."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from ..config.settings import Config, RunSettings, Variant
+from ..contract.specs import BackendSpec, WorkloadSpec
+from ..protocol import Job, Recipe
+from ..results.model import labelled
+from ..secrets import Secrets
+
+S = TypeVar("S", BackendSpec, WorkloadSpec)
+
+
+@dataclass(frozen=True)
+class Configured(Generic[S]):
+    """A spec and its validated options."""
+
+    spec: S
+    options: dict[str, Any]
+
+    @cached_property
+    def public_options(self) -> dict[str, Any]:
+        """As they are stored: a token may have been passed as an option."""
+        return Secrets().hidden_in(self.options)
+
+    def recipe(self, factory: str | None = None) -> Recipe:
+        kind = self.spec.options
+        options_type = f"{kind.__module__}:{kind.__qualname__}"
+        return Recipe(factory or self.spec.factory, options_type, self.options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender(Configured[BackendSpec]):
+    """A backend under the name of its row."""
+
+    name: str
+    variant: Variant
+    swept: dict[str, Any]
+    python: str | None
+    """The interpreter, if not the current one."""
+    python_version: str | None
+    packages: tuple[str, ...]
+    pins: tuple[str, ...] = ()
+    """What its environment holds, once that is built."""
+    unavailable: str | None = None
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return {**self.spec.env, **self.variant.env}
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its `python`, if it has one, is of the harness's making."""
+        return bool(self.python_version or not self.variant.python)
+
+    @property
+    def may_run_elsewhere(self) -> bool:
+        return bool(self.variant.python or self.packages or self.spec.environment)
+
+    @property
+    def tolerance(self) -> float | None:
+        declared = self.spec.tolerance
+        return declared(self.spec.options(**self.options)) if callable(declared) else declared
+
+    @property
+    def compile_cost(self) -> float:
+        declared = self.spec.compile_cost
+        return declared(self.spec.options(**self.options)) if callable(declared) else declared
+
+
+@dataclass(frozen=True)
+class Case:
+    """What eager and every backend of one comparison run."""
+
+    workload: Configured[WorkloadSpec]
+    device: str
+    dtype: str
+    matmul_precision: str
+    swept: dict[str, Any]
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """All that shapes eager's work."""
+        run = {
+            "device": self.device,
+            "dtype": self.dtype,
+            "matmul_precision": self.matmul_precision,
+        }
+        return self.workload.public_options | run
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One row to be."""
+
+    case: Case
+    contender: Contender
+
+    @cached_property
+    def id(self) -> str:
+        case, contender = self.case, self.contender
+        identity = json.dumps(
+            [contender.spec.name, contender.public_options, case.params], sort_keys=True
+        )
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
+        return f"{case.workload.spec.name}/{contender.name}/{digest}"
+
+    @property
+    def label(self) -> str:
+        return labelled(self.contender.name, self.contender.swept | self.case.swept)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    cells: list[Cell]
+    device: str
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.config.run
+
+    @property
+    def contenders(self) -> list[Contender]:
+        return list({id(cell.contender): cell.contender for cell in self.cells}.values())
+
+    def job(self, cell: Cell) -> Job:
+        case, contender, settings = cell.case, cell.contender, self.settings
+        tolerance, cap = contender.tolerance, settings.max_tolerance
+        return Job(
+            backend=contender.recipe(),
+            workload=case.workload.recipe(),
+            requires=case.workload.spec.requires + contender.spec.requires,
+            is_baseline=contender.spec.baseline,
+            tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
+            device=case.device,
+            dtype=case.dtype,
+            matmul_precision=case.matmul_precision,
+            samples=settings.samples,
+            generations=settings.generations,
+            warmup_generations=settings.warmup_generations,
+            strict=settings.strict,
+            profile=settings.profile,
+            resolutions=settings.further_sizes,
+            save=(settings.keep_compiled or settings.warm_start) and not contender.spec.baseline,
+        )
+
+    def resolved_config(self) -> dict[str, Any]:
+        """The configuration that repeats this run. `env` values may be secrets, and stay out."""
+        first, sweep = self.cells[0].case, dict(self.config.sweep)
+        backends = {
+            contender.name: {
+                "use": contender.spec.name,
+                "options": contender.options,
+                "env": dict.fromkeys(contender.variant.env),
+                "python": contender.variant.python,
+                "packages": list(contender.packages),
+                "sweep": contender.variant.sweep,
+            }
+            for contender in self.contenders
+        }
+        run = asdict(self.settings) | {"backends": list(backends), "device": self.device}
+        run |= {"out": None, "resume": False, "dry_run": False}
+        workload = dict(self.config.workload)
+        if "workload" not in sweep:  # each workload has defaults of its own
+            run |= {"workload": first.workload.spec.name, "dtype": first.dtype}
+            workload = first.workload.options
+        tables = {"run": run, "workload": workload, "backends": backends, "sweep": sweep}
+        return Secrets().hidden_in(tables)

@@ -1,0 +1,1 @@
+"""Start child processes in private folders, and leave none behind."""

@@ -1,0 +1,93 @@
+"""A worker's private folders and environment."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..protocol import SANDBOX_VARIABLE
+from ..secrets import Secrets
+
+_ALWAYS_LENT = ("bench_backends", "pluggy")
+
+# Precompiled headers live under TMPDIR, and survive an empty Inductor cache.
+_PRIVATE_FOLDERS = {
+    "TMPDIR": "tmp",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+}
+_FIXED_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONSAFEPATH": "1",  # a folder called "diffusers" here must not shadow the package
+    "PYTHONFAULTHANDLER": "1",
+    "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+}
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    folder: Path
+    python: str
+    env: Mapping[str, str]
+    secrets: Secrets
+
+
+@contextmanager
+def sandbox(
+    python: str | None, packages: Iterable[str], variables: Mapping[str, str]
+) -> Iterator[Sandbox]:
+    """Empty compiler caches, and just enough of the parent's packages to run a job."""
+    folder = Path(tempfile.mkdtemp(prefix="bench-"))
+    try:
+        lent = _lend({*_ALWAYS_LENT, *packages}, folder / "lent")
+        env = {**os.environ, **_FIXED_VARIABLES}
+        if python:
+            env.pop("PYTHONPATH", None)
+        for variable, name in _PRIVATE_FOLDERS.items():
+            (folder / name).mkdir()
+            env[variable] = str(folder / name)
+        env |= {**variables, SANDBOX_VARIABLE: str(folder)}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), env.get("PYTHONPATH")]))
+        yield Sandbox(
+            folder,
+            _without_spaces(python, folder) if python else sys.executable,
+            env,
+            Secrets(variables),
+        )
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def shares_compiler_caches(variables: Mapping[str, str]) -> bool:
+    return not _PRIVATE_FOLDERS.keys().isdisjoint(variables)
+
+
+def _without_spaces(python: str, folder: Path) -> str:
+    """torch 2.4 splits its C++ compiler's command at spaces, also in the path of its headers."""
+    environment = Path(python).parent.parent
+    if " " not in python or not (environment / "pyvenv.cfg").exists():
+        return python
+    (folder / "venv").symlink_to(environment)
+    return str(folder / "venv" / Path(python).relative_to(environment))
+
+
+def _lend(packages: Iterable[str], folder: Path) -> Path:
+    """Link packages one by one: all of site-packages would bring the parent's torch along."""
+    folder.mkdir()
+    for name in packages:
+        spec = find_spec(name)
+        if spec is None:
+            continue  # the worker's own interpreter may have it
+        if spec.submodule_search_locations:
+            (folder / name).symlink_to(Path(next(iter(spec.submodule_search_locations))).absolute())
+        elif spec.has_location and spec.origin:
+            source = Path(spec.origin).absolute()
+            (folder / source.name).symlink_to(source)
+    return folder

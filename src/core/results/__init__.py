@@ -1,0 +1,1 @@
+"""The stored result, and all that is worked out from it."""

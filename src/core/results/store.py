@@ -1,0 +1,142 @@
+"""The output folder of a run, and `results.json` in it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from ..config.validation import adapter
+from ..errors import BenchError, ConfigError, unknown
+from ..files import write_text
+from .model import SCHEMA, Row, Run, labelled
+
+T = TypeVar("T")
+
+RESULTS_FILE = "results.json"
+JOBS_FOLDER = "jobs"
+_DEFAULT_PARENT = Path("bench-results")
+_MOST_ROWS_INDENTED = 100  # indenting is ten times as slow, and the file is rewritten often
+
+
+def require_unused(folder: Path) -> None:
+    if (folder / RESULTS_FILE).exists() or (folder / JOBS_FOLDER).exists():
+        raise ConfigError(f"{folder} already holds a run; choose another --out, or --resume")
+
+
+@contextmanager
+def claimed_folder(out: Path | None, resume: bool) -> Iterator[Path]:
+    """The folder of a run, which no other process may work in meanwhile."""
+    is_begun = out and ((out / JOBS_FOLDER).exists() or (out / RESULTS_FILE).exists())
+    folder = out if out and resume and is_begun else claim_folder(out)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"another run is working in {folder}") from None
+    with lock:
+        (folder / JOBS_FOLDER).mkdir(exist_ok=True)
+        yield folder
+
+
+def claim_folder(out: Path | None) -> Path:
+    """Create the folder of a new run. Of two runs that start together, only one gets it."""
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    for attempt in count(1):
+        folder = out or _DEFAULT_PARENT / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        if out:
+            require_unused(out)
+        try:
+            (folder / JOBS_FOLDER).mkdir(parents=True)
+        except OSError as error:
+            if not (folder / JOBS_FOLDER).exists():
+                raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
+        else:
+            break
+    return folder
+
+
+def save_run(run: Run, folder: Path) -> None:
+    write_text(folder / RESULTS_FILE, as_json(run))
+
+
+def as_json(run: Run) -> str:
+    data = {key: value for key, value in vars(run).items() if key != "folder"}
+    indent = 1 if len(run.results) <= _MOST_ROWS_INDENTED else None
+    return json.dumps(data, default=vars, indent=indent, allow_nan=False) + "\n"
+
+
+def load_run(path: Path) -> Run:
+    """Read a stored run from its folder or its file."""
+    file = path / RESULTS_FILE if path.is_dir() else path
+    run = read_versioned(file, Run, SCHEMA, "a result")
+    if not run.results:
+        raise BenchError(f"{file} is damaged: it has no rows")
+    for row in run.results:
+        if flaw := _flaw(row):
+            raise BenchError(f"{file} is damaged: {row.label} has {flaw}")
+    run.folder = file.parent
+    return run
+
+
+def read_versioned(file: Path, kind: type[T], newest: int, what: str) -> T:
+    try:
+        data = json.loads(file.read_bytes(), parse_constant=_refuse_constant)
+    except OSError as error:
+        raise BenchError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{file} is damaged: {error}") from None
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if not isinstance(schema, int):
+        raise BenchError(f"{file} is not {what} of bench-backends: it has no schema number")
+    if schema > newest:
+        raise BenchError(
+            f"{file} has schema {schema}, and this version reads up to {newest}; "
+            "upgrade bench-backends"
+        )
+    try:
+        loaded: T = adapter(kind).validate_python(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise BenchError(f"{file} is damaged: {key}: {problem['msg']}") from None
+    return loaded
+
+
+def file_of(run: Run, relative: str | None) -> Path | None:
+    """A row's file, if it is there. A result from elsewhere must not lead out of its folder."""
+    if not run.folder or not relative or not relative.isprintable():
+        return None
+    file = (run.folder / relative).resolve()
+    return file if file.exists() and file.is_relative_to(run.folder.resolve()) else None
+
+
+def pick_row(run: Run, name: str) -> Row:
+    """By its id, or by its name where that is enough."""
+    rows = [row for row in run if name in (row.id, row.label)]
+    rows = rows or [row for row in run if row.backend == name]
+    if not rows:
+        raise ConfigError(unknown("row", name, {row.label for row in run}))
+    if len(rows) > 1:
+        some = "; ".join(f"{row.id} for {labelled(name, row.swept | row.case)}" for row in rows[:4])
+        raise ConfigError(f"{len(rows)} rows are called {name}; give an id, such as {some}")
+    return rows[0]
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is no figure")
+
+
+def _flaw(row: Row) -> str | None:
+    """What types alone do not rule out, and what no run could have measured."""
+    timings = [row.step, row.pipeline, row.baseline and row.baseline.step]
+    timings += [resize.step for resize in row.resizes]
+    figures = [v for t in timings if t for v in (*t.estimate, *t.repeat_medians_ms)]
+    figures += [*(row.speedup_ci95 or ()), *([] if row.speedup is None else [row.speedup])]
+    if min(figures, default=1) <= 0 or (row.compile_s or 0) < 0:
+        return "a time that is not above zero"
+    return "no step time, though it is ok" if row.status == "ok" and not row.step else None

@@ -1,0 +1,155 @@
+"""Who won, which differences are only noise, and what casts doubt on the whole run."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from .model import Ranking, Row, Run, Verdict
+from .stats import Estimate, differ
+
+SINGLE_PROCESS_FLOOR = 0.02
+"""Identical processes differ by this much, which no interval from inside one of them shows."""
+
+DRIFT_WARNING = 0.03
+
+_NO_WINNER = "No backend finished with a correct result."
+_MOST_NAMED = 6
+
+
+def noise_floor(*rows: Row) -> float:
+    """The smallest relative difference between these rows that can be believed."""
+    # With repeats, their intervals already include the drift between processes.
+    return 0 if all(row.repeats > 1 for row in rows) else SINGLE_PROCESS_FLOOR
+
+
+def beats(faster: Row, slower: Row) -> bool:
+    """Whether a lower step time is more than noise, and more than the machine's drift."""
+    assert faster.step
+    assert slower.step
+    floor = noise_floor(faster, slower)
+    if not differ(faster.step.estimate, slower.step.estimate, floor=floor):
+        return False
+    if not floor or _software(faster) != _software(slower):
+        return True
+    # Drift moves a worker's eager too, so a real lead also shows in the speed-ups.
+    ahead, behind = _speedup(faster), _speedup(slower)
+    return ahead.value > behind.value and differ(ahead, behind, floor=floor)
+
+
+def ties_with_baseline(row: Row) -> bool:
+    """Whether the row's speed-up over eager in its own worker is within the noise."""
+    return not differ(_speedup(row), Estimate(1, 1, 1), floor=noise_floor(row))
+
+
+def judge(run: Run) -> None:
+    """Fill in the run's verdict and warnings."""
+    cases = run.by_case()
+    if len(cases) == 1:
+        run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
+        return
+    verdicts = {label: decide(rows) for label, rows in cases.items()}
+    wins = Counter(verdict.lossless.fastest for verdict in verdicts.values() if verdict.lossless)
+    tied = sum(bool(verdict.lossless and verdict.lossless.ties) for verdict in verdicts.values())
+    text = _NO_WINNER
+    if wins:
+        tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
+        text = (
+            f"Fastest lossless, of {len(cases)} cases: {tally}"
+            + f"; ties in {tied}" * (tied > 0)
+            + "."
+        )
+    run.verdict = Verdict(text=text, cases=verdicts)
+    run.warnings = [f"{label}: {w}" for label, rows in cases.items() for w in run_warnings(rows)]
+
+
+def decide(rows: Sequence[Row]) -> Verdict:
+    """Only `ok` rows compete, by step time, and lossy ones only with each other."""
+    finishers = sorted((row for row in rows if row.status == "ok" and row.step), key=_step_ms)
+    lossless = _leaders([row for row in finishers if not row.lossy])
+    lossy = _leaders([row for row in finishers if row.lossy])
+    sentences = []
+    if lossless:
+        sentences.append(_lossless_sentence(lossless, finishers, rows))
+    if lossy:
+        error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
+        sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
+    text = " ".join(sentences) or _NO_WINNER
+    return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
+
+
+def run_warnings(rows: Sequence[Row]) -> list[str]:
+    warnings = []
+    for software in dict.fromkeys(map(_software, rows)):
+        medians = _baseline_medians([row for row in rows if _software(row) == software])
+        if (drift := _spread(medians)) > DRIFT_WARNING:
+            warnings.append(
+                f"the baseline drifted by {drift:.1%} between workers ({min(medians):.4g} to "
+                f"{max(medians):.4g} ms a step); quiet the machine, or raise --repeats"
+            )
+    if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
+        warnings.append("the workers built different weights, so their errors and images differ")
+    return warnings
+
+
+def _leaders(fastest_first: list[Row]) -> list[Row]:
+    return [row for row in fastest_first if not beats(fastest_first[0], row)]
+
+
+def _ranking(leaders: list[Row]) -> Ranking | None:
+    names = [row.label for row in leaders]
+    return Ranking(fastest=names[0], ties=names[1:]) if names else None
+
+
+def _lossless_sentence(leaders: list[Row], finishers: list[Row], rows: Sequence[Row]) -> str:
+    baseline = next((row for row in leaders if row.is_baseline), None)
+    if baseline is None:
+        return f"Fastest lossless: {_describe(leaders)}."
+    time = f"{_step_ms(baseline):.4g} ms a step"
+    if len(finishers) == 1:
+        tried = [row for row in rows if row.status != "skipped"]
+        verb = "was measured" if len(tried) == 1 else "finished with a correct result"
+        return f"Only {baseline.label} {verb} ({time})."
+    others = [row for row in leaders if row is not baseline]
+    return f"No lossless backend clearly beats {baseline.label} ({time}){_ties(others)}."
+
+
+def _describe(leaders: list[Row], extra: str = "") -> str:
+    best = leaders[0]
+    gain = f"{best.speedup:.2f}x"
+    if _speedup(best).value < 1 or ties_with_baseline(best):
+        gain += ": no faster than eager in its own worker"
+    return (
+        f"{best.label} ({_step_ms(best):.4g} ms a step, {gain}, "
+        f"compiled in {best.compile_s:.0f} s{extra}){_ties(leaders[1:])}"
+    )
+
+
+def _ties(rows: list[Row]) -> str:
+    names = [row.label for row in rows[:_MOST_NAMED]]
+    names += [f"{len(rows) - _MOST_NAMED} more"] * (len(rows) > _MOST_NAMED)
+    return f", in a tie with {' and '.join(names)}" if rows else ""
+
+
+def _speedup(row: Row) -> Estimate:
+    assert row.speedup
+    assert row.speedup_ci95
+    return Estimate(row.speedup, *row.speedup_ci95)
+
+
+def _step_ms(row: Row) -> float:
+    return row.step.median_ms if row.step else math.inf
+
+
+def _software(row: Row) -> tuple[object, ...]:
+    keys = ("torch", "diffusers", "device", "interpreter")
+    return tuple(row.environment.get(key) for key in keys)
+
+
+def _baseline_medians(rows: Sequence[Row]) -> list[float]:
+    """Eager's step in each worker."""
+    steps = [row.baseline.step for row in rows if row.baseline and row.baseline.step]
+    return [median for step in steps for median in step.repeat_medians_ms]
+
+
+def _spread(values: Sequence[float]) -> float:
+    return max(values) / min(values) - 1 if values else 0

@@ -1,0 +1,158 @@
+"""Slots on a Ray cluster. A task runs a job as a local slot does, and returns its files."""
+
+import io
+import logging
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..config.settings import RunSettings
+from ..environments.provision import provision
+from ..errors import BenchError, ConfigError, summarise
+from ..planning.availability import missing_requirements
+from ..processes.preflight import probe
+from ..progress import OnProgress, Progress
+from ..protocol import Gpu
+from ..registry import Registry
+from ..secrets import without_credentials
+from .attempts import Attempt
+from .launch import Stopped
+from .slots import LocalSlot, Order, Slot, SlotLost
+
+_POLL_S = 0.1
+_FIRST_ANSWER_S = 300
+
+
+@contextmanager
+def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
+    """One for each GPU, or with no GPU one for each node."""
+    if missing := missing_requirements(("ray",)):
+        raise ConfigError(f"run.executor: {missing}; pip install 'bench-backends[ray]'")
+    import ray
+
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        address = settings.ray_address or "auto"
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, ValueError) as error:
+            problem = f"no Ray cluster at {address!r}: {summarise(error)}"
+            raise ConfigError(f"run.executor: {without_credentials(problem)}") from None
+    try:
+        yield _find_slots([node for node in ray.nodes() if node["Alive"]], settings.device)
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def _find_slots(nodes: list[dict[str, Any]], device: str | None) -> list[Slot]:
+    import ray
+
+    has_gpus = any(node["Resources"].get("GPU") for node in nodes)
+    resource = "GPU" if device == "cuda" or (device is None and has_gpus) else "CPU"
+    counts = {node["NodeID"]: int(node["Resources"].get(resource, 0)) for node in nodes}
+    # On a CPU a job takes the whole node, since a neighbour would change its time.
+    shares = {
+        _Share(node, cpus=0, gpus=1) if resource == "GPU" else _Share(node, count, 0): count
+        for node, count in counts.items()
+        if count
+    }
+    if not shares:
+        raise ConfigError(f"run.executor: the Ray cluster has no {resource}")
+    try:
+        answers = ray.get([share.submit(_slot_here) for share in shares], timeout=_FIRST_ANSWER_S)
+    except ray.exceptions.RayError as error:
+        raise ConfigError(
+            f"run.executor: each node needs bench-backends and a free {resource}: {_cause(error)}"
+        ) from None
+    return [
+        _NodeSlot(share, local)
+        for (share, count), local in zip(shares.items(), answers, strict=True)
+        for _ in range(count if share.gpus else 1)
+    ]
+
+
+@dataclass(frozen=True)
+class _Share:
+    node: str
+    cpus: int
+    gpus: int
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        here = NodeAffinitySchedulingStrategy(self.node, soft=False)
+        task = ray.remote(function).options(
+            num_cpus=self.cpus, num_gpus=self.gpus, scheduling_strategy=here, max_retries=0
+        )
+        return task.remote(self, *arguments)
+
+
+class _NodeSlot(Slot):
+    def __init__(self, share: _Share, seen: LocalSlot) -> None:
+        self.gpu, self.kind, self._share = seen.gpu, seen.kind, share
+
+    def run(
+        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+    ) -> list[Attempt]:
+        import ray
+
+        node = f"node {self._share.node[:8]}"
+        on_progress(Progress(phase=f"running on {node}"))
+        task = self._share.submit(_run_here, order, self.kind)
+        try:
+            while not ray.wait([task], timeout=_POLL_S)[0]:
+                check()
+            attempts, archive = ray.get(task)
+        except Stopped:
+            ray.cancel(task, force=True)
+            raise
+        except ray.exceptions.RayError as error:
+            raise SlotLost(f"{node} is lost: {_cause(error)}") from None
+        # Unpacked aside, so that a folder in place is always a whole one.
+        with tempfile.TemporaryDirectory(dir=order.folder.parent) as aside:
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(aside, filter="data")
+            for folder in sorted(Path(aside).iterdir()):
+                folder.rename(order.folder.with_name(folder.name))
+        return [replace(a, folder=order.folder.with_name(a.folder.name)) for a in attempts]
+
+
+def _slot_here(share: _Share) -> LocalSlot:
+    gpus: list[Gpu] = probe([], gpus=[0]).gpus if share.gpus else []
+    if share.gpus and not gpus:
+        raise BenchError("torch finds no GPU there")
+    return LocalSlot(gpus[0] if gpus else None, node=share.node)
+
+
+def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], bytes]:
+    slot, contender = _slot_here(share), order.contender
+    if slot.kind != kind:
+        raise BenchError(f"it has both {kind} and {slot.kind}, and Ray does not tell them apart")
+    if contender.python and contender.is_built:
+        unbuilt = replace(contender, python=None)
+        contender = provision(unbuilt, Registry(), order.settings.install, lambda _: None)
+        if contender.unavailable:
+            raise BenchError(f"{contender.name}: {contender.unavailable}")
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        warm = order.warm_start_folder
+        here = replace(
+            order,
+            contender=contender,
+            folder=Path(scratch, order.folder.name),
+            warm_start_folder=warm and Path(scratch, warm.name),
+        )
+        attempts = slot.run(here, lambda _: None, lambda: None)
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as files:
+            files.add(scratch, ".")
+    return attempts, archive.getvalue()
+
+
+def _cause(error: BaseException) -> str:
+    return summarise(getattr(error, "cause", None) or error, limit=200)

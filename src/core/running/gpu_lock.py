@@ -1,0 +1,47 @@
+"""Make runs on one host take turns on a GPU, whoever started them."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..progress import OnProgress, Progress
+from ..protocol import Gpu
+
+_FOLDER = Path("/tmp")  # not TMPDIR, which differs between users and between jobs
+_POLL_S = 0.1
+
+
+@contextmanager
+def holding_gpu(gpu: Gpu, on_progress: OnProgress, check: Callable[[], None]) -> Iterator[None]:
+    """The system releases the lock when its holder dies."""
+    descriptor = _opened(_FOLDER / f"bench-backends-{gpu.uuid}.lock")
+    try:
+        if not _try_to_lock(descriptor):
+            on_progress(Progress(phase=f"waiting for another run on GPU {gpu.index}"))
+            while not _try_to_lock(descriptor):
+                check()
+                time.sleep(_POLL_S)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _opened(path: Path) -> int:
+    """Read-only, which is enough to lock: lock libraries write, and fail on another user's file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+    except FileExistsError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    os.fchmod(descriptor, 0o444)
+    return descriptor
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

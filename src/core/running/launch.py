@@ -1,0 +1,82 @@
+"""Run one job in a worker, follow its phases, and say how it ended."""
+
+import errno
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from ..files import write_json
+from ..processes.process import describe_exit, supervise
+from ..processes.sandbox import Sandbox
+from ..protocol import (
+    FIRST_PHASE,
+    JOB_FILE,
+    LOG_FILE,
+    OUTCOME_FILE,
+    TICKET_FILE,
+    Job,
+    Outcome,
+)
+from ..results.model import Status
+from .attempts import Attempt, EventLog, Ticket, read_attempt
+
+WORKER_MODULE = f"{__package__}.worker"
+
+
+class Stopped(Exception):
+    """Ends a job from outside. The job then counts as never run."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        self.status, self.reason = status, reason
+
+
+def launch(
+    job: Job,
+    ticket: Ticket,
+    folder: Path,
+    box: Sandbox,
+    timeout_s: float,
+    on_phase: Callable[[str], None],
+    check: Callable[[], None],
+) -> Attempt:
+    """`check` is called ten times a second, and raises `Stopped` to end the worker."""
+    folder.mkdir()
+    write_json(folder / JOB_FILE, asdict(job))
+    write_json(folder / TICKET_FILE, asdict(ticket))
+    events = EventLog(folder)
+    events.add(FIRST_PHASE)
+
+    def tick() -> None:
+        for phase in events.new_phases():
+            on_phase(phase)
+        check()
+
+    command = [box.python, "-m", WORKER_MODULE, "job", str(folder.absolute())]
+    try:
+        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, tick)
+        fault = _fault(status, events.last_phase(), timeout_s)
+    except Stopped as stop:
+        if not (folder / OUTCOME_FILE).exists():
+            outcome = Outcome(
+                status=stop.status, reason=f"{stop.reason} during {events.last_phase()}"
+            )
+            return read_attempt(folder, box.secrets, outcome)
+    except (FileNotFoundError, PermissionError) as error:
+        fault = Outcome(status="failed", reason=f"the worker could not be run: {error}")
+    events.add("")
+    if not (folder / OUTCOME_FILE).exists():
+        write_json(folder / OUTCOME_FILE, asdict(fault))
+    attempt = read_attempt(folder, box.secrets)
+    if (full := os.strerror(errno.ENOSPC)) in (attempt.outcome.reason or ""):
+        (folder / OUTCOME_FILE).unlink()  # no fault of the backend's: it runs again on resuming
+        raise OSError(errno.ENOSPC, full)
+    return attempt
+
+
+def _fault(status: int | None, phase: str, timeout_s: float) -> Outcome:
+    """What to report if the worker left no outcome of its own."""
+    if status is None:
+        reason = f"still in {phase} after {timeout_s:g} s; raise --timeout if it needs longer"
+        return Outcome(status="timeout", reason=reason)
+    return Outcome(status="failed", reason=f"the worker {describe_exit(status)} during {phase}")

@@ -1,0 +1,123 @@
+"""What a run has measured so far, and the `results.json` that says so."""
+
+import errno
+import re
+import shutil
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+from ..errors import ConfigError
+from ..planning.plan import Cell, Plan
+from ..protocol import OUTCOME_FILE
+from ..registry import DISTRIBUTION
+from ..results.model import Row, Run, Status
+from ..results.store import JOBS_FOLDER, save_run
+from ..results.verdict import judge
+from ..secrets import Secrets
+from .attempts import Attempt, read_attempt, read_ticket
+from .rows import add_warm_start, build_row, empty_row
+
+_NOT_REACHED = "the run did not get this far"
+
+
+class Ledger:
+    def __init__(self, plan: Plan, out: Path, started: str, setup: dict[str, str]) -> None:
+        self._plan, self._out = plan, out
+        self._cells = {cell.id: cell for cell in plan.cells}
+        self._attempts: dict[str, dict[int, Attempt]] = defaultdict(dict)
+        self._warm_starts: dict[str, Attempt] = {}
+        self._kinds: dict[int, str] = {}
+        self._jobs = 0
+        self._rows = {row.id: row for row in planned_rows(plan, "interrupted", _NOT_REACHED)}
+        self._run = Run(
+            version=version(DISTRIBUTION),
+            started=started,
+            config=plan.resolved_config(),
+            setup=setup,
+            results=[],
+            folder=out,
+        )
+
+    def adopt_finished_jobs(self) -> int:
+        """Take up what an earlier parent left, and clear away what it did not finish."""
+        for folder in sorted((self._out / JOBS_FOLDER).glob("*")):
+            if number := re.match(r"\d+", folder.name):
+                self._jobs = max(self._jobs, int(number[0]))
+            if not (folder / OUTCOME_FILE).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                continue
+            try:
+                cell = self._cells[read_ticket(folder).row]
+                self.record(read_attempt(folder, Secrets(cell.contender.variant.env)))
+            except (OSError, ValueError, KeyError, TypeError):
+                raise ConfigError(f"cannot resume: {folder} is damaged; delete it") from None
+        return sum(map(len, self._attempts.values()))
+
+    def require_all_of(self, stored: Run) -> None:
+        """Rows are rebuilt from their jobs' folders, and saving would drop one that has none."""
+        for row in stored:
+            if row.repeats > len(self._attempts[row.id]):
+                raise ConfigError(
+                    f"cannot resume: the files of {row.label} are gone from {self._out}"
+                )
+
+    def new_folder(self, name: str) -> Path:
+        self._jobs += 1
+        slug = re.sub(r"[^A-Za-z0-9]+", "-", name)[:60].strip("-")
+        return self._out / JOBS_FOLDER / f"{self._jobs:02}-{slug}"
+
+    def is_due(self, cell: Cell, repeat: int) -> bool:
+        """A row's turns end at its first fault."""
+        attempts = self._attempts[cell.id]
+        return repeat not in attempts and all(a.outcome.status == "ok" for a in attempts.values())
+
+    def may_run_on(self, cell: Cell, kind: str) -> bool:
+        return self._kinds.get(id(cell.case), kind) == kind
+
+    def bind(self, cell: Cell, kind: str) -> None:
+        self._kinds[id(cell.case)] = kind
+
+    def record(self, attempt: Attempt) -> None:
+        ticket = attempt.ticket
+        cell = self._cells[ticket.row]
+        self.bind(cell, ticket.place["kind"])
+        if ticket.is_warm_start:
+            self._warm_starts[cell.id] = attempt
+        else:
+            self._attempts[cell.id][ticket.repeat] = attempt
+        attempts = [attempt for _, attempt in sorted(self._attempts[cell.id].items())]
+        if attempts:
+            row = self._rows[cell.id] = build_row(cell, attempts, self._plan.settings, self._out)
+            if self._plan.settings.warm_start and row.status == "ok" and not row.is_baseline:
+                add_warm_start(row, self._warm_starts.get(cell.id))
+
+    def leave_out(self, cell: Cell, status: Status, reason: str) -> None:
+        if not self._attempts[cell.id]:
+            self._rows[cell.id] = empty_row(cell, status, reason)
+
+    def save(self) -> Run:
+        self._run.results = list(self._rows.values())
+        judge(self._run)
+        try:
+            save_run(self._run, self._out)
+        except OSError as error:
+            raise unwritable(error, self._out) from None
+        return self._run
+
+
+def planned_rows(plan: Plan, status: Status, reason: str) -> list[Row]:
+    return [
+        empty_row(cell, "unavailable", cell.contender.unavailable)
+        if cell.contender.unavailable
+        else empty_row(cell, status, reason)
+        for cell in plan.cells
+    ]
+
+
+def unwritable(error: OSError, out: Path) -> OSError:
+    remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+    return OSError(
+        f"the run stopped: {error.strerror or error}. Finished rows are kept in {out}; "
+        f"{remedy}, and run the same command with --resume"
+    )

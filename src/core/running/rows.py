@@ -1,0 +1,115 @@
+"""Build a backend's row out of what its workers found."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from ..config.settings import RunSettings
+from ..planning.plan import Cell
+from ..processes.sandbox import shares_compiler_caches
+from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
+from ..results.combine import combine_figures, over
+from ..results.model import Row, Status
+from ..results.peaks import peak_tflops
+from ..results.stats import Estimate, across_processes, differ, ratio
+from ..results.verdict import noise_floor
+from .attempts import Attempt
+
+
+def empty_row(cell: Cell, status: Status, reason: str | None) -> Row:
+    case, contender = cell.case, cell.contender
+    return Row(
+        id=cell.id,
+        backend=contender.name,
+        use=contender.spec.name,
+        workload=case.workload.spec.name,
+        params=case.params,
+        options=contender.public_options,
+        case=case.swept,
+        swept=contender.swept,
+        lossy=contender.tolerance is not None,
+        is_baseline=contender.spec.baseline,
+        status=status,
+        reason=reason,
+    )
+
+
+def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, out: Path) -> Row:
+    """A backend's attempts end at its first fault, so the last one gives the status."""
+    if len(attempts) > 1 and attempts[-1].was_stopped:
+        attempts = attempts[:-1]
+    last = attempts[-1]
+    row = empty_row(cell, last.outcome.status, last.outcome.reason)
+    row.model = last.outcome.model
+    if last.outcome.environment:
+        place = {key: value for key, value in last.ticket.place.items() if key != "kind"}
+        row.environment = last.outcome.environment | place
+    row.phases_s = last.phases_s
+    row.log = _relative(last.folder / LOG_FILE, out)
+    row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
+    row.diagnosis = last.outcome.diagnosis
+    if last.outcome.measured is None:
+        return row
+
+    first = attempts[0]  # the only one that does more than the timing
+    row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
+    if profile := first.outcome.profile:
+        row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
+    _add_figures(row, [attempt.outcome for attempt in attempts])
+    row.image = _relative(last.folder / IMAGE_FILE, out)
+    row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
+    if row.status == "ok" and row.repeats < settings.repeats:
+        row.warnings.append(f"only {row.repeats} of {settings.repeats} repeats finished")
+    if shares_compiler_caches(cell.contender.env):
+        row.warnings.append("its env names a cache folder, so the compile time may not be cold")
+    return row
+
+
+def add_warm_start(row: Row, attempt: Attempt | None) -> None:
+    if attempt is None:
+        row.warnings.append("the run stopped before its warm start")
+    elif attempt.outcome.status == "ok":
+        row.warm_start_s = attempt.outcome.compile_s
+    else:
+        row.warnings.append(
+            f"the warm start ended {attempt.outcome.status}: {attempt.outcome.reason}"
+        )
+
+
+def break_even(row: Row) -> int | None:
+    """Generations until compiling has paid for itself; None if it saves no measurable time."""
+    if row.baseline is None or row.compile_s is None:
+        return None
+    before, after = row.baseline.pipeline or row.baseline.step, row.pipeline or row.step
+    if before is None or after is None or after.median_ms >= before.median_ms:
+        return None
+    if not differ(before.estimate, after.estimate, floor=noise_floor(row)):
+        return None
+    return max(1, math.ceil(row.compile_s * 1000 / (before.median_ms - after.median_ms)))
+
+
+def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
+    pairs = [(o.baseline, o.measured) for o in outcomes if o.baseline and o.measured]
+    vars(row).update(vars(combine_figures([measured for _, measured in pairs])))
+    row.baseline = combine_figures([baseline for baseline, _ in pairs])
+    row.repeats = len(pairs)
+    row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
+    row.repeat_compile_s = [o.compile_s for o in outcomes if o.compile_s is not None]
+    row.flops = outcomes[-1].flops
+
+    speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]
+    speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else across_processes(speedups)
+    row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
+    if any(b.step and m.step and b.step.timer != m.step.timer for b, m in pairs):
+        row.warnings.append("its speed-up compares a time by do_bench with one by the clock")
+    row.break_even_generations = break_even(row)
+    if row.flops and row.step:
+        row.tflops = row.flops / row.step.median_ms / 1e9
+        peak = peak_tflops(row.environment.get("device", ""), row.params["dtype"])
+        row.peak_share = row.tflops / peak if peak else None
+
+
+def _relative(file: Path, out: Path) -> str | None:
+    return file.relative_to(out).as_posix() if file.exists() else None

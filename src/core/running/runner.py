@@ -1,0 +1,165 @@
+"""Carry out a plan: a fresh worker for each turn, with the results saved after each."""
+
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from ..planning.plan import Plan
+from ..progress import OnProgress, Progress
+from ..results.model import Run
+from .attempts import Attempt, Ticket
+from .launch import Stopped
+from .ledger import Ledger, unwritable
+from .schedule import Turn, turns_of
+from .slots import Order, Slot, SlotLost
+
+_POLL_S = 0.1
+_INTERRUPTED = Stopped("interrupted", "interrupted")
+_OUT_OF_TIME = Stopped("skipped", "the budget ran out")
+
+
+class _Running(NamedTuple):
+    turn: Turn
+    slot: Slot
+
+
+class Runner:
+    """Ctrl-C stops the run, keeps what finished and sets `interrupted`.
+
+    Slots work in threads. All else, the caller's `on_progress` included, stays in this one.
+    """
+
+    def __init__(
+        self, plan: Plan, slots: Sequence[Slot], ledger: Ledger, out: Path, on_progress: OnProgress
+    ) -> None:
+        self._plan, self._ledger, self._out, self._on_progress = plan, ledger, out, on_progress
+        self._slots = list(slots)
+        settings = plan.settings
+        self._waiting = turns_of(plan.cells, settings.repeats, settings.budget is not None)
+        self._running: dict[Future[list[Attempt]], _Running] = {}
+        self._news: SimpleQueue[Progress] = SimpleQueue()
+        self._quickest_s: dict[tuple[str, str], float] = {}
+        self._deadline = math.inf
+        self._stop: Stopped | None = None
+
+    @property
+    def interrupted(self) -> bool:
+        return self._stop is _INTERRUPTED
+
+    def run(self, deadline: float = math.inf) -> Run:
+        """`deadline` is a reading of `time.monotonic`."""
+        self._deadline = deadline
+        self._ledger.save()
+        with ThreadPoolExecutor(len(self._slots)) as pool:
+            try:
+                while self._advance(pool):
+                    pass
+            except BaseException:
+                self._stop = _INTERRUPTED  # or leaving the pool would wait for the workers
+                raise
+        for cell, _ in () if self.interrupted else self._waiting:
+            if self._stop:
+                self._ledger.leave_out(cell, "skipped", "left out to keep within the budget")
+            else:
+                self._ledger.leave_out(cell, "interrupted", "no machine of its kind is left")
+        return self._ledger.save()
+
+    def _advance(self, pool: ThreadPoolExecutor) -> bool:
+        """Returns whether there is more to wait for."""
+        try:
+            if time.monotonic() >= self._deadline:
+                self._stop = self._stop or _OUT_OF_TIME
+            busy = [running.slot for running in self._running.values()]
+            for slot in (slot for slot in self._slots if slot not in busy and not self._stop):
+                if turn := self._take_turn(slot):
+                    self._start(pool, turn, slot)
+            if not self._running:
+                return False
+            finished, _ = wait(self._running, _POLL_S, FIRST_COMPLETED)
+            while not self._news.empty():
+                self._on_progress(self._news.get())
+            for future in finished:
+                self._finish(future)
+        except KeyboardInterrupt:
+            self._stop = _INTERRUPTED
+        return True
+
+    def _take_turn(self, slot: Slot) -> Turn | None:
+        busy = {running.turn.cell.id for running in self._running.values()}
+        position = 0
+        while position < len(self._waiting):
+            cell, repeat = self._waiting[position]
+            if cell.id in busy or not self._ledger.may_run_on(cell, slot.kind):
+                position += 1
+                continue
+            turn = self._waiting.pop(position)
+            if not self._ledger.is_due(cell, repeat):
+                continue
+            # Even the quickest worker of this backend on this workload would not end in time.
+            if time.monotonic() + self._quickest_s.get(_family(turn), 0) < self._deadline:
+                return turn
+            self._ledger.leave_out(cell, "skipped", "left out to keep within the budget")
+        return None
+
+    def _start(self, pool: ThreadPoolExecutor, turn: Turn, slot: Slot) -> None:
+        (cell, repeat), settings = turn, self._plan.settings
+        job, name = self._plan.job(cell), cell.contender.name
+        is_warmed = settings.warm_start and repeat == 1 and not job.is_baseline
+        order = Order(
+            cell.contender,
+            job if repeat == 1 else job.timing_only(),
+            Ticket(cell.id, repeat),
+            self._ledger.new_folder(name),
+            self._ledger.new_folder(f"{name} warm start") if is_warmed else None,
+            settings,
+        )
+        self._ledger.bind(cell, slot.kind)
+        future = pool.submit(
+            slot.run, order, lambda news: self._news.put(self._about(turn, news)), self._check
+        )
+        self._running[future] = _Running(turn, slot)
+
+    def _finish(self, future: Future[list[Attempt]]) -> None:
+        turn, slot = self._running[future]
+        try:
+            attempts = future.result()
+        except Stopped as stop:
+            self._ledger.leave_out(turn.cell, stop.status, f"{stop.reason} before it finished")
+            news = Progress(status=stop.status)
+        except SlotLost as loss:
+            self._slots.remove(slot)
+            self._waiting.insert(0, turn)
+            self._on_progress(Progress(message=f"{loss}; its job goes to another."))
+            news = Progress(status="put back")
+        except OSError as error:
+            raise unwritable(error, self._out) from None
+        else:
+            for attempt in attempts:
+                self._ledger.record(attempt)
+            self._note_duration(turn, attempts[0])
+            news = Progress(status=attempts[0].outcome.status)
+        del self._running[future]
+        self._ledger.save()
+        self._on_progress(self._about(turn, news))
+
+    def _note_duration(self, turn: Turn, attempt: Attempt) -> None:
+        if attempt.outcome.status == "ok":
+            known_s = self._quickest_s.get(_family(turn), math.inf)
+            self._quickest_s[_family(turn)] = min(known_s, sum(attempt.phases_s.values()))
+
+    def _about(self, turn: Turn, news: Progress) -> Progress:
+        repeats = self._plan.settings.repeats
+        return replace(news, backend=turn.cell.label, repeat=turn.repeat, repeats=repeats)
+
+    def _check(self) -> None:
+        if self._stop:
+            raise Stopped(self._stop.status, self._stop.reason)
+
+
+def _family(turn: Turn) -> tuple[str, str]:
+    return turn.cell.contender.name, turn.cell.case.workload.spec.name

@@ -1,0 +1,31 @@
+"""The order in which rows take their turns."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ..planning.plan import Cell
+
+
+class Turn(NamedTuple):
+    cell: Cell
+    repeat: int
+
+
+def turns_of(cells: Sequence[Cell], repeats: int, quickest_first: bool) -> list[Turn]:
+    """Rows that are compared alternate, so that slow drift of the machine reaches all alike."""
+    runnable = (cell for cell in cells if not cell.contender.unavailable)
+    cases = [list(group) for _, group in groupby(runnable, key=lambda cell: id(cell.case))]
+    rounds = range(1, repeats + 1)
+    if not quickest_first:
+        return [Turn(cell, repeat) for case in cases for repeat in rounds for cell in case]
+    costed = [(cost, cell) for case in cases for cost, cell in _with_costs(case)]
+    costed.sort(key=lambda pair: pair[0])
+    return [Turn(cell, repeat) for repeat in rounds for _, cell in costed]
+
+
+def _with_costs(case: Sequence[Cell]) -> list[tuple[float, Cell]]:
+    """Eager goes just before the case's first compiler, or a short budget would buy only eager."""
+    costs = [cell.contender.compile_cost for cell in case if not cell.contender.spec.baseline]
+    first = min(costs, default=0)
+    return [(first if c.contender.spec.baseline else c.contender.compile_cost, c) for c in case]

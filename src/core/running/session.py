@@ -1,0 +1,68 @@
+"""A run from its configuration to its results: plan, claim a folder, measure."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..config.blame import with_line
+from ..config.settings import Config, parse_config
+from ..errors import ConfigError
+from ..planning.plan import Plan
+from ..planning.planner import Planner
+from ..progress import OnProgress, Progress
+from ..registry import Registry
+from ..results.model import Run
+from ..results.store import RESULTS_FILE, claimed_folder, load_run, require_unused
+from .ledger import Ledger, planned_rows
+from .resuming import describe_setup, require_same
+from .runner import Runner
+from .slots import Slot, open_slots
+
+
+def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
+    """The run, and whether it was interrupted."""
+    try:
+        return _plan_and_run(parse_config(*layers), on_progress)
+    except ConfigError as error:
+        raise with_line(error, layers) from None
+
+
+def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
+    settings, registry = config.run, Registry()
+    deadline = time.monotonic() + (settings.budget or math.inf)
+    if settings.out and not (settings.resume or settings.dry_run):
+        require_unused(Path(settings.out))
+    planner = Planner(config, registry, on_progress)
+    with open_slots(settings) as slots:
+        plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
+        if settings.dry_run:
+            rows = planned_rows(plan, "skipped", "this is a dry run")
+            return Run(config=plan.resolved_config(), results=rows), False
+        out = Path(settings.out) if settings.out else None
+        with claimed_folder(out, settings.resume) as folder:
+            ledger = _open_ledger(plan, folder, describe_setup(plan, registry, slots), on_progress)
+            on_progress(Progress(message=_announcement(plan, slots)))
+            runner = Runner(plan, slots, ledger, folder, on_progress)
+            return runner.run(deadline), runner.interrupted
+
+
+def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnProgress) -> Ledger:
+    if not (out / RESULTS_FILE).exists():
+        return Ledger(plan, out, datetime.now(UTC).isoformat(timespec="seconds"), setup)
+    stored = load_run(out)
+    require_same(stored, plan, setup)
+    ledger = Ledger(plan, out, stored.started, setup)
+    finished = ledger.adopt_finished_jobs()
+    ledger.require_all_of(stored)
+    on_progress(Progress(message=f"Resuming after {finished} finished job{'s' * (finished != 1)}."))
+    return ledger
+
+
+def _announcement(plan: Plan, slots: Sequence[Slot]) -> str:
+    names = list(dict.fromkeys(contender.name for contender in plan.contenders))
+    rows = f" in {len(plan.cells)} rows" if len(plan.cells) > len(names) else ""
+    places = f", {len(slots)} at a time" if len(slots) > 1 else ""
+    return f"Running {', '.join(names)}{rows} on {plan.device}{places}."

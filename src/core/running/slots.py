@@ -1,0 +1,121 @@
+"""The places where jobs run: one for each GPU, or this machine's CPU."""
+
+import os
+import platform
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config.settings import RunSettings
+from ..errors import BenchError, ConfigError
+from ..machine import cpu_name
+from ..planning.plan import Contender
+from ..processes.preflight import probe
+from ..processes.sandbox import sandbox
+from ..progress import OnProgress, Progress
+from ..protocol import SAVED_FOLDER, Gpu, Job
+from .attempts import Attempt, Ticket
+from .gpu_lock import holding_gpu
+from .launch import launch
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class SlotLost(BenchError):
+    """The machine is gone. Its job can run elsewhere."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """One turn of one row: a job, and perhaps the warm start that follows it."""
+
+    contender: Contender
+    job: Job
+    ticket: Ticket
+    folder: Path
+    warm_start_folder: Path | None
+    settings: RunSettings
+
+
+class Slot(ABC):
+    """Runs one order at a time, in a thread of the runner's."""
+
+    gpu: Gpu | None
+    kind: str
+    """The name of its device. Rows that are compared run on one kind."""
+
+    @abstractmethod
+    def run(
+        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+    ) -> list[Attempt]:
+        """Leaves the order's folders filled. `check` raises `Stopped` when it is time to stop."""
+
+
+class LocalSlot(Slot):
+    def __init__(self, gpu: Gpu | None, **place: object) -> None:
+        self.gpu, self.kind = gpu, gpu.name if gpu else cpu_name()
+        self._place = {"host": platform.node(), **({"gpu": gpu.uuid} if gpu else {}), **place}
+
+    def run(
+        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+    ) -> list[Attempt]:
+        job, contender, timeout_s = order.job, order.contender, order.settings.timeout
+        place = dict(self._place, kind=self.kind)
+        if contender.python:
+            place |= {"interpreter": contender.python, "packages": list(contender.pins)}
+        ticket = replace(order.ticket, place=place)
+        packages = job.backend.packages | job.workload.packages
+        lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
+
+        def show(prefix: str) -> Callable[[str], None]:
+            return lambda phase: on_progress(Progress(phase=prefix + phase))
+
+        with lock, sandbox(contender.python, packages, {**contender.env, **self._pinning()}) as box:
+            attempts = [launch(job, ticket, order.folder, box, timeout_s, show(""), check)]
+            saved = order.folder.absolute() / SAVED_FOLDER
+            if (folder := order.warm_start_folder) and attempts[0].outcome.status == "ok":
+                # The same job on the caches that it left; only its start-up time is kept.
+                load_from = str(saved) if saved.exists() else None
+                job = replace(job.timing_only(), load_from=load_from, samples=6, generations=2)
+                ticket = replace(ticket, is_warm_start=True)
+                attempts += [
+                    launch(job, ticket, folder, box, timeout_s, show("warm start, "), check)
+                ]
+            if not order.settings.keep_compiled:
+                shutil.rmtree(saved, ignore_errors=True)
+        return attempts
+
+    def _pinning(self) -> dict[str, str]:
+        """A worker sees its GPU as the first, so that nothing strays onto a neighbour's."""
+        if not self.gpu or self.gpu.index == 0:
+            return {}
+        visible = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else None
+        return {_VISIBLE: visible[self.gpu.index] if visible else str(self.gpu.index)}
+
+
+@contextmanager
+def open_slots(settings: RunSettings) -> Iterator[list[Slot]]:
+    if settings.executor == "ray":
+        from .cluster import cluster_slots
+
+        with cluster_slots(settings) as slots:
+            yield slots
+    else:
+        yield [LocalSlot(gpu) for gpu in _local_gpus(settings)] or [LocalSlot(None)]
+
+
+def _local_gpus(settings: RunSettings) -> list[Gpu]:
+    device = settings.device
+    if device == "cpu":
+        return []
+    wanted = settings.devices or [int((device or "").partition(":")[2] or 0)]
+    gpus = probe([], gpus=wanted).gpus
+    for index in set(wanted) - {gpu.index for gpu in gpus}:
+        if settings.devices:
+            raise ConfigError(f"run.devices: torch finds no GPU at index {index}")
+        if device:
+            raise ConfigError(f"run.device: torch finds no GPU at {device!r}; try --device cpu")
+    return gpus

@@ -1,0 +1,109 @@
+"""bench.toml as people write it gives the clean result, or names the line and the cause."""
+
+import pytest
+
+from bench_backends import ConfigError, compare
+from bench_backends.core.config.sources import read_file
+from bench_backends.core.planning import checking
+from bench_backends.core.protocol import ProbeReport
+
+CLEAN = """\
+[run]
+workload = "flux-tiny"
+backends = ["inductor", "aoti"]
+dtype = "bfloat16"
+device = "cpu"
+
+[workload]
+height = 1024
+guidance = 2.5
+
+[backends.inductor]
+options = { fullgraph = true }
+"""
+
+
+@pytest.fixture
+def planned(tmp_path, monkeypatch):
+    monkeypatch.setattr(checking, "probe", lambda *_, **__: ProbeReport())
+
+    def plan(text, encoding="utf-8", **settings):
+        (tmp_path / "bench.toml").write_bytes(text.encode(encoding))
+        return compare(config=tmp_path / "bench.toml", dry_run=True, **settings)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ("[run]", "[Run]"),
+        ("height", "HEIGHT"),
+        ("fullgraph = true", 'FullGraph = "True"'),
+        ("1024", '"1024"'),
+        ("2.5", '" 2.5"'),
+        ("bfloat16", "bf16"),
+        ("bfloat16", "torch.BFloat16"),
+        ('"cpu"', '"CPU"'),
+        ("flux-tiny", "FLUX-tiny"),
+        ('["inductor", "aoti"]', '"Inductor,  AOTI,"'),
+        ("\n", "\r"),
+    ],
+)
+def test_other_spelling_gives_the_clean_plan(planned, clean, typed):
+    assert planned(CLEAN.replace(clean, typed)) == planned(CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_byte_order_mark(planned, encoding):
+    assert planned(CLEAN, encoding) == planned(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed", "line", "cause"),
+    [
+        ("[run]", "[rnu]", 1, "Did you mean 'run'"),
+        ("flux-tiny", "flux-tini", 2, "Did you mean 'flux-tiny'"),
+        ('"aoti"]', '\n"aotti",\n]', 3, "Did you mean 'aoti'"),
+        ("bfloat16", "bfloat", 4, "Did you mean 'bfloat16'"),
+        ("height", "# the hieght\nHieght", 9, "Did you mean 'height'"),
+        ("1024", "1000", 8, "multiple of 16"),
+        ("1024", '"1,024"', 8, "expected a valid integer"),
+        ("2.5", '"2,5"', 9, "expected a valid number"),
+        ("true", '"yes"', 12, "expected a valid boolean"),
+        ("backends.inductor", "backends.Inductr", 11, "Did you mean 'inductor'"),
+    ],
+)
+def test_mistake_names_its_line(planned, clean, typed, line, cause):
+    with pytest.raises(ConfigError, match=rf"bench.toml, line {line}: .*{cause}"):
+        planned(CLEAN.replace(clean, typed))
+
+
+def test_the_file_is_not_blamed_for_a_flag(planned):
+    with pytest.raises(ConfigError, match=r"^workload: height must"):
+        planned(CLEAN, workload_options={"height": 1000})
+
+
+def test_file_beyond_the_limit(planned):
+    with pytest.raises(ConfigError, match="limit of 1 MiB"):
+        planned("#" * 2**20 + "\n")
+
+
+def test_every_path_is_relative_to_the_file_and_a_prompt_is_no_path(tmp_path):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    for name in ("m.py", "e.pt", "a b.png"):
+        (folder / name).touch()
+    (folder / "b.toml").write_text(
+        'run.workload = "m.py:build"\nsweep.lora = ["./x", "owner/name"]\n'
+        'workload = { embeddings = "e.pt", prompt = "e.pt", call.image = "a b.png" }'
+    )
+    assert read_file(folder / "b.toml") == {
+        "run": {"workload": f"{folder}/m.py:build"},
+        "sweep": {"lora": [f"{folder}/x", "owner/name"]},
+        "workload": {
+            "embeddings": f"{folder}/e.pt",
+            "prompt": "e.pt",
+            "call": {"image": f"{folder}/a b.png"},
+        },
+    }

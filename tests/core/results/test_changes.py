@@ -1,0 +1,113 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from bench_backends import Figures, TargetFigures, Timing, compare_runs
+from bench_backends.core.results.combine import combine_figures
+from bench_backends.core.results.stats import median_estimate, ratio_of_means
+from bench_backends.core.results.store import save_run
+from support import command, row, run_of, timing
+
+# Standard deviations: of a call, of a worker, and of a whole run against another.
+CALL_NOISE, WORKER_DRIFT, RUN_DRIFT = 0.01, 0.007, 0.0025
+TRIALS = 1000
+
+
+def simulated(rng, step_ms, repeats=5):
+    level, workers = step_ms * rng.lognormvariate(0, RUN_DRIFT), []
+    for _ in range(repeats):
+        luck = level * rng.lognormvariate(0, WORKER_DRIFT)
+        # One call in twenty is held up by something else.
+        samples = [
+            luck * rng.lognormvariate(0, CALL_NOISE) * (1.2 if rng.random() < 0.05 else 1)
+            for _ in range(20)
+        ]
+        estimate = median_estimate(samples)
+        step = Timing(
+            median_ms=estimate.value, ci95_ms=estimate.interval, samples_ms=samples, timer="wall"
+        )
+        workers.append(Figures(step=step))
+    return run_of(row("a", step_ms, step=combine_figures(workers).step, repeats=repeats))
+
+
+def share_flagged(slowdown):
+    rng = random.Random(0)
+    pairs = ((simulated(rng, 130), simulated(rng, 130 * (1 + slowdown))) for _ in range(TRIALS))
+    return sum(bool(compare_runs(*pair).regressions(1)) for pair in pairs) / TRIALS
+
+
+def test_three_percent_is_caught_with_five_repeats():
+    assert share_flagged(0.03) >= 0.95
+
+
+def test_unchanged_code_is_rarely_blamed():
+    assert share_flagged(0) <= 0.05
+
+
+def test_welch_interval_against_a_worked_example():
+    # Logarithms 1, 2, 3 against 0, 1, 2: a difference of 1, an error of sqrt(2/3), four degrees.
+    found = ratio_of_means([2.718282, 7.389056, 20.085537], [1, 2.718282, 7.389056])
+    assert tuple(found) == pytest.approx((2.71828, 2.71828 / 9.6465, 2.71828 * 9.6465), rel=1e-3)
+
+
+def stored(folder, *rows):
+    folder.mkdir()
+    save_run(run_of(*rows), folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("new", "status", "words"),
+    [
+        ([row("a", 103)], 0, "inconclusive"),
+        ([row("a", 108)], 0, "slower"),
+        ([row("a", 112)], 1, "the step of a is 12.0% slower"),
+        ([row("a", 50)], 0, "faster"),
+        ([row("a", 100, pipeline=timing(5000))], 1, "the generation of a is 25.0% slower"),
+        ([row("a", 50, status="inaccurate", reason="wrong")], 1, "is now inaccurate: wrong"),
+        ([row("b", 100)], 1, "a vanished"),
+    ],
+)
+def test_gate(tmp_path, new, status, words):
+    folders = (
+        stored(tmp_path / "old", row("a", 100, pipeline=timing(4000))),
+        stored(tmp_path / "new", *new),
+    )
+    done = command("compare", *folders, "--fail-above", "10")
+    assert (done.returncode, words in done.stdout) == (status, True), done.stdout
+
+
+def test_without_a_gate_nothing_fails_and_two_rows_of_one_run_compare(tmp_path):
+    folder = stored(tmp_path / "run", row("a", 100), row("b", 103, compile_s=20.0))
+    done = command("compare", folder, "--rows", "a, b", "--format", "markdown")
+    assert done.returncode == 0
+    assert "| a to b | step ms | 100.0 | 103.0 | \\+3.0% ±2.0 | slower |" in done.stdout
+    assert "| a to b | compile s | 10.0 | 20.0 |" in done.stdout
+    for arguments in ([], ["--rows", "a"], ["--rows", "a,c"], [folder, "--fail-above", "nan"]):
+        assert command("compare", folder, *arguments).returncode == 2
+
+
+def test_other_hardware_shapes_and_versions_are_pointed_out():
+    old = row("a", 100, targets={"unet": TargetFigures(inputs={"x": "float16[1, 4]"})})
+    new = replace(
+        old,
+        id="another",
+        targets={"unet": TargetFigures(inputs={"x": "float16[2, 4]"})},
+        environment={"torch": "2.12.0", "device": "another card"},
+        baseline=Figures(step=timing(120)),
+    )
+    changes = compare_runs(run_of(old), run_of(new))
+    assert [change.label for change in changes.rows] == ["a"]
+    assert "torch was '2.11.0', and is now '2.12.0'" in changes.differences
+    assert [warning.split()[1] for warning in changes.warnings] == ["hardware", "shapes", "step"]
+    assert compare_runs(run_of(old), run_of(old)).warnings == []
+
+
+def test_rows_of_a_sweep_meet_their_own_case():
+    old = [row("a", 10 * batch, case={"batch": batch}) for batch in (1, 2)]
+    new = [replace(each, id=f"new {each.id}") for each in reversed(old)]
+    assert [change.step.percent for change in compare_runs(run_of(*old), run_of(*new)).rows] == [
+        0,
+        0,
+    ]

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from bench_backends import BenchError
+from bench_backends.core.results.model import Run
+from bench_backends.core.results.store import as_json, claim_folder, load_run, save_run
+from support import ROOT, row
+
+
+def test_round_trip(tmp_path):
+    run = Run(results=[row("eager", 100), row("灯塔", 80, warnings=["careful"])])
+    save_run(run, tmp_path)
+    assert load_run(tmp_path) == run
+
+
+def test_failed_save_keeps_the_previous_file(tmp_path):
+    run = Run(results=[row("eager", 100)])
+    save_run(run, tmp_path)
+    with pytest.raises(ValueError, match="JSON"):
+        save_run(Run(results=[row("eager", 100, error=float("nan"))]), tmp_path)
+    assert load_run(tmp_path) == run
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"schema": 1, "resu', "damaged"),
+        ('{"schema": 1, "results": [{}]}', "damaged: results.0.id"),
+        ('{"schema": 1, "results": []}', "no rows"),
+        ('{"schema": 2, "results": []}', "upgrade"),
+        ("[]", "no schema"),
+    ],
+)
+def test_unreadable_result(tmp_path, content, message):
+    (tmp_path / "results.json").write_text(content)
+    with pytest.raises(BenchError, match=message):
+        load_run(tmp_path)
+
+
+def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({claim_folder(None) for _ in range(3)}) == 3
+    claim_folder(tmp_path / "named")
+    with pytest.raises(BenchError, match="already holds a run"):
+        claim_folder(tmp_path / "named")
+
+
+def test_a_stored_result_of_schema_1_opens_whole():
+    """Never regenerate that file: it stands for what users have on their disks."""
+    file = ROOT / "tests/fixtures/schema-1.json"
+    run = load_run(file)
+    assert (run["inductor"].flops, round(run["inductor"].step.median_ms, 1)) == (
+        74_384_632_971_264,
+        128.4,
+    )
+    assert_holds(json.loads(as_json(run)), json.loads(file.read_text()))
+
+
+def assert_holds(loaded, stored):
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_holds(loaded[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(loaded, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert loaded == stored

@@ -1,0 +1,84 @@
+from bench_backends.core.results.model import Ranking
+from bench_backends.core.results.peaks import peak_tflops
+from bench_backends.core.results.verdict import decide, run_warnings
+from bench_backends.core.running.rows import break_even
+from support import row, timing
+
+EAGER = row("eager", 100)
+
+
+def test_fastest_correct_lossless_backend_wins():
+    verdict = decide(
+        [
+            EAGER,
+            row("good", 80),
+            row("wrong", 10, status="inaccurate"),
+            row("fp8", 50, lossy=True, error=0.06),
+        ]
+    )
+    assert verdict.lossless == Ranking(fastest="good", ties=[])
+    assert verdict.text == (
+        "Fastest lossless: good (80 ms a step, 1.25x, compiled in 10 s). "
+        "Fastest lossy: fp8 (50 ms a step, 2.00x, compiled in 10 s, error 0.06)."
+    )
+
+
+def test_under_two_percent_is_a_tie_however_tight_the_intervals():
+    verdict = decide([EAGER, row("a", 81), row("b", 80), row("c", 82)])
+    assert verdict.lossless == Ranking(fastest="b", ties=["a"])
+    assert "in a tie with a" in verdict.text
+
+
+def test_repeats_can_separate_one_percent():
+    assert decide([row("a", 81, repeats=5), row("b", 80, repeats=5)]).lossless.ties == []
+
+
+def test_wide_intervals_tie():
+    assert decide([row("a", 90, half_width=0.2), row("b", 80)]).lossless.ties == ["a"]
+
+
+def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
+    rows = [row("a", 84, eager_ms=108), row("b", 80)]
+    assert decide(rows).lossless.ties == ["a"]
+    assert "drifted by 8.0%" in run_warnings(rows)[0]
+
+
+def test_lead_in_both_time_and_speed_up_survives_drift():
+    assert decide([EAGER, row("a", 80, eager_ms=150)]).lossless == Ranking(fastest="a", ties=[])
+
+
+def test_win_that_is_only_another_torchs_says_so():
+    other = row("a", 80, eager_ms=77, environment={"torch": "2.4.0"})
+    assert "0.96x: no faster than eager in its own worker" in decide([EAGER, other]).text
+
+
+def test_another_torch_is_not_drift():
+    rows = [row("a", 84, eager_ms=108, environment={"torch": "2.4.0"}), row("b", 80)]
+    assert (decide(rows).lossless.ties, run_warnings(rows)) == ([], [])
+
+
+def test_tie_with_eager_is_no_win():
+    assert decide([EAGER, row("a", 99)]).text.startswith("No lossless backend clearly beats eager")
+
+
+def test_no_finisher():
+    assert decide([row("a", 1, status="failed")]).lossless is None
+
+
+def test_different_weights_are_warned_of():
+    rows = [row(name, 80, model={"fingerprint": name}) for name in "ab"]
+    assert "different weights" in run_warnings(rows)[0]
+
+
+def test_break_even_counts_whole_generations():
+    fast = row("a", 80, compile_s=10.0, pipeline=timing(2700))
+    fast.baseline.pipeline = timing(3000)
+    assert break_even(fast) == 34
+    fast.pipeline = timing(2990)
+    assert break_even(fast) is None
+
+
+def test_peak_is_never_guessed():
+    assert peak_tflops("NVIDIA H200", "bfloat16") == 989
+    assert peak_tflops("NVIDIA H200 NVL", "bfloat16") is None
+    assert peak_tflops("NVIDIA H200", "float32") is None
