@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import Call, Target
 from ..core.models.capture import observing
-from ..core.models.tensors import copied, shapes_in
+from ..core.models.tensors import copied, shapes_in, weights_in
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Block:
 
     @property
     def size(self) -> int:
-        return sum(weight.numel() for weight in self.module.parameters())
+        return sum(weight.numel() for weight in weights_in(self.module))
 
     def observe(self, call: Call) -> None:
         self.input_shapes.add(shapes_in(call))

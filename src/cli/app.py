@@ -138,14 +138,11 @@ def report(
     ] = "text",
 ) -> None:
     """Print a stored run again."""
-    from pkgutil import resolve_name
-
     from ..core.registry import Registry
     from ..core.results.store import load_run
 
     with _errors_as_exit_codes():
-        render = resolve_name(Registry().reports[name].factory)
-        _write(render(load_run(folder)), as_file=name != "text")
+        _write(Registry().render(name, load_run(folder)), as_file=name != "text")
 
 
 @app.command()

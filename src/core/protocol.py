@@ -19,6 +19,7 @@ TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
 SAVED_FOLDER = "compiled"
 BUILT_FOR_FILE = "built-for.json"
 
+WORKER_MODULE = f"{__package__}.worker"
 FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
 

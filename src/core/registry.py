@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
 import pluggy
@@ -9,6 +10,7 @@ import pluggy
 from .contract import hooks
 from .contract.specs import BackendSpec, ReportSpec, Spec, WorkloadSpec
 from .errors import BenchError, ConfigError, summarise, unknown
+from .results.model import Run
 
 DISTRIBUTION = "bench-backends"
 
@@ -91,6 +93,9 @@ class Registry:
                 if (problem := f"{origin}: {summarise(error)}") not in self.problems:
                     self.problems.append(problem)
         return None
+
+    def render(self, format_name: str, run: Run) -> str:
+        return str(resolve_name(self.reports[format_name].factory)(run))
 
     def baseline(self) -> BackendSpec:
         for spec in self.backends.values():

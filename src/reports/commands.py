@@ -19,6 +19,7 @@ _FLAGS = {
     "run": ("workload", "device", "dtype", "samples", "repeats"),
     "workload": ("height", "width", "steps", "batch", "seed"),
 }
+_LONGEST_LINE = 80
 _registry = cache(Registry)
 
 
@@ -39,7 +40,7 @@ def repeat_command(run: Run) -> str:
                 words.append(_assignment([table, key], value))
     words += [_assignment(["sweep", k], v) for k, v in run.config.get("sweep", {}).items()]
     for name, variant in run.config.get("backends", {}).items():
-        words += _variant_words(name, variant)
+        words += _variant_words(name, variant, settings.get("targets"))
     # The reader's own bench.toml must not mix in.
     return " \\\n  ".join(["bench-backends --config /dev/null", *words])
 
@@ -80,17 +81,18 @@ def _call(row: Row) -> list[str]:
     options = _changed(row.options, _defaults(_registry().find_backend(row.use)))
     arguments = [f"{name}={value!r}" for name, value in options.items()]
     subject, example = ("pipe", "call_arguments") if row.pipeline else ("model", "inputs")
-    if call := row.model.get("call"):
+    if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
-    return [
-        f"bb.optimize({', '.join([subject, repr(row.use), *arguments])},",
-        f"    example={example})",
-    ]
+    arguments = [subject, repr(row.use), *arguments, f"example={example}"]
+    if len(line := f"bb.optimize({', '.join(arguments)})") <= _LONGEST_LINE:
+        return [line]
+    return ["bb.optimize(", *(f"    {argument}," for argument in arguments), ")"]
 
 
-def _variant_words(name: str, variant: Mapping[str, Any]) -> Iterator[str]:
+def _variant_words(name: str, variant: Mapping[str, Any], shared_targets: Any) -> Iterator[str]:
     use, key = variant["use"], ["backends", name]
-    options = _changed(variant["options"], _defaults(_registry().find_backend(use)))
+    defaults = _defaults(_registry().find_backend(use))
+    options = _changed(variant["options"], defaults | _changed({"targets": shared_targets}, {}))
     given = {"use": use != name and use, "options": options}
     given |= {field: variant.get(field) for field in ("python", "packages", "sweep")}
     yield from (_assignment([*key, field], value) for field, value in given.items() if value)

@@ -41,7 +41,7 @@ def heading(rows: Sequence[Row]) -> str:
     ]
     software = "" if _differs(rows, "torch") else f", torch {environment.get('torch')}"
     place = f" {environment.get('device')}{software}." if environment else ""
-    return printable(f"{row.case_label}: {', '.join(filter(None, facts))}.{place}")
+    return printable(f"{row.case_label}: {', '.join(str(fact) for fact in facts if fact)}.{place}")
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:

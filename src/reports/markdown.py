@@ -8,7 +8,7 @@ from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .sheets import Sheet, diagnosis_sheets, incidents, sheet_of
 
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+](?= )|(?<=^\d)[.)](?= )")
 _MOST_KERNELS = 5
 _MOST_INCIDENTS = 10
 
@@ -31,7 +31,7 @@ def bullets(items: Iterable[str]) -> str:
 
 
 def escaped(text: str) -> str:
-    return text if text == "-" else _MARKUP.sub(lambda found: "\\" + found[0], printable(text))
+    return _MARKUP.sub(lambda found: "\\" + found[0], printable(text))
 
 
 def _paragraphs(run: Run) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The manual's examples work as written."""
 
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -8,17 +9,26 @@ from dataclasses import fields
 
 import pytest
 
-from bench_backends import Row, TargetFigures, load_results
+from bench_backends import Diagnosis, Row, TargetFigures, load_results
 from bench_backends.backends import options as backend_options
 from bench_backends.core.config.settings import RunSettings, Variant, parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
-from bench_backends.reports import markdown
+from bench_backends.reports import html, markdown
 from bench_backends.workloads import options as workload_options
-from support import ROOT, doc_blocks
+from support import ROOT, command, doc_blocks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
+RUN_COMMANDS = sorted(
+    {
+        line
+        for page in PAGES
+        for block in doc_blocks(page, "sh")
+        for line in block.splitlines()
+        if line.startswith("bench-backends --") and page.name != "plugins.md"
+    }
+)
 
 
 @pytest.mark.slow
@@ -32,16 +42,28 @@ def test_library_example_runs_as_a_script_without_a_main_guard(tmp_path, number)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/backends.md"])
+@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/backends.md", "docs/sweeps.md"])
 def test_configuration_example_is_valid(page):
     [block] = doc_blocks(page, "toml")
     tables = tomllib.loads(block)
     plan = Planner(parse_config(tables), Registry(), lambda _: None).plan(None)
-    assert [contender.name for contender in plan.contenders[1:]] == tables["run"]["backends"]
+    assert {contender.name for contender in plan.contenders} == {
+        "eager",
+        *tables["run"]["backends"],
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", RUN_COMMANDS)
+def test_command_that_starts_a_run_is_valid(line):
+    done = command(*shlex.split(line)[1:], "--dry-run", cwd=ROOT)
+    assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr
 
 
 def test_readme_shows_the_stored_gpu_run():
-    table = markdown.render(load_results(ROOT / "docs/figures/flux-dev"))
+    run = load_results(ROOT / "docs/figures/flux-dev")
+    assert html.render_chart(run) == (run.folder / "chart.svg").read_text()
+    table = markdown.render(run)
     assert table.partition("\n\n```")[0] in (ROOT / "README.md").read_text()
 
 
@@ -62,6 +84,9 @@ def test_tutorial_shows_the_files_that_are_tested():
         (backend_options.NexfortOptions, "environments"),
         (workload_options.FluxOptions, "workloads"),
         (workload_options.HubOptions, "workloads"),
+        (workload_options.CustomOptions, "workloads"),
+        (workload_options.LumiereOptions, "workloads"),
+        (Diagnosis, "diagnosis"),
         (Row, "results"),
         (TargetFigures, "results"),
     ],

@@ -1,5 +1,6 @@
 """Tensors inside nested arguments and outputs."""
 
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,12 @@ T = TypeVar("T")
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def weights_in(module: torch.nn.Module, recurse: bool = True) -> list[torch.Tensor]:
+    """Parameters and buffers. Some models override `parameters()`, to train only a few."""
+    named = chain(module.named_parameters(recurse=recurse), module.named_buffers(recurse=recurse))
+    return [tensor for _, tensor in named]
 
 
 def shapes_in(tree: Any) -> tuple[tuple[torch.dtype, torch.Size], ...]:

@@ -6,8 +6,7 @@ from dataclasses import asdict
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError
 from ..files import read_json, write_json
-from ..protocol import JOB_FILE, LOG_FILE, OUTCOME_FILE, Check, ProbeReport
-from ..running.launch import WORKER_MODULE
+from ..protocol import JOB_FILE, LOG_FILE, OUTCOME_FILE, WORKER_MODULE, Check, ProbeReport
 from .process import describe_exit, last_line, supervise
 from .sandbox import sandbox
 

@@ -1,7 +1,7 @@
 """The output folder of a run, and `results.json` in it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -15,6 +15,7 @@ from ..config.validation import adapter
 from ..errors import BenchError, ConfigError, unknown
 from ..files import write_text
 from .model import SCHEMA, Row, Run, labelled
+from .soundness import require_sound
 
 T = TypeVar("T")
 
@@ -73,17 +74,14 @@ def as_json(run: Run) -> str:
 def load_run(path: Path) -> Run:
     """Read a stored run from its folder or its file."""
     file = path / RESULTS_FILE if path.is_dir() else path
-    run = read_versioned(file, Run, SCHEMA, "a result")
-    if not run.results:
-        raise BenchError(f"{file} is damaged: it has no rows")
-    for row in run.results:
-        if flaw := _flaw(row):
-            raise BenchError(f"{file} is damaged: {row.label} has {flaw}")
+    run = read_versioned(file, Run, SCHEMA, "a result", require_sound)
     run.folder = file.parent
     return run
 
 
-def read_versioned(file: Path, kind: type[T], newest: int, what: str) -> T:
+def read_versioned(
+    file: Path, kind: type[T], newest: int, what: str, check: Callable[[T], None] = lambda _: None
+) -> T:
     try:
         data = json.loads(file.read_bytes(), parse_constant=_refuse_constant)
     except OSError as error:
@@ -100,10 +98,13 @@ def read_versioned(file: Path, kind: type[T], newest: int, what: str) -> T:
         )
     try:
         loaded: T = adapter(kind).validate_python(data)
+        check(loaded)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise BenchError(f"{file} is damaged: {key}: {problem['msg']}") from None
+    except ValueError as error:
+        raise BenchError(f"{file} is damaged: {error}") from None
     return loaded
 
 
@@ -129,14 +130,3 @@ def pick_row(run: Run, name: str) -> Row:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is no figure")
-
-
-def _flaw(row: Row) -> str | None:
-    """What types alone do not rule out, and what no run could have measured."""
-    timings = [row.step, row.pipeline, row.baseline and row.baseline.step]
-    timings += [resize.step for resize in row.resizes]
-    figures = [v for t in timings if t for v in (*t.estimate, *t.repeat_medians_ms)]
-    figures += [*(row.speedup_ci95 or ()), *([] if row.speedup is None else [row.speedup])]
-    if min(figures, default=1) <= 0 or (row.compile_s or 0) < 0:
-        return "a time that is not above zero"
-    return "no step time, though it is ok" if row.status == "ok" and not row.step else None

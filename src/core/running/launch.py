@@ -15,13 +15,12 @@ from ..protocol import (
     LOG_FILE,
     OUTCOME_FILE,
     TICKET_FILE,
+    WORKER_MODULE,
     Job,
     Outcome,
 )
 from ..results.model import Status
 from .attempts import Attempt, EventLog, Ticket, read_attempt
-
-WORKER_MODULE = f"{__package__}.worker"
 
 
 class Stopped(Exception):

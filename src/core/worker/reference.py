@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..contract.backend import Call
+from ..models.tensors import weights_in
 from ..models.torch_private import tree_map_only
 
 _CAST_WHOLE_BELOW_BYTES = 2**30
@@ -25,7 +25,7 @@ def in_float32(call: Call) -> Call:
 @contextmanager
 def float32_module(module: nn.Module, whole_below: int = _CAST_WHOLE_BELOW_BYTES) -> Iterator[None]:
     """Within this, `module` computes in true float32. A large one is cast a block at a time."""
-    is_large = sum(parameter.nbytes for parameter in module.parameters()) >= whole_below
+    is_large = sum(weight.nbytes for weight in weights_in(module)) >= whole_below
     blocks = list(_listed_blocks(module)) if is_large else []
     with ExitStack() as stack:
         stack.enter_context(_without_tf32())
@@ -45,7 +45,7 @@ def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _tensors_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[torch.Tensor]:
-    yield from chain(module.parameters(recurse=False), module.buffers(recurse=False))
+    yield from weights_in(module, recurse=False)
     for child in module.children():
         if child not in blocks:
             yield from _tensors_outside(child, blocks)

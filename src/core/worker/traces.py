@@ -21,7 +21,7 @@ _PATTERNS: dict[KernelGroup, str] = {
     "attention": r"attention|flash|fmha|sdpa|attn",
     "convolution": r"conv(?!ert)|fprop|dgrad|implicit_gemm|nchwToNhwc|nhwcToNchw",
     "matmul": r"gemm|gemv|nvjet|matmul|cublas|splitk|linear(?<!bilinear)(?<!trilinear)"
-    r"|(\b|_)(add|b|badd)?mm(\b|_)|^triton_tem_",
+    r"|(\b|_)(add|b|baddb)?mm(\b|_)|^triton_tem_",
 }
 
 
@@ -72,9 +72,11 @@ def breakdown(events: Sequence[Event], label: str, calls: int, on_gpu: bool) -> 
 
 def _kernels(events: Sequence[Event]) -> Iterator[Span]:
     """The operator that launched a kernel says more than its name: a 1x1 convolution is a GEMM."""
-    operators = {e["args"].get("External id"): e["name"] for e in events if e["cat"] == "cpu_op"}
+    operators = {
+        e["args"].get("External id"): e["name"] for e in events if e.get("cat") == "cpu_op"
+    }
     operators.pop(None, None)
-    for event in (event for event in events if event["cat"] in _ON_GPU):
+    for event in (event for event in events if event.get("cat") in _ON_GPU):
         by_name = group_of(event["name"])
         by_operator = group_of(operators.get(event["args"].get("External id"), ""))
         group = by_name if by_name == "rest" else by_operator or by_name
@@ -83,7 +85,7 @@ def _kernels(events: Sequence[Event]) -> Iterator[Span]:
 
 def _operators(events: Sequence[Event], thread: object) -> Iterator[Span]:
     """Each outermost operator once, with all that it calls."""
-    operators = [e for e in events if e["cat"] == "cpu_op" and e["tid"] == thread]
+    operators = [e for e in events if e.get("cat") == "cpu_op" and e["tid"] == thread]
     covered_until = -math.inf
     for event in sorted(operators, key=lambda e: (e["ts"], -e["dur"])):
         if event["ts"] >= covered_until and re.match(r"\w+::", event["name"]):

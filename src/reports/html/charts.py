@@ -105,12 +105,10 @@ def _scaling_plot(key: str, case: str, lines: dict[str, list[tuple[Any, float]]]
     values = [value for points in lines.values() for value, _ in points]
     is_numeric = all(type(value) in (int, float) and value >= 0 for value in values)
     names = [] if is_numeric else list(dict.fromkeys(map(_name, values)))
-    places = {name: place for place, name in enumerate(names)}
+    places = {name: float(place) for place, name in enumerate(names)}
     series = []
     for style, (label, points) in enumerate(list(lines.items())[:MOST_SERIES]):
-        placed: list[Point] = sorted(
-            (v if is_numeric else places[_name(v)], ms) for v, ms in points
-        )
+        placed = sorted((v if is_numeric else places[_name(v)], ms) for v, ms in points)
         series.append(Series(printable(label), style, placed, placed))
     note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
     return _plot(f"Step time over {key}", note, (key, "ms a step"), series, names)
@@ -127,7 +125,7 @@ def _speed_against_compile_time(rows: Sequence[Row]) -> Plot:
 
 def _total_time(rows: Sequence[Row]) -> Plot:
     is_pipeline = any(row.pipeline for row in rows)
-    each = [row.params.get("batch", 1) if is_pipeline else 1 for row in rows]
+    each = [_batch(row) if is_pipeline else 1 for row in rows]
     evens = [(row.break_even_generations or 0) * n for row, n in zip(rows, each, strict=True)]
     most = _ticks(1.5 * max(evens, default=0) or _IMAGES_WITHOUT_BREAK_EVEN)[-1]
     series = []
@@ -135,7 +133,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         timing, start = row.pipeline or row.step, row.compile_s or 0
         assert timing
         slope = timing.median_ms / 1000 / batch
-        markers = [(even, start + slope * even)] if even else []
+        markers: list[Point] = [(even, start + slope * even)] if even else []
         label = _label(row) + f", pays off after {even:,}" * bool(even)
         series.append(Series(label, style, markers, [(0, start), (most, start + slope * most)]))
     unit = "images" if is_pipeline else "calls"
@@ -212,6 +210,11 @@ def _fastest(rows: Sequence[Row], most: int) -> list[Row]:
         (row for row in rows if row.step), key=lambda r: r.step.median_ms if r.step else 0
     )
     return timed[: most - 1] + sorted(timed[most - 1 :], key=lambda row: not row.is_baseline)[:1]
+
+
+def _batch(row: Row) -> int:
+    batch = row.params.get("batch")
+    return batch if isinstance(batch, int) and batch > 0 else 1
 
 
 def _label(row: Row) -> str:

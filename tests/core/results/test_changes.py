@@ -82,7 +82,7 @@ def test_without_a_gate_nothing_fails_and_two_rows_of_one_run_compare(tmp_path):
     folder = stored(tmp_path / "run", row("a", 100), row("b", 103, compile_s=20.0))
     done = command("compare", folder, "--rows", "a, b", "--format", "markdown")
     assert done.returncode == 0
-    assert "| a to b | step ms | 100.0 | 103.0 | \\+3.0% ±2.0 | slower |" in done.stdout
+    assert "| a to b | step ms | 100.0 | 103.0 | +3.0% ±2.0 | slower |" in done.stdout
     assert "| a to b | compile s | 10.0 | 20.0 |" in done.stdout
     for arguments in ([], ["--rows", "a"], ["--rows", "a,c"], [folder, "--fail-above", "nan"]):
         assert command("compare", folder, *arguments).returncode == 2

@@ -51,7 +51,7 @@ def test_a_stored_result_of_schema_1_opens_whole():
     file = ROOT / "tests/fixtures/schema-1.json"
     run = load_run(file)
     assert (run["inductor"].flops, round(run["inductor"].step.median_ms, 1)) == (
-        74_384_632_971_264,
+        74_384_653_418_496,
         128.4,
     )
     assert_holds(json.loads(as_json(run)), json.loads(file.read_text()))
