@@ -1,19 +1,24 @@
 """Apply a backend to the caller's own pipeline."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 from ..core.contract.backend import Call
 from ..core.contract.workload import Part
 from ..core.errors import BenchError, ConfigError, Unsupported, unknown
 from ..core.models.variables import temporary_variables
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 P = TypeVar("P")
 
-Example = Mapping[str, Any] | tuple[Any, ...] | Callable[[], object]
+Example: TypeAlias = "Mapping[str, Any] | Sequence[Any] | Tensor | Callable[[], object]"
 
 _APPLIED = "_bench_backend"
 
@@ -57,9 +62,9 @@ def optimize(
     if spec is None:
         raise ConfigError(unknown("backend", backend, registry.backends))
     chosen = Configured(spec, checked_options(spec, options, "options"))
-    holder, all_parts = _parts_of(pipeline)
+    holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
     parts = choose_parts(all_parts, chosen.options["targets"])
-    devices = {part: next(part.module(holder).named_parameters())[1].device for part in parts}
+    devices = {part: _device_of(part.module(holder)) for part in parts}
     for part, device in devices.items():
         if applied := getattr(part.module(holder), _APPLIED, None):
             raise BenchError(f"{part.name} already runs under {applied}; load the model again")
@@ -93,13 +98,13 @@ def optimize(
     return result
 
 
-def _parts_of(pipeline: Any) -> tuple[Any, Sequence[Part]]:
+def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:
     import torch
 
     from ..workloads.parts import find_parts, modules_of
 
     if isinstance(pipeline, torch.nn.Module):
-        return SimpleNamespace(model=pipeline), [Part("model", "model")]
+        return SimpleNamespace(model=pipeline), [Part(name_of_a_module, "model")]
     if not hasattr(pipeline, "components"):
         raise ConfigError(
             f"expected a diffusers pipeline or a module, got {type(pipeline).__name__}"
@@ -107,9 +112,19 @@ def _parts_of(pipeline: Any) -> tuple[Any, Sequence[Part]]:
     return pipeline, find_parts(modules_of(pipeline))
 
 
+def _device_of(module: Any) -> Any:
+    import torch
+
+    from ..core.models.tensors import weights_in
+
+    return next((weight.device for weight in weights_in(module)), torch.get_default_device())
+
+
 def _example_calls(
     pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None, backend: str
 ) -> dict[Part, list[Call]]:
+    import torch
+
     from ..core.models.capture import recording
 
     if example is None:
@@ -117,12 +132,16 @@ def _example_calls(
     with recording({part: (part.module(holder), part.method) for part in parts}) as recordings:
         if isinstance(example, Mapping):
             pipeline(**example)
-        elif isinstance(example, tuple):
+        elif isinstance(example, tuple | list):
             pipeline(*example)
+        elif isinstance(example, torch.Tensor):
+            pipeline(example)
         elif callable(example):
             example()
         else:
-            raise ConfigError("example must be a dict, a tuple of arguments or a function")
+            raise ConfigError(
+                "example must be a dict, a tensor, a tuple of arguments or a function"
+            )
     for part in parts:
         if not recordings[part].count:
             raise ConfigError(f"the example never calls {part.name}; leave it out of targets")

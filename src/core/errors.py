@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+from .secrets import Secrets
+
 _MOST_CHOICES_LISTED = 16
 
 
@@ -46,7 +48,8 @@ def require_choice(what: str, value: str | None, choices: Collection[str]) -> No
 
 def summarise(error: BaseException, limit: int = 400) -> str:
     """One line for an exception. Compilers' messages can run to pages."""
-    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    # Secrets go first: the start of one that is cut short could not be found afterwards.
+    text = " ".join(Secrets().hidden_in(str(error)).strip().split("\n\n")[0].split())
     if not isinstance(error, BenchError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
         if len(text) > limit:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 HIDDEN = "***"
 
 _SECRET_NAME = re.compile(
-    r"TOKEN(?!IZ|S)|SECRET|PASSW|CREDENTIAL|KEY($|_)|AUTH(?!OR_)|COOKIE", re.I
+    r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|KEY(?![A-RT-Z])|AUTH(?!OR_)|COOKIE", re.I
 )
 _SETTING_NAME = re.compile(
     r"(PY)?TORCH|TRITON|CUDA|CUBLAS|CUDNN|NEXFORT|OMP_|MKL_|CC$|CXX$|.*PATH$"
@@ -20,17 +20,21 @@ _SHORTEST = 6  # anything shorter would blank out ordinary words and numbers
 _NEVER_FREE_TEXT = ("status", "timer", "group", "environment")
 
 
-def is_setting(name: str) -> bool:
+def has_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def _is_setting(name: str) -> bool:
     """A variable that steers a compiler. Any other in an `env` table may be a secret."""
-    return bool(_SETTING_NAME.match(name)) and not _SECRET_NAME.search(name)
+    return bool(_SETTING_NAME.match(name)) and not has_secret_name(name)
 
 
 class Secrets:
     """The values of variables with telling names, and of those in `tables` that are no setting."""
 
     def __init__(self, *tables: Mapping[str, str]) -> None:
-        values = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-        values |= {value for t in tables for name, value in t.items() if not is_setting(name)}
+        values = {value for name, value in os.environ.items() if has_secret_name(name)}
+        values |= {value for t in tables for name, value in t.items() if not _is_setting(name)}
         self._values = _longest_first(value for value in values if len(value) >= _SHORTEST)
 
     def hidden_in(self, data: T) -> T:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from ..core.config.settings import RunSettings
+from ..core.config.sweeps import without
 from ..core.contract.specs import BackendSpec, WorkloadSpec
 from ..core.errors import BenchError
 from ..core.registry import Registry
@@ -29,16 +30,19 @@ def repeat_command(run: Run) -> str:
     workload = run.config.get("workload", {})
     if name := settings.get("workload"):
         workload = _changed(workload, _defaults(_workload_spec(name)))
+    sweep = run.config.get("sweep", {})
+    swept = sweep | dict.fromkeys(("height", "width") if "resolution" in sweep else ())
     words = []
     for table, values in (("run", settings), ("workload", workload)):
-        for key, value in values.items():
+        # A flag would override the sweep.
+        for key, value in without(values, swept).items():
             if key in _FLAGS[table] and str(value).isprintable():
                 words.append(f"--{key} {shlex.quote(str(value))}")
             elif key == "backends" and all(re.fullmatch(r"[\w:.-]+", each) for each in value):
                 words.append(f"--backends {shlex.quote(','.join(value))}")
             else:
                 words.append(_assignment([table, key], value))
-    words += [_assignment(["sweep", k], v) for k, v in run.config.get("sweep", {}).items()]
+    words += [_assignment(["sweep", k], v) for k, v in sweep.items()]
     for name, variant in run.config.get("backends", {}).items():
         words += _variant_words(name, variant, settings.get("targets"))
     # The reader's own bench.toml must not mix in.
@@ -79,8 +83,12 @@ def _preconditions(row: Row) -> Iterator[str]:
 
 def _call(row: Row) -> list[str]:
     options = _changed(row.options, _defaults(_registry().find_backend(row.use)))
+    subject, example = "pipe", "call_arguments"
+    if not row.pipeline:  # the module that was compiled, which may lie within the model
+        subject = next((name for name, t in row.targets.items() if t.compiled), "model")
+        subject, example = re.sub(r"\W", "_", subject), "inputs"
+        options.pop("targets", None)
     arguments = [f"{name}={value!r}" for name, value in options.items()]
-    subject, example = ("pipe", "call_arguments") if row.pipeline else ("model", "inputs")
     if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
     arguments = [subject, repr(row.use), *arguments, f"example={example}"]

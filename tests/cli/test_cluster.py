@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on loopback."""
 
+import socket
 import subprocess
 
 import psutil
@@ -23,6 +24,7 @@ def cluster(tmp_path, monkeypatch):
     )
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
     small = {"num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
     head = {"num_cpus": 1, "include_dashboard": False, **small}
     cluster = Cluster(initialize_head=True, head_node_args=head)
@@ -66,5 +68,7 @@ def test_sweep_survives_the_loss_of_a_node(tmp_path, cluster):
 
 
 def test_no_cluster_is_not_replaced_by_this_machine(tmp_path):
-    run = bench(tmp_path, "--executor", "ray", RAY_TMPDIR=str(tmp_path), RAY_ADDRESS="")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        run = bench(tmp_path, "--executor", "ray", RAY_ADDRESS=f"127.0.0.1:{deaf.getsockname()[1]}")
     assert (run.status, "no Ray cluster" in run.stderr) == (2, True), run.stderr

@@ -9,6 +9,7 @@ from support import COMMAND, PLANTED, bench, command, is_running, planted_enviro
 
 pytestmark = pytest.mark.slow
 
+TOY = ["--workload", "toy", "--device", "cpu", "--samples", "2"]
 SWEEP = f"""
 [run]
 workload = "{PLANTED}/troubled.py:build"
@@ -72,16 +73,7 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
 
 
 def test_full_disk_stops_the_run_and_costs_no_row(tmp_path):
-    arguments = [
-        "--workload",
-        "toy",
-        "--device",
-        "cpu",
-        "--samples",
-        "2",
-        "--backends",
-        "fillsthedisk",
-    ]
+    arguments = [*TOY, "--backends", "fillsthedisk"]
     (tmp_path / "disk-is-full").touch()
     run = bench(tmp_path, *arguments)
     assert (run.status, "No space left on device" in run.stderr, "--resume" in run.stderr) == (
@@ -100,16 +92,7 @@ def test_full_disk_stops_the_run_and_costs_no_row(tmp_path):
 
 
 def test_budget_ends_a_worker_and_says_what_it_left_out(tmp_path):
-    arguments = [
-        "--workload",
-        "toy",
-        "--device",
-        "cpu",
-        "--samples",
-        "2",
-        "--backends",
-        "hangs,honest",
-    ]
+    arguments = [*TOY, "--backends", "hangs,honest"]
     run = bench(tmp_path, *arguments, "--budget", "30", PLANTED_PIDS=str(tmp_path / "pids"))
     assert [row["status"] for row in run.rows.values()] == ["ok", "skipped", "skipped"]
     assert "the budget ran out" in run.rows["hangs"]["reason"]
@@ -136,3 +119,16 @@ def test_secrets_reach_no_file_and_no_terminal(tmp_path):
     everything = b"".join(file.read_bytes() for file in run.out.rglob("*") if file.is_file())
     for secret in ("0ne-of-a-kind", "f0r-your-eyes", "pa55w0rd"):
         assert secret not in everything.decode(errors="replace") + run.stdout + run.stderr
+
+
+def test_resume_leaves_the_users_folders_alone_and_retries_a_row_on_request(tmp_path):
+    arguments = [*TOY, "--backends", "wrong", "--resume"]
+    mine = tmp_path / "out/jobs/07-mine"
+    mine.mkdir(parents=True)
+    assert bench(tmp_path, *arguments).status == 2
+    mine.rmdir()
+    run = bench(tmp_path, *arguments)
+    (mine / "data").mkdir(parents=True)
+    (run.out / "jobs/02-wrong/outcome.json").unlink()
+    assert bench(tmp_path, *arguments).rows["wrong"]["log"] == "jobs/08-wrong/worker.log"
+    assert (mine / "data").exists()

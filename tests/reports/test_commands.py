@@ -41,7 +41,7 @@ def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
     config = {
         "run": {"workload": "flux-tiny", "backends": ["it's mine"], "device": "cpu", "repeats": 2},
         "workload": {"prompt": "灯塔 $(exit) `x`\n\"'"},
-        "sweep": {"batch": [1, 2]},
+        "sweep": {"batch": [2, 3], "dtype": ["fp16", "bf16"], "resolution": ["32x48", "96x96"]},
         "backends": {
             "it's mine": {
                 "use": "eager",

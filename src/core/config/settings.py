@@ -104,6 +104,8 @@ class Variant:
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env: {name!r} cannot be set as an environment variable")
+        if "CUDA_VISIBLE_DEVICES" in self.env:
+            raise ValueError("env: CUDA_VISIBLE_DEVICES would move a row off its GPU; use --device")
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,11 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
 def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
     """`--batch 2` overrides the file's sweep of the batch, as it overrides a single value."""
     pinned = {**layer.get("run", {}), **layer.get("workload", {})}
-    if pinned.keys() >= {"height", "width"}:
+    if "resolution" in tables.get("sweep", {}) and (sides := pinned.keys() & {"height", "width"}):
+        if len(sides) == 1:
+            raise ConfigError(
+                "the sweep sets the resolution; give both height and width, or neither"
+            )
         pinned["resolution"] = None
     variants = dict(tables.get("backends", {}))
     for name, later in layer.get("backends", {}).items():

@@ -33,15 +33,15 @@ def grid(sweep: Mapping[str, Any], where: str) -> Iterator[tuple[Point, dict[str
 
 
 def without(sweep: Any, pinned: Any) -> Any:
-    """The sweep without the keys to which `pinned` gives one value."""
+    """The table without the keys, at any depth, to which `pinned` gives a value."""
     if not isinstance(sweep, Mapping) or not isinstance(pinned, Mapping):
         return sweep
     kept = {
         key: without(values, pinned.get(key))
         for key, values in sweep.items()
-        if key not in pinned or isinstance(values, Mapping)
+        if key not in pinned or (isinstance(values, Mapping) and isinstance(pinned[key], Mapping))
     }
-    return {key: values for key, values in kept.items() if values != {}}
+    return {key: values for key, values in kept.items() if values != {} or key not in pinned}
 
 
 def _axes(

@@ -1,13 +1,16 @@
 """What compiled code depends on in a model: everything but the values of its weights."""
 
 import hashlib
+from functools import partial
 from itertools import chain
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
 from .tensors import describe, tensors_in
+from .torch_private import forward_hooks
 
 # Entries of a diffusers configuration that vary with how it was loaded, and compute nothing.
 _BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version", "_class_name")
@@ -34,25 +37,45 @@ def shapes_of(args: Any, kwargs: dict[str, Any]) -> list[str]:
 
 
 def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
-    """All beside the weights that export could bake in: classes, and plain attributes."""
-    return [
-        (f"{prefix}.{name}", _stable_repr(value))
-        for prefix, layer in module.named_modules()
-        for name, value in sorted({"class": type(layer), **vars(layer)}.items())
-        if name not in _MODULE_ATTRIBUTES
-    ]
+    """All beside the weights that export could bake in: classes, plain attributes and hooks."""
+    facts = []
+    for prefix, layer in module.named_modules():
+        attributes = {k: v for k, v in vars(layer).items() if k not in _MODULE_ATTRIBUTES}
+        attributes["class"] = type(layer)
+        if prefix:  # the module's own run around the compiled code, not within it
+            attributes["hooks"] = [list(table.values()) for table in forward_hooks(layer)]
+            attributes["forward"] = vars(layer).get("forward")
+        facts += [
+            (f"{prefix}.{name}", _stable_repr(attributes[name])) for name in sorted(attributes)
+        ]
+    return facts
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
+def _closes_over_plain_values(function: FunctionType) -> bool:
+    """Any other closure keeps its address, and so never passes for another."""
+    cells = function.__closure__ or ()
+    return all(isinstance(cell.cell_contents, int | float | str | None) for cell in cells)
+
+
 def _stable_repr(value: Any, depth: int = 3) -> str:
-    """Like `repr`, but with the whole of a tensor and without memory addresses."""
+    """Like `repr`, but with the whole of a tensor and, where that is safe, without addresses."""
     if isinstance(value, torch.Tensor):
         return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, FunctionType) and _closes_over_plain_values(value):
+        code, held = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
+        body = (code.co_code, code.co_names, constants, value.__defaults__, held)
+        return f"{value.__module__}.{value.__qualname__} {digest(_stable_repr(body, 3))}"
+    if isinstance(value, BuiltinFunctionType) and value.__module__:
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, partial):
+        return _stable_repr((value.func, value.args, value.keywords), depth)
     if depth and isinstance(value, dict):
         return _stable_repr(
             [item for item in sorted(value.items(), key=repr) if item[0] not in _BOOKKEEPING], depth

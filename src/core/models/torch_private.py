@@ -160,12 +160,10 @@ def aoti_load(
     Single-threaded, because the pooled runner waits for each run to finish on the GPU before it
     starts the next, and records events that a CUDA graph cannot capture.
     """
-    model = import_module("torch._inductor").aoti_load_package(
-        str(path),
-        run_single_threaded=True,
-        device_index=-1 if device.index is None else device.index,
-    )
-    run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = model.loader.boxed_run
+    # Not `aoti_load_package`, which runs a C++ compiler for seconds just to describe the CPU.
+    index = -1 if device.index is None else device.index
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index)
+    run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = loader.boxed_run
     return run
 
 

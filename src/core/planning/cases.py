@@ -11,6 +11,7 @@ from ..config.validation import merge, validate
 from ..contract.specs import WorkloadSpec
 from ..errors import ConfigError
 from ..registry import Registry
+from ..secrets import Secrets
 from .availability import missing_requirements
 from .contenders import checked_options
 from .plan import Case, Configured
@@ -35,6 +36,7 @@ class OpenCase:
 def open_cases(config: Config, registry: Registry, default: str = "") -> Iterator[OpenCase]:
     """`default` is the workload to take if none is named."""
     specs: dict[str, WorkloadSpec] = {}
+    secrets = Secrets()
     shared = {key: getattr(config.run, key) for key in _OF_THE_RUN}
     for point, tables in grid(config.sweep, "sweep"):
         own = {key: plain_setting(key, tables.pop(key)) for key in _OF_THE_RUN if key in tables}
@@ -47,7 +49,7 @@ def open_cases(config: Config, registry: Registry, default: str = "") -> Iterato
             tables |= dict(zip(("height", "width"), size, strict=True))
         options = _options(specs[name], config, tables)
         swept = {key: own.get(key, options.get(key, value)) for key, value in point.items()}
-        yield OpenCase(Configured(specs[name], options), settings, swept)
+        yield OpenCase(Configured(specs[name], options), settings, secrets.hidden_in(swept))
 
 
 def _spec(name: str, registry: Registry, table: str) -> WorkloadSpec:

@@ -13,6 +13,7 @@ from ..config.validation import merge, validate
 from ..contract.specs import BackendSpec, WorkloadSpec
 from ..errors import ConfigError, unknown
 from ..registry import Registry
+from ..secrets import Secrets
 from .plan import Contender
 
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
@@ -35,9 +36,13 @@ def make_contenders(name: str, config: Config, registry: Registry) -> list[Conte
         python_version=variant.python if is_version else None,
         packages=tuple(_absolute(name, package) for package in variant.packages),
     )
-    where = f"backends.{name}.sweep"
+    where, secrets = f"backends.{name}.sweep", Secrets()
     contenders = [
-        replace(unswept, options=checked_options(spec, merge(given, tables), where), swept=point)
+        replace(
+            unswept,
+            options=checked_options(spec, merge(given, tables), where),
+            swept=secrets.hidden_in(point),
+        )
         for point, tables in grid(variant.sweep, where)
     ]
     if any(contender.options["targets"] == [] for contender in contenders):

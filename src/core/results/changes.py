@@ -168,6 +168,8 @@ def _warnings(old: Row, new: Row, same_run: bool) -> Iterator[str]:
         return
     if any(old.environment.get(key) != new.environment.get(key) for key in _HARDWARE):
         yield "the hardware differs, so these changes are not the software's alone"
+    if old.step.timer != new.step.timer:
+        yield "a time by do_bench is compared with one by the clock"
     inputs = [{name: t.inputs for name, t in row.targets.items()} for row in (old, new)]
     if any(differences(*_shared(*inputs))):
         yield "the shapes or dtypes of the inputs differ, so the rows did different work"

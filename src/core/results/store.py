@@ -26,14 +26,19 @@ _MOST_ROWS_INDENTED = 100  # indenting is ten times as slow, and the file is rew
 
 
 def require_unused(folder: Path) -> None:
-    if (folder / RESULTS_FILE).exists() or (folder / JOBS_FOLDER).exists():
+    if (folder / RESULTS_FILE).exists():
         raise ConfigError(f"{folder} already holds a run; choose another --out, or --resume")
+    if (folder / JOBS_FOLDER).exists():
+        raise ConfigError(
+            f"{folder} already holds a run's folder {JOBS_FOLDER}; choose another --out"
+        )
 
 
 @contextmanager
 def claimed_folder(out: Path | None, resume: bool) -> Iterator[Path]:
     """The folder of a run, which no other process may work in meanwhile."""
-    is_begun = out and ((out / JOBS_FOLDER).exists() or (out / RESULTS_FILE).exists())
+    # An empty jobs folder is a run that was killed before its first save.
+    is_begun = out and ((out / RESULTS_FILE).exists() or _is_empty_folder(out / JOBS_FOLDER))
     folder = out if out and resume and is_begun else claim_folder(out)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -126,6 +131,10 @@ def pick_row(run: Run, name: str) -> Row:
         some = "; ".join(f"{row.id} for {labelled(name, row.swept | row.case)}" for row in rows[:4])
         raise ConfigError(f"{len(rows)} rows are called {name}; give an id, such as {some}")
     return rows[0]
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -13,6 +13,9 @@ from ..files import read_json, write_json
 from ..protocol import EVENTS_FILE, JOB_FILE, LOG_FILE, OUTCOME_FILE, TICKET_FILE, Outcome
 from ..secrets import Secrets
 
+INCOMING_PREFIX = ".incoming-"
+"""Of a folder in which another machine's files are still being unpacked."""
+
 
 @dataclass(frozen=True)
 class Ticket:

@@ -2,6 +2,9 @@
 
 import io
 import logging
+import os
+import re
+import socket
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,18 +15,20 @@ from typing import Any
 
 from ..config.settings import RunSettings
 from ..environments.provision import provision
-from ..errors import BenchError, ConfigError, summarise
+from ..errors import BenchError, ConfigError, Unsupported, summarise
 from ..planning.availability import missing_requirements
 from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
 from ..registry import Registry
+from ..results.model import Status
 from ..secrets import without_credentials
-from .attempts import Attempt
+from .attempts import INCOMING_PREFIX, Attempt
 from .launch import Stopped
 from .slots import LocalSlot, Order, Slot, SlotLost
 
 _POLL_S = 0.1
+_KNOCK_S = 10
 _FIRST_ANSWER_S = 300
 
 
@@ -36,10 +41,11 @@ def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
 
     is_ours = not ray.is_initialized()
     if is_ours:
-        address = settings.ray_address or "auto"
+        address = settings.ray_address or os.environ.get("RAY_ADDRESS") or "auto"
         try:
+            _knock(address)
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, OverflowError) as error:
             problem = f"no Ray cluster at {address!r}: {summarise(error)}"
             raise ConfigError(f"run.executor: {without_credentials(problem)}") from None
     try:
@@ -47,6 +53,12 @@ def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
     finally:
         if is_ours:
             ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying a dead address for many minutes."""
+    if match := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
+        socket.create_connection((match[1], int(match[2])), _KNOCK_S).close()
 
 
 def _find_slots(nodes: list[dict[str, Any]], device: str | None) -> list[Slot]:
@@ -96,6 +108,7 @@ class _Share:
 class _NodeSlot(Slot):
     def __init__(self, share: _Share, seen: LocalSlot) -> None:
         self.gpu, self.kind, self._share = seen.gpu, seen.kind, share
+        self.machine = share.node
 
     def run(
         self, order: Order, on_progress: OnProgress, check: Callable[[], None]
@@ -112,10 +125,13 @@ class _NodeSlot(Slot):
         except Stopped:
             ray.cancel(task, force=True)
             raise
+        except (ray.exceptions.RayTaskError, ray.exceptions.OutOfMemoryError) as error:
+            status: Status = "unavailable" if isinstance(error, Unsupported) else "failed"
+            raise Stopped(status, f"on {node}: {_cause(error)}") from None
         except ray.exceptions.RayError as error:
             raise SlotLost(f"{node} is lost: {_cause(error)}") from None
         # Unpacked aside, so that a folder in place is always a whole one.
-        with tempfile.TemporaryDirectory(dir=order.folder.parent) as aside:
+        with tempfile.TemporaryDirectory(prefix=INCOMING_PREFIX, dir=order.folder.parent) as aside:
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(aside, filter="data")
             for folder in sorted(Path(aside).iterdir()):
@@ -138,7 +154,7 @@ def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], by
         unbuilt = replace(contender, python=None)
         contender = provision(unbuilt, Registry(), order.settings.install, lambda _: None)
         if contender.unavailable:
-            raise BenchError(f"{contender.name}: {contender.unavailable}")
+            raise Unsupported(contender.unavailable)
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         warm = order.warm_start_folder
         here = replace(

@@ -7,15 +7,15 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
-from ..errors import ConfigError
+from ..errors import ConfigError, summarise
 from ..planning.plan import Cell, Plan
-from ..protocol import OUTCOME_FILE
+from ..protocol import JOB_FILE, OUTCOME_FILE
 from ..registry import DISTRIBUTION
 from ..results.model import Row, Run, Status
 from ..results.store import JOBS_FOLDER, save_run
 from ..results.verdict import judge
 from ..secrets import Secrets
-from .attempts import Attempt, read_attempt, read_ticket
+from .attempts import INCOMING_PREFIX, Attempt, read_attempt, read_ticket
 from .rows import add_warm_start, build_row, empty_row
 
 _NOT_REACHED = "the run did not get this far"
@@ -39,28 +39,33 @@ class Ledger:
             folder=out,
         )
 
-    def adopt_finished_jobs(self) -> int:
+    def adopt_finished_jobs(self, stored: Run) -> int:
         """Take up what an earlier parent left, and clear away what it did not finish."""
+        unfinished = list((self._out / JOBS_FOLDER).glob(f"{INCOMING_PREFIX}*"))
         for folder in sorted((self._out / JOBS_FOLDER).glob("*")):
-            if number := re.match(r"\d+", folder.name):
-                self._jobs = max(self._jobs, int(number[0]))
-            if not (folder / OUTCOME_FILE).exists():
-                shutil.rmtree(folder, ignore_errors=True)
+            if not (number := re.match(r"(\d+)-", folder.name)):
                 continue
-            try:
-                cell = self._cells[read_ticket(folder).row]
-                self.record(read_attempt(folder, Secrets(cell.contender.variant.env)))
-            except (OSError, ValueError, KeyError, TypeError):
-                raise ConfigError(f"cannot resume: {folder} is damaged; delete it") from None
-        return sum(map(len, self._attempts.values()))
-
-    def require_all_of(self, stored: Run) -> None:
-        """Rows are rebuilt from their jobs' folders, and saving would drop one that has none."""
-        for row in stored:
+            self._jobs = max(self._jobs, int(number[1]))
+            if (folder / OUTCOME_FILE).exists():
+                self._adopt(folder)
+            elif (folder / JOB_FILE).exists():
+                unfinished.append(folder)
+        # Rows are rebuilt from their jobs' folders, so saving would drop one that has none.
+        for row in (row for row in stored if row.status == "ok"):
             if row.repeats > len(self._attempts[row.id]):
                 raise ConfigError(
                     f"cannot resume: the files of {row.label} are gone from {self._out}"
                 )
+        for folder in unfinished:
+            shutil.rmtree(folder, ignore_errors=True)
+        return sum(map(len, self._attempts.values()))
+
+    def _adopt(self, folder: Path) -> None:
+        try:
+            cell = self._cells[read_ticket(folder).row]
+            self.record(read_attempt(folder, Secrets(cell.contender.variant.env)))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"cannot resume: {folder} is damaged: {summarise(error)}") from None
 
     def new_folder(self, name: str) -> Path:
         self._jobs += 1

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import platform
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -14,7 +16,7 @@ from ..planning.plan import Plan
 from ..registry import Registry
 from ..results.differences import differences
 from ..results.model import Run
-from ..secrets import is_setting
+from ..secrets import has_secret_name
 from .slots import Slot
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers")
@@ -29,6 +31,8 @@ _MAY_CHANGE = (
     "timeout",
 )
 _MOST_NAMED = 5
+_AND = " and "
+_STEERS = re.compile(r"(TORCH(INDUCTOR|DYNAMO)_|TRITON_|CUBLAS|CUDNN_|NEXFORT_|OMP_NUM)(?!.*_DIR$)")
 
 
 def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dict[str, str]:
@@ -40,16 +44,19 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
     for package in (*_PACKAGES, *sorted(origins & used)):
         with suppress(PackageNotFoundError):
             setup[package] = version(package)
-    if plan.settings.executor == "local":
-        setup["device"] = ", ".join(sorted({slot.kind for slot in slots}))
-    for contender in plan.contenders:
+    setup["device"] = _AND.join(sorted({slot.kind for slot in slots}))
+    setup |= {
+        name: _disguised(name, os.environ[name]) for name in filter(_STEERS.match, os.environ)
+    }
+    for contender in {contender.name: contender for contender in plan.contenders}.values():
         if contender.pins:
             setup[f"packages of {contender.name}"] = _digest(repr(contender.pins).encode())
         for name, value in contender.variant.env.items():
-            if is_setting(name):  # any other may be a secret, which even a digest could give away
-                setup[f"{name} of {contender.name}"] = _digest(value.encode(errors="replace"))
+            if not has_secret_name(name):  # a token may be renewed
+                setup[f"{name} of {contender.name}"] = _disguised(name, value)
     for name in dict.fromkeys(cell.case.workload.spec.name for cell in plan.cells):
-        if (file := Path(name.rpartition(":")[0])).is_file():
+        place = name.rpartition(":")[0]
+        for file in filter(Path.is_file, map(Path, (place, f"{place.replace('.', '/')}.py"))):
             setup[f"the code in {file.name}"] = _digest(file.read_bytes())
     return setup
 
@@ -57,6 +64,9 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
 def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
     now = json.loads(json.dumps(plan.resolved_config()))
     then = stored.config | {"run": stored.config.get("run", {}) | _pick(now["run"], _MAY_CHANGE)}
+    # Some kinds of device may have left or joined: each case stays with the kind that it began on.
+    if set(stored.setup.get("device", "").split(_AND)) & set(setup["device"].split(_AND)):
+        setup = setup | {"device": stored.setup["device"]}
     changes = [*differences(then, now), *differences(stored.setup, setup)]
     if changes:
         more = f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
@@ -67,6 +77,11 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
 
 def _pick(table: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: table[key] for key in keys}
+
+
+def _disguised(name: str, value: str) -> str:
+    """Slow to guess from, since the value may be a secret under a harmless name."""
+    return _digest(hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 100_000))
 
 
 def _digest(data: bytes) -> str:

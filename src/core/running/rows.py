@@ -62,6 +62,9 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
     if row.status == "ok" and row.repeats < settings.repeats:
         row.warnings.append(f"only {row.repeats} of {settings.repeats} repeats finished")
+    for fact in ("torch", "diffusers"):
+        if len({attempt.outcome.environment.get(fact) for attempt in attempts}) > 1:
+            row.warnings.append(f"its repeats ran under different versions of {fact}")
     if shares_compiler_caches(cell.contender.env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
     return row

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -19,6 +20,7 @@ from .schedule import Turn, turns_of
 from .slots import Order, Slot, SlotLost
 
 _POLL_S = 0.1
+_MOST_LOSSES = 2
 _INTERRUPTED = Stopped("interrupted", "interrupted")
 _OUT_OF_TIME = Stopped("skipped", "the budget ran out")
 
@@ -44,6 +46,7 @@ class Runner:
         self._running: dict[Future[list[Attempt]], _Running] = {}
         self._news: SimpleQueue[Progress] = SimpleQueue()
         self._quickest_s: dict[tuple[str, str], float] = {}
+        self._losses: Counter[str] = Counter()
         self._deadline = math.inf
         self._stop: Stopped | None = None
 
@@ -129,13 +132,10 @@ class Runner:
         try:
             attempts = future.result()
         except Stopped as stop:
-            self._ledger.leave_out(turn.cell, stop.status, f"{stop.reason} before it finished")
+            self._ledger.leave_out(turn.cell, stop.status, stop.reason)
             news = Progress(status=stop.status)
         except SlotLost as loss:
-            self._slots.remove(slot)
-            self._waiting.insert(0, turn)
-            self._on_progress(Progress(message=f"{loss}; its job goes to another."))
-            news = Progress(status="put back")
+            news = self._after_loss(turn, slot, str(loss))
         except OSError as error:
             raise unwritable(error, self._out) from None
         else:
@@ -146,6 +146,18 @@ class Runner:
         del self._running[future]
         self._ledger.save()
         self._on_progress(self._about(turn, news))
+
+    def _after_loss(self, turn: Turn, slot: Slot, reason: str) -> Progress:
+        self._slots = [other for other in self._slots if other.machine != slot.machine]
+        self._losses[turn.cell.id] += 1
+        # The job itself may be what brings machines down.
+        if self._losses[turn.cell.id] >= _MOST_LOSSES:
+            self._waiting = [other for other in self._waiting if other.cell is not turn.cell]
+            self._ledger.leave_out(turn.cell, "failed", f"{reason}, and so was the one before it")
+            return Progress(status="failed")
+        self._waiting.insert(0, turn)
+        self._on_progress(Progress(message=f"{reason}; its job goes to another."))
+        return Progress(status="put back")
 
     def _note_duration(self, turn: Turn, attempt: Attempt) -> None:
         if attempt.outcome.status == "ok":

@@ -55,8 +55,7 @@ def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnPr
     stored = load_run(out)
     require_same(stored, plan, setup)
     ledger = Ledger(plan, out, stored.started, setup)
-    finished = ledger.adopt_finished_jobs()
-    ledger.require_all_of(stored)
+    finished = ledger.adopt_finished_jobs(stored)
     on_progress(Progress(message=f"Resuming after {finished} finished job{'s' * (finished != 1)}."))
     return ledger
 

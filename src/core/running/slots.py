@@ -46,6 +46,7 @@ class Slot(ABC):
     gpu: Gpu | None
     kind: str
     """The name of its device. Rows that are compared run on one kind."""
+    machine: str = ""
 
     @abstractmethod
     def run(

@@ -59,12 +59,11 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
     phases.begin("reference")
     inspectors = [Inspector(subject, workload.dtype) for subject in subjects]
     meter = Meter(job, workload, subjects, Stopwatch(device), telemetry, phases)
-    eager = _measure_eager(meter, inspectors, outcome)
     resolutions = []
     for height, width in job.resolutions:
         phases.begin("eager resolutions")
         resolutions.append(Resolution(meter, height, width))
-        release_unused(device)
+    eager = _measure_eager(meter, inspectors, outcome)  # with as much in memory as the backend
 
     if job.is_baseline:
         result, outcome.compile_s = eager, 0.0

@@ -32,13 +32,13 @@ def take_profile(meter: Meter, folder: Path) -> Profile:
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     with profile(activities=activities) as profiler:
         step()  # the profiler's own start-up
+        with _label(_STEPS_LABEL, workload.device):
+            for _ in range(_STEPS):
+                step()
         with _targets_labelled(meter.subjects):
             for run in runs:
                 with _label(run, workload.device):
                     workload.generate()
-        with _label(_STEPS_LABEL, workload.device):
-            for _ in range(_STEPS):
-                step()
 
     plain = (folder / TRACE_FILE).with_suffix("")
     profiler.export_chrome_trace(str(plain))

@@ -7,18 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..errors import BenchError
 from ..results.model import KERNEL_GROUPS, Kernel, KernelGroup
 
 Event = dict[str, Any]
 
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_ON_HOST = ("cuda_runtime", "cuda_driver")
+_LAUNCH = re.compile(r"LaunchKernel")
 _TOP_KERNELS = 10
 _LONGEST_NAME = 160
 # The first match counts. Inductor names a pointwise kernel after its neighbours, such as
 # triton_poi_fused_addmm_gelu, and convolution and attention kernels often have "gemm" in theirs.
 _PATTERNS: dict[KernelGroup, str] = {
     "rest": r"^triton_(poi|red|per|for|spl)_|cpp_fused(?!.*micro_gemm)|^Mem(cpy|set)",
-    "attention": r"attention|flash|fmha|sdpa|attn",
+    "attention": r"^(?!triton_tem_).*(attention|flash|fmha|sdpa|attn)|flex_(attention|decoding)",
     "convolution": r"conv(?!ert)|fprop|dgrad|implicit_gemm|nchwToNhwc|nhwcToNchw",
     "matmul": r"gemm|gemv|nvjet|matmul|cublas|splitk|linear(?<!bilinear)(?<!trilinear)"
     r"|(\b|_)(add|b|baddb)?mm(\b|_)|^triton_tem_",
@@ -51,6 +54,8 @@ def breakdown(events: Sequence[Event], label: str, calls: int, on_gpu: bool) -> 
     window = next(e for e in events if e.get("cat") == "user_annotation" and e["name"] == label)
     start, end = window["ts"], window["ts"] + window["dur"]
     inside = [e for e in events if e.get("ph") == "X" and start <= e["ts"] <= end]
+    if on_gpu and (missing := _missing_kernels(inside, events)):
+        raise BenchError(f"the profiler dropped {missing} kernels of {label}; try fewer --steps")
     spans = list(_kernels(inside) if on_gpu else _operators(inside, window["tid"]))
     to_ms = 1 / 1000 / calls
     lengths: dict[tuple[str, KernelGroup], list[float]] = defaultdict(list)
@@ -68,6 +73,13 @@ def breakdown(events: Sequence[Event], label: str, calls: int, on_gpu: bool) -> 
         groups["rest"] += total_ms - sum(groups.values())
     idle_ms = total_ms - _busy_us(spans) * to_ms if on_gpu else None
     return Breakdown(total_ms, groups, idle_ms, kernels[:_TOP_KERNELS])
+
+
+def _missing_kernels(inside: Sequence[Event], events: Sequence[Event]) -> int:
+    """Launches with no kernel in the trace, whose time would otherwise pass for idle time."""
+    ran = {e["args"].get("correlation") for e in events if e.get("cat") == "kernel"}
+    launches = (e for e in inside if e.get("cat") in _ON_HOST and _LAUNCH.search(e["name"]))
+    return sum(launch["args"].get("correlation") not in ran for launch in launches)
 
 
 def _kernels(events: Sequence[Event]) -> Iterator[Span]:

@@ -134,3 +134,14 @@ def test_ten_times_the_cells_is_ten_times_the_work():
 
     plan_and_report(2)
     assert calls_made(lambda: plan_and_report(2000)) < 11 * calls_made(lambda: plan_and_report(200))
+
+
+def test_swept_secrets_are_hidden(monkeypatch):
+    monkeypatch.setenv("API_KEYS", "0ne-of-a-kind")
+    planned = cells({"sweep": {"prompt": ["0ne-of-a-kind", "https://me:pa55w0rd@host"]}})
+    assert [cell.case.swept["prompt"] for cell in planned[::2]] == ["***", "https://***@host"]
+
+
+def test_half_a_resolution_cannot_override_its_sweep():
+    with pytest.raises(ConfigError, match="both height and width"):
+        cells({"sweep": {"resolution": ["32x32"]}}, {"workload": {"height": 64}})

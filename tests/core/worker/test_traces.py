@@ -1,5 +1,6 @@
 import pytest
 
+from bench_backends import BenchError
 from bench_backends.core.worker.traces import breakdown, group_of
 
 
@@ -22,6 +23,8 @@ def event(category, name, start, length, launch=None):
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_bias_TNT", "matmul"),
         ("sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64", "matmul"),
         ("triton_tem_fused_addmm_3", "matmul"),
+        ("triton_tem_fused__scaled_dot_product_cudnn_attention_addmm_view_7", "matmul"),
+        ("triton_tem_fused_flex_attention_0", "attention"),
         ("aten::_scaled_mm", "matmul"),
         ("aten::baddbmm", "matmul"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
@@ -65,3 +68,14 @@ def test_cpu_operator_is_counted_once_with_all_that_it_calls():
     ]
     found = breakdown(events, "steps", calls=1, on_gpu=False)
     assert found.groups_ms == {"matmul": 1, "attention": 4, "convolution": 0, "rest": 5}
+
+
+def test_kernel_that_the_profiler_dropped_is_not_idle_time():
+    launch = event("cuda_runtime", "cudaLaunchKernel", 10, 1) | {"args": {"correlation": 4}}
+    kernel = event("kernel", "nvjet", 20, 5) | {"args": {"correlation": 4}}
+    events = [event("user_annotation", "steps", 0, 100), launch]
+    assert breakdown([*events, kernel], "steps", calls=1, on_gpu=True).idle_ms == pytest.approx(
+        0.095
+    )
+    with pytest.raises(BenchError, match="dropped 1 kernels"):
+        breakdown(events, "steps", calls=1, on_gpu=True)

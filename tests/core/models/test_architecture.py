@@ -1,0 +1,43 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from bench_backends.core.models.architecture import architecture_of
+
+SCRIPT = """
+import functools, torch
+from bench_backends.core.models.architecture import architecture_of
+layer = torch.nn.TransformerEncoderLayer(8, 2)
+layer.extras = [lambda x: x in {"a", "b", "c"}, torch.tanh, functools.partial(torch.clamp, min=0)]
+print(architecture_of(layer))
+"""
+
+
+def test_functions_in_a_model_do_not_tie_it_to_one_process():
+    assert len({subprocess.check_output([sys.executable, "-c", SCRIPT]) for _ in range(2)}) == 1
+
+
+def scaled_by(factor):
+    return lambda x: x * factor
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(lambda *_: torch.zeros(2)),
+        lambda layer: setattr(layer, "forward", torch.tanh),
+        lambda layer: setattr(layer, "activation", scaled_by(3)),
+        lambda layer: setattr(layer, "activation", partial(torch.mul, other=2)),
+    ],
+)
+def test_whatever_changes_the_computation_changes_the_architecture(change):
+    first, second = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    for model in (first, second):
+        model[0].activation = scaled_by(2)
+    assert architecture_of(first) == architecture_of(second)
+    change(second[0])
+    assert architecture_of(first) != architecture_of(second)
