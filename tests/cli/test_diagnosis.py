@@ -40,6 +40,12 @@ def test_recompile_fails_a_strict_run_and_keeps_the_figures(tmp_path):
     assert row["step"]["median_ms"] > 0
 
 
+def test_recompile_limit_fails_the_row_and_says_what_to_do(tmp_path):
+    config = 'backends.low = { use = "inductor-regional", options.dynamo.recompile_limit = 0 }'
+    row = troubled(tmp_path, "recompile", "--backends", "low", config=config).rows["low"]
+    assert (row["status"], "reached Dynamo's recompile limit" in row["reason"]) == ("failed", True)
+
+
 def test_strict_allows_only_what_was_kept_out_on_purpose(tmp_path):
     config = 'backends.kept = { use = "dynamo:eager", options.keep_eager = ["troubled:helper"] }'
     backends = "dynamo:eager,kept,honest"

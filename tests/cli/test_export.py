@@ -29,6 +29,7 @@ def draw():
 
 expected = draw()
 bb.optimize(pipe, saved=sys.argv[1])
+draw()
 with torch.profiler.profile() as profile:
     torch.testing.assert_close(draw(), expected, atol=1e-4, rtol=0)
 print(sum(event.count for event in profile.key_averages() if event.key == "aten::gelu"))
@@ -96,7 +97,7 @@ def test_other_model_is_refused_and_left_alone(exported, workload):
     others = {
         "parameter count": workload(depth=2),
         "dtype": workload(dtype=torch.bfloat16),
-        "configuration": changed,
+        "attribute eps is 1e-06 or 0.1": changed,
     }
     for fact, other in others.items():
         with pytest.raises(Unsupported, match=f"does not fit transformer: its {fact}"):
@@ -125,7 +126,7 @@ def test_damaged_export_is_refused(exported, workload, tmp_path):
     ("backend", "to", "message"),
     [
         ("dynamo:eager", "new", "saves nothing"),
-        ("aoti", "new", "Did you mean"),
+        ("aoti", "new", "unknown row"),
         ("aoti-regional", "out", "already exists"),
     ],
 )

@@ -36,9 +36,10 @@ def test_hunyuan_max_autotune(tmp_path):
 
 
 def test_lumiere(tmp_path, lumiere_path):
+    backends = "dynamo:aot_eager,dynamo:eager"  # Inductor takes minutes over its many small graphs
     arguments = ["--config", ROOT / "examples/lumiere.toml", "--workload", "lumiere-tiny"]
-    run = bench(tmp_path, *arguments, "--device", "cpu", "--samples", "3")
-    for backend in ("inductor", "dynamo:aot_eager", "dynamo:eager"):
+    run = bench(tmp_path, *arguments, "--device", "cpu", "--samples", "3", "--backends", backends)
+    for backend in backends.split(","):
         row = run.ok(backend)
         unet = row["targets"]["unet"]
         assert unet["compiled"]

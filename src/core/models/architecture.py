@@ -14,6 +14,7 @@ from .torch_private import forward_hooks
 
 # Entries of a diffusers configuration that vary with how it was loaded, and compute nothing.
 _BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version", "_class_name")
+_LONGEST_SHOWN = 60
 _MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward", "name_or_path"} - {"training"}
 
 
@@ -22,13 +23,17 @@ def architecture_of(module: nn.Module) -> dict[str, str]:
     tensors = list(chain(module.named_parameters(), module.named_buffers()))
     weights = [weight for _, weight in module.named_parameters()]
     dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})
+    by_name: dict[str, list[str]] = {}
+    for path, value in attributes_of(module):
+        by_name.setdefault(path.rpartition(".")[2], []).append(value)
     return {
         "class": type(module).__name__,
         "parameter count": f"{sum(weight.numel() for weight in weights):,}",
         "dtype": " and ".join(dtypes),
         "mode": "training" if module.training else "eval",
         "weight names and shapes": digest([(name, describe(tensor)) for name, tensor in tensors]),
-        "configuration, layers and attention processors": digest(attributes_of(module)),
+        **{f"attribute {name}": _brief(values) for name, values in by_name.items()},
+        "set of attributes": _brief(sorted(by_name)),
     }
 
 
@@ -42,6 +47,9 @@ def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
     for prefix, layer in module.named_modules():
         attributes = {k: v for k, v in vars(layer).items() if k not in _MODULE_ATTRIBUTES}
         attributes["class"] = type(layer)
+        # diffusers adds an empty registry of hooks at the first generation.
+        if not getattr(attributes.get("_diffusers_hook"), "hooks", None):
+            attributes.pop("_diffusers_hook", None)
         if prefix:  # the module's own run around the compiled code, not within it
             attributes["hooks"] = [list(table.values()) for table in forward_hooks(layer)]
             attributes["forward"] = vars(layer).get("forward")
@@ -49,6 +57,14 @@ def attributes_of(module: nn.Module) -> list[tuple[str, str]]:
             (f"{prefix}.{name}", _stable_repr(attributes[name])) for name in sorted(attributes)
         ]
     return facts
+
+
+def _brief(values: list[str]) -> str:
+    """Readable where that is short, and in any case exact."""
+    distinct = " or ".join(dict.fromkeys(values))
+    return (
+        f"{distinct if len(distinct) <= _LONGEST_SHOWN else 'a long value'} ({digest(values)[:8]})"
+    )
 
 
 def digest(value: object) -> str:

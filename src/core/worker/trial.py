@@ -48,6 +48,13 @@ class Trial:
         log = CompilerLog()
         try:
             result, reported = self._compile_and_measure()
+        except Exception as error:
+            if type(error).__name__ != "FailOnRecompileLimitHit":
+                raise
+            raise BenchError(
+                "a function reached Dynamo's recompile limit, past which it would run eagerly; "
+                "remove the cause in the diagnosis, or raise Dynamo's recompile_limit"
+            ) from error
         finally:  # it is of most use when the row fails
             diagnosis = self._outcome.diagnosis = log.diagnose()
         eager = [name for name in reported if not result.figures.targets[name].compiled]
