@@ -56,11 +56,11 @@ def workload(build):
 
 
 @pytest.mark.parametrize("backend", ["aoti-regional", "inductor-regional"])
-def test_new_process_needs_no_compiler_and_is_right_with_other_weights(
+def test_new_process_compiles_no_kernel_and_is_right_with_other_weights(
     exported, workload, tmp_path, backend, monkeypatch
 ):
     workload(seed=7).pipeline.save_pretrained(tmp_path / "other weights")
-    # This compiler answers questions about itself, and logs what it is asked to build.
+    # This compiler logs all that it is asked to do.
     compiler = tmp_path / "g++"
     compiler.write_text(
         f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\nexec {shutil.which("g++")} "$@"\n'
@@ -78,7 +78,14 @@ def test_new_process_needs_no_compiler_and_is_right_with_other_weights(
     assert done.returncode == 0, done.stderr[-4000:]
     assert done.stdout.strip() == "0"  # the blocks' activations ran fused, not as eager operators
     assert "was not saved" not in done.stderr
-    assert ".cpp" not in (tmp_path / "asked").read_text()
+    asked = (tmp_path / "asked").read_text()
+    # On a CPU, Inductor still builds a probe and a header, but none of the kernels.
+    kernels = [library.stem for library in (exported / backend).rglob("*.main.so")]
+    assert (
+        (kernels and not [k for k in kernels if k in asked])
+        if backend == "inductor-regional"
+        else not asked
+    )
 
 
 @pytest.mark.parametrize("backend", ["aoti-regional", "inductor-regional"])
