@@ -16,6 +16,10 @@ from ..core.models.variables import temporary_variables
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ..core.contract.specs import BackendSpec
+    from ..core.planning.plan import Configured
+    from ..core.results.exports import Manifest
+
 P = TypeVar("P")
 
 Example: TypeAlias = "Mapping[str, Any] | Sequence[Any] | Tensor | Callable[[], object]"
@@ -41,27 +45,12 @@ def optimize(
     import torch
 
     from ..core.models.apply import apply_backend, choose_parts, load_backend, make_target
-    from ..core.models.fitting import as_exported, require_fit
-    from ..core.planning.availability import missing_requirements
-    from ..core.planning.contenders import checked_options
-    from ..core.planning.plan import Configured
-    from ..core.protocol import SAVED_FOLDER
-    from ..core.registry import Registry
-    from ..core.results.exports import read_manifest
-    from ..workloads.module import freeze
+    from ..core.models.fitting import Export
 
-    manifest = read_manifest(Path(saved)) if saved else None
-    if manifest:
-        if options or backend not in (None, manifest.backend):
-            raise ConfigError(f"{saved} is of {manifest.backend}, and brings its own options")
-        backend, options = manifest.backend, manifest.options | {"targets": list(manifest.targets)}
-    if backend is None:
-        raise ConfigError("name a backend, or give an export as saved=")
-    registry = Registry()
-    spec = registry.find_backend(backend)
-    if spec is None:
-        raise ConfigError(unknown("backend", backend, registry.backends))
-    chosen = Configured(spec, checked_options(spec, options, "options"))
+    export = Export(Path(saved)) if saved else None
+    manifest = export.manifest if export else None
+    chosen = _choose_backend(backend, options, manifest)
+    spec = chosen.spec
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
     parts = choose_parts(all_parts, chosen.options["targets"])
     devices = {part: _device_of(part.module(holder)) for part in parts}
@@ -69,33 +58,43 @@ def optimize(
         if applied := getattr(part.module(holder), _APPLIED, None):
             raise BenchError(f"{part.name} already runs under {applied}; load the model again")
         if device.type not in spec.devices:
-            raise Unsupported(f"{backend} does not run on {device.type}, where {part.name} is")
-    if missing := missing_requirements(spec.requires):
-        raise Unsupported(f"{backend} {missing}")
+            raise Unsupported(f"{spec.name} does not run on {device.type}, where {part.name} is")
 
     with torch.no_grad(), temporary_variables(spec.env):
         compiler = load_backend(chosen.recipe())
-        calls = _example_calls(pipeline, holder, parts, example, backend)
+        calls = _example_calls(pipeline, holder, parts, example, spec.name)
         targets = [make_target(holder, part, calls[part], devices[part]) for part in parts]
-        if manifest and saved:
-            for target in targets:
-                require_fit(manifest, target, compiler.is_dynamic)
-            compiler.load(Path(saved, SAVED_FOLDER))
-            for target in targets:
-                freeze(target.module)  # as it was when it was compiled
+        if export:
+            export.load_into(compiler, targets)
         apply_backend(compiler, holder, parts, targets)
-    for part in parts if manifest else ():
-        assert manifest
-        module, exported = part.module(holder), manifest.targets[part.name]
-        guarded = as_exported(
-            part.name, exported, getattr(module, part.method), compiler.is_dynamic
-        )
-        setattr(module, part.method, guarded)
-    if not spec.baseline:
-        for part in parts:
-            setattr(part.module(holder), _APPLIED, backend)
+    for part in () if spec.baseline else parts:
+        setattr(part.module(holder), _APPLIED, spec.name)
+        if export:
+            export.guard(compiler, part.name, part.module(holder), part.method)
     result: P = pipeline if holder is pipeline else holder.model
     return result
+
+
+def _choose_backend(
+    name: str | None, options: Mapping[str, Any], manifest: Manifest | None
+) -> Configured[BackendSpec]:
+    from ..core.planning.availability import missing_requirements
+    from ..core.planning.contenders import checked_options
+    from ..core.planning.plan import Configured
+    from ..core.registry import Registry
+
+    if manifest:
+        if options or name not in (None, manifest.backend):
+            raise ConfigError(f"this export is of {manifest.backend}, and brings its own options")
+        name, options = manifest.backend, manifest.options | {"targets": list(manifest.targets)}
+    if name is None:
+        raise ConfigError("name a backend, or give an export as saved=")
+    registry = Registry()
+    if (spec := registry.find_backend(name)) is None:
+        raise ConfigError(unknown("backend", name, registry.backends))
+    if missing := missing_requirements(spec.requires):
+        raise Unsupported(f"{name} {missing}")
+    return Configured(spec, checked_options(spec, options, "options"))
 
 
 def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:

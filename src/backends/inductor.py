@@ -1,17 +1,16 @@
 """`torch.compile` with Inductor."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from .. import Target
-from ..core.models.torch_private import inductor_cache_misses, is_compile_option, patch_settings
+from ..core.models.torch_private import is_compile_option, patch_settings
 from .blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
-from .inductor_cache import load_caches, save_caches
+from .inductor_cache import load_caches, save_caches, using_loaded_caches
 from .options import InductorOptions
 
 
@@ -29,11 +28,9 @@ class Inductor(Compiler):
     @contextmanager
     def settings(self) -> Iterator[None]:
         patch = patch_settings("inductor", self._patched) if self._patched else nullcontext()
-        misses = inductor_cache_misses()
-        with self._tracer.settings(), patch:
+        caches = using_loaded_caches() if self._is_loaded else nullcontext()
+        with self._tracer.settings(), patch, caches:
             yield
-        if self._is_loaded and inductor_cache_misses() > misses:
-            warnings.warn("Inductor met a graph that was not saved, and compiled it", stacklevel=1)
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -1,12 +1,15 @@
 """Carry what Inductor compiled over to another process."""
 
 import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from .. import BenchError
-from ..core.models.torch_private import inductor_cache_folder
+from ..core.models.torch_private import inductor_cache_folder, inductor_cache_misses
 
 _ARTIFACTS_FILE = "cache-artifacts.bin"
 _LIBRARIES_FOLDER = "libraries"
@@ -24,6 +27,22 @@ def save_caches(folder: Path) -> None:
 def load_caches(folder: Path) -> None:
     torch.compiler.load_cache_artifacts((folder / _ARTIFACTS_FILE).read_bytes())
     _copy_libraries(folder / _LIBRARIES_FOLDER, inductor_cache_folder())
+
+
+@contextmanager
+def using_loaded_caches() -> Iterator[None]:
+    # A worker sets the matmul precision, and the default of the same meaning has another cache key.
+    matmul, misses = torch.backends.cuda.matmul, inductor_cache_misses()
+    is_unset = matmul.fp32_precision == "none"
+    if is_unset:
+        matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if is_unset:
+            matmul.fp32_precision = "none"
+    if inductor_cache_misses() > misses:
+        warnings.warn("Inductor met a graph that was not saved, and compiled it", stacklevel=1)
 
 
 def _copy_libraries(source: Path, destination: Path) -> None:

@@ -1,4 +1,4 @@
-"""What compiled code depends on in a model: everything but the values of its weights."""
+"""What compiled code depends on: the machine, and all of a model but its weights' values."""
 
 import hashlib
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..machine import cpu_name
 from .tensors import describe, tensors_in
 from .torch_private import forward_hooks
 
@@ -34,6 +35,19 @@ def architecture_of(module: nn.Module) -> dict[str, str]:
         "weight names and shapes": digest([(name, describe(tensor)) for name, tensor in tensors]),
         **{f"attribute {name}": _brief(values) for name, values in by_name.items()},
         "set of attributes": _brief(sorted(by_name)),
+    }
+
+
+def built_with(device: torch.device) -> dict[str, str]:
+    """What native code, once compiled here, is tied to."""
+    if device.type == "cuda":
+        processor = torch.cuda.get_device_name(device)
+    else:
+        processor = f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "torch": str(torch.__version__),
+        "device": processor,
+        "float32 matmul precision": torch.get_float32_matmul_precision(),
     }
 
 

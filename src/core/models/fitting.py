@@ -1,39 +1,50 @@
-"""Refuse to run an export on anything but what it was compiled for."""
+"""Start a backend from an export, on nothing but what that was compiled for."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..contract.backend import Target
+from ..contract.backend import Backend, Target
 from ..errors import Unsupported
-from ..results.exports import ExportedTarget, Manifest
-from ..worker.environment import built_with
-from .architecture import architecture_of, shapes_of
+from ..protocol import SAVED_FOLDER
+from ..results.exports import ExportedTarget, read_manifest
+from .architecture import architecture_of, built_with, shapes_of
+from .tensors import weights_in
 
 
-def require_fit(manifest: Manifest, target: Target, any_shape: bool) -> None:
-    exported = manifest.targets[target.name]
-    _require_same("this process", manifest.built_with, built_with(target.device))
-    _require_same(target.name, exported.architecture, architecture_of(target.module))
-    for args, kwargs in target.calls if target.calls and not any_shape else ():
-        _require_shapes(target.name, exported, args, kwargs)
+class Export:
+    def __init__(self, folder: Path) -> None:
+        self.manifest = read_manifest(folder)
+        self._folder = folder
 
+    def load_into(self, backend: Backend, targets: Sequence[Target]) -> None:
+        """Changes nothing unless every target fits."""
+        for target in targets:
+            exported = self.manifest.targets[target.name]
+            _require_same("this process", self.manifest.built_with, built_with(target.device))
+            _require_same(target.name, exported.architecture, architecture_of(target.module))
+            for args, kwargs in target.calls if target.calls and not backend.is_dynamic else ():
+                _require_shapes(target.name, exported, args, kwargs)
+        backend.load(self._folder / SAVED_FOLDER)
+        # Gradients, like another shape, would make a lazy compiler start over.
+        for weight in (weight for target in targets for weight in weights_in(target.module)):
+            weight.requires_grad_(False)
 
-def as_exported(
-    name: str, exported: ExportedTarget, compiled: Callable[..., Any], any_shape: bool
-) -> Callable[..., Any]:
-    """Gradients, like another shape, would make a lazy compiler start over."""
+    def guard(self, backend: Backend, name: str, module: torch.nn.Module, method: str) -> None:
+        """Hold the compiled method's later calls to the same."""
+        compiled, exported = getattr(module, method), self.manifest.targets[name]
 
-    @functools.wraps(compiled, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not any_shape:
-            _require_shapes(name, exported, args, kwargs)
-        with torch.no_grad():
-            return compiled(*args, **kwargs)
+        @functools.wraps(compiled, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not backend.is_dynamic:
+                _require_shapes(name, exported, args, kwargs)
+            with torch.no_grad():
+                return compiled(*args, **kwargs)
 
-    return call
+        setattr(module, method, call)
 
 
 def _require_same(subject: str, exported: Mapping[str, str], actual: Mapping[str, str]) -> None:

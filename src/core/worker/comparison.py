@@ -2,22 +2,22 @@
 
 import math
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from ..contract.workload import Part, Workload
-from ..errors import BenchError, Unsupported, summarise
-from ..files import write_json
+from ..contract.workload import Workload
+from ..errors import Unsupported, summarise
 from ..models.apply import choose_parts
-from ..models.architecture import architecture_of, shapes_of
-from ..models.capture import recording
 from ..models.tensors import synchronize
 from ..models.torch_private import compiler_activity, forbid_dynamo_fallback
 from ..planning.availability import missing_requirements
-from ..protocol import BUILT_FOR_FILE, IMAGE_FILE, Job, Outcome
+from ..protocol import IMAGE_FILE, Job, Outcome
 from ..results.model import Diagnosis
-from .environment import built_with, describe_environment
+from .capturing import capture
+from .environment import describe_environment
 from .images import psnr_db
 from .inspection import Inspector
 from .measuring import SHARED_GPU, Measurement, Meter
@@ -25,7 +25,7 @@ from .memory import release_unused
 from .phases import Phases
 from .profiling import take_profile
 from .resizing import Resolution, first_fault
-from .subject import Subject
+from .saving import Saver
 from .telemetry import Telemetry
 from .timing import Stopwatch
 from .trial import Trial
@@ -47,15 +47,9 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
     outcome.model = workload.describe()
     synchronize(device)
 
-    choice = job.backend.load_options().targets
-    chosen = choose_parts(workload.parts, choice)
-    # Before any call: a user's model, which an export is checked against, is as fresh.
-    architectures = {
-        p.name: architecture_of(p.module(workload.pipeline)) for p in chosen if job.save
-    }
-    required = [workload.step, *([] if isinstance(choice, str) else choice)]
-    parts = list(dict.fromkeys(chosen + choose_parts(workload.parts, [workload.step])))
-    subjects = _capture(workload, parts, required, job.warmup_generations, phases, outcome)
+    chosen = choose_parts(workload.parts, job.backend.load_options().targets)
+    saver = Saver(workload, chosen) if job.save else None
+    subjects = capture(job, workload, chosen, phases, outcome)
     phases.begin("reference")
     inspectors = [Inspector(subject, workload.dtype) for subject in subjects]
     meter = Meter(job, workload, subjects, Stopwatch(device), telemetry, phases)
@@ -72,13 +66,16 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
         outcome.warnings += [w if w == SHARED_GPU else f"eager: {w}" for w in eager.warnings]
         trial = Trial(meter, inspectors, chosen, outcome)
         result = trial.run()
-        phases.begin("save")
-        if job.save and outcome.status == "ok" and trial.save(folder):
-            _note_what_it_is_for(meter, architectures, folder)
+        if saver and outcome.status == "ok":
+            phases.begin("save")
+            with _optional("it cannot be exported", outcome):
+                saver.save(trial.backend, subjects, folder)
     phases.begin("image")
     _save_image(workload, result, eager, folder / IMAGE_FILE, outcome)
     if job.profile:
-        _profile(meter, folder, outcome)
+        phases.begin("profile")
+        with _optional("it could not be profiled", outcome):
+            outcome.profile = take_profile(meter, folder)
     for resolution in resolutions:  # last, since a new shape may change the compiled code
         phases.begin("resolutions")
         outcome.resizes.append(
@@ -109,31 +106,6 @@ def _look_at_machine(device: torch.device, outcome: Outcome) -> Telemetry:
     return telemetry
 
 
-def _capture(
-    workload: Workload,
-    parts: list[Part],
-    required: list[str],
-    warmup_generations: int,
-    phases: Phases,
-    outcome: Outcome,
-) -> list[Subject]:
-    """Eager's first warm-up generation also yields the examples."""
-    sites = {part: (part.module(workload.pipeline), part.method) for part in parts}
-    stopwatch = Stopwatch(workload.device)
-    phases.begin("eager warm-up")
-    with recording(sites) as seen:
-        stopwatch.lap(workload.generate)
-    stopwatch.lap(workload.generate, calls=warmup_generations - 1)
-    phases.begin("capture")
-    with recording(sites) as unseen:
-        stopwatch.lap(workload.generate_other)
-    for part in (part for part in parts if not seen[part].count):
-        if part.name in required:
-            raise BenchError(f"the workload never calls {part.name}; leave it out of targets")
-        outcome.warnings.append(f"{part.name} is never called, so it is no target")
-    return [Subject(workload.pipeline, p, seen[p], unseen[p]) for p in parts if seen[p].count]
-
-
 def _measure_eager(meter: Meter, inspectors: list[Inspector], outcome: Outcome) -> Measurement:
     release_unused(meter.workload.device)
     eager = meter.measure("eager ")
@@ -144,30 +116,6 @@ def _measure_eager(meter: Meter, inspectors: list[Inspector], outcome: Outcome) 
     if compiler_activity().graphs:
         outcome.warnings.append("the workload itself uses torch.compile, so eager is not all eager")
     return eager
-
-
-def _note_what_it_is_for(
-    meter: Meter, architectures: dict[str, dict[str, str]], folder: Path
-) -> None:
-    targets = {
-        subject.name: {
-            "architecture": architectures[subject.name],
-            "inputs": [shapes_of(*call) for call in subject.seen.first_by_shape.values()],
-        }
-        for subject in meter.subjects
-        if subject.name in architectures
-    }
-    facts = {"built_with": built_with(meter.workload.device), "targets": targets}
-    write_json(folder / BUILT_FOR_FILE, facts)
-
-
-def _profile(meter: Meter, folder: Path, outcome: Outcome) -> None:
-    meter.phases.begin("profile")
-    try:
-        outcome.profile = take_profile(meter, folder)
-    except Exception as error:  # the figures are in, and stand without it
-        traceback.print_exc()
-        outcome.warnings.append(f"it could not be profiled: {summarise(error)}")
 
 
 def _save_image(
@@ -182,3 +130,13 @@ def _save_image(
         outcome.psnr_db = None if math.isinf(psnr) else psnr
         if psnr < _UNLIKE_DB:
             outcome.warnings.append("its image is nothing like eager's; look at both")
+
+
+@contextmanager
+def _optional(problem: str, outcome: Outcome) -> Iterator[None]:
+    """For work after the timing, without which the figures still stand."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        outcome.warnings.append(f"{problem}: {summarise(error)}")

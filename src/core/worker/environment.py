@@ -45,16 +45,3 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             "cudnn": torch.backends.cudnn.version(),
         }
     return facts
-
-
-def built_with(device: torch.device) -> dict[str, str]:
-    """What native code, once compiled here, is tied to."""
-    if device.type == "cuda":
-        processor = torch.cuda.get_device_name(device)
-    else:
-        processor = f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
-    return {
-        "torch": str(torch.__version__),
-        "device": processor,
-        "float32 matmul precision": torch.get_float32_matmul_precision(),
-    }

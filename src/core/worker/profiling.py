@@ -1,6 +1,7 @@
 """Trace the workload as it now stands, after all timing is done."""
 
 import gzip
+import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -74,17 +75,17 @@ def find_syncs(work: Callable[[], object]) -> list[Incident]:
 @contextmanager
 def _warnings_located(phrase: str) -> Iterator[list[Incident]]:
     found: list[Incident] = []
-    not_the_cause = (str(Path(torch.__file__).parent) + "/", warnings.__file__, __file__)
+    not_the_cause = (
+        f"{Path(torch.__file__).parent}/",
+        inspect.getfile(warnings.formatwarning),
+        __file__,
+    )
 
     def note(message: Warning | str, *_: Any, **__: Any) -> None:
         if phrase in str(message):
-            frames = (
-                f for f in traceback.extract_stack() if not f.filename.startswith(not_the_cause)
-            )
-            *_outer, frame = (frame for frame in frames if "_py_warnings" not in frame.filename)
-            found.append(
-                incident_at("the host waits for the GPU", frame.filename, frame.lineno or 0)
-            )
+            stack = reversed(traceback.extract_stack())
+            frame = next(frame for frame in stack if not frame.filename.startswith(not_the_cause))
+            found.append(incident_at("the host waits", frame.filename, frame.lineno or 0))
 
     with warnings.catch_warnings():
         warnings.simplefilter("always")

@@ -1,19 +1,18 @@
 """The backend's half of a job: compile, check, measure, and check again."""
 
-import shutil
 import time
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from ..contract.backend import Backend
 from ..contract.workload import Part
-from ..errors import BenchError, summarise
+from ..errors import BenchError
 from ..models.apply import load_backend, make_target
 from ..models.tensors import copied
-from ..protocol import SAVED_FOLDER, Outcome
+from ..protocol import Outcome
 from .compiling import CompileClock
 from .diagnosis import CompilerLog, strict_fault
 from .inspection import Inspector
@@ -30,6 +29,9 @@ class _Reported(NamedTuple):
 
 
 class Trial:
+    backend: Backend
+    """Set by `run`."""
+
     def __init__(
         self,
         meter: Meter,
@@ -67,20 +69,6 @@ class Trial:
             self._outcome.reject("failed", strict_fault(diagnosis))
         return result
 
-    def save(self, folder: Path) -> bool:
-        """Whether the backend saved anything. The figures stand even if it cannot."""
-        saved = folder / SAVED_FOLDER
-        try:
-            saved.mkdir()
-            self._backend.save(saved)
-            if any(saved.iterdir()):
-                return True
-        except Exception as error:
-            traceback.print_exc()
-            self._outcome.warnings.append(f"it cannot be exported: {summarise(error)}")
-        shutil.rmtree(saved, ignore_errors=True)
-        return False
-
     def _compile_and_measure(self) -> tuple[Measurement, dict[str, _Reported]]:
         phases = self._meter.phases
         phases.begin("compile")
@@ -115,7 +103,7 @@ class Trial:
         ]
         # Not before now: importing a compiler can patch torch, and so change the baseline.
         started = time.perf_counter()
-        backend = self._backend = load_backend(self._job.backend)
+        backend = self.backend = load_backend(self._job.backend)
         if self._job.load_from:
             backend.load(Path(self._job.load_from))
         self._clock.apply(backend, targets, started)
@@ -134,7 +122,7 @@ class Trial:
         share = self._inspectors[name].eager_share()
         if share == 1:
             problem = f"{name} was not compiled: every layer of it ran eagerly"
-            if self._backend.must_compile:
+            if self.backend.must_compile:
                 raise BenchError(f"{problem}; is a variable such as TORCHDYNAMO_DISABLE set?")
             self._outcome.warnings.append(problem)
         return share
@@ -148,7 +136,7 @@ class Trial:
         self._outcome.reject("inaccurate", fault)
 
     def _check_side_effects(self) -> None:
-        with self._backend.settings():
+        with self.backend.settings():
             precision = torch.get_float32_matmul_precision()
         if precision != self._job.matmul_precision:
             raise BenchError(

@@ -1,0 +1,41 @@
+"""What the commands share: kinds of argument, and exit statuses."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.errors import BenchError
+
+EXIT_FAULT = 1
+EXIT_BAD_USAGE = 2
+EXIT_INTERRUPTED = 130
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
+ConfigFile = Annotated[Path | None, option("FILE", "Read this instead of ./bench.toml.")]
+
+
+@contextmanager
+def errors_as_exit_codes() -> Iterator[None]:
+    from ..reports.content import printable
+
+    try:
+        yield
+    except (BenchError, OSError) as error:
+        print(f"bench-backends: {printable(str(error))}", file=sys.stderr)
+        usage = isinstance(error, BenchError)
+        raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_FAULT) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_INTERRUPTED) from None

@@ -1,0 +1,69 @@
+"""The commands that work on stored runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .arguments import EXIT_FAULT, RunFolder, errors_as_exit_codes, option
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    folder: RunFolder,
+    name: Annotated[
+        str, option("NAME", "text, html, markdown, csv, json or svg.", "--format")
+    ] = "text",
+) -> None:
+    """Print a stored run again."""
+    from ..core.registry import Registry
+    from ..core.results.store import load_run
+
+    with errors_as_exit_codes():
+        _write(Registry().render(name, load_run(folder)), as_file=name != "text")
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The folder of a run.")],
+    new: Annotated[
+        Path | None, typer.Argument(metavar="[NEW]", help="That of a later one.")
+    ] = None,
+    rows: Annotated[str | None, option("A,B", "Compare row A with row B instead.")] = None,
+    fail_above: Annotated[
+        float | None, option("PERCENT", "Exit 1 on a significant slowdown beyond this.")
+    ] = None,
+    name: Annotated[str, option("NAME", "text or markdown.", "--format")] = "text",
+) -> None:
+    """Show what changed between two runs, or between two rows of one."""
+    from .comparing import describe_changes
+
+    with errors_as_exit_codes():
+        text, has_regressed = describe_changes(old, new, rows, fail_above, name)
+        _write(text, as_file=name != "text")
+    raise typer.Exit(EXIT_FAULT if has_regressed else 0)
+
+
+@app.command("export")
+def export_backend(
+    folder: RunFolder,
+    backend: Annotated[str, option("NAME", "The row: its name, or in a sweep its id.")],
+    to: Annotated[Path, option("PATH", "A new folder.")],
+) -> None:
+    """Save what a backend compiled, so that optimize() can start from it."""
+    from .. import export
+
+    with errors_as_exit_codes():
+        export(folder, backend, to)
+    print(f"Saved. Start from it with: bench_backends.optimize(pipe, saved={str(to)!r})")
+
+
+def _write(text: str, as_file: bool) -> None:
+    """A file's format says UTF-8, whatever the terminal's encoding is."""
+    if as_file:
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+    else:
+        sys.stdout.write(text)
