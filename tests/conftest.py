@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +13,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import torch
 
 from bench_backends import Call, Target
+
+# Triton chooses between its compiler and its interpreter as it is imported, which torch may do.
+if not torch.cuda.is_available():
+    with patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import_module("bench_backends.backends.fused.kernels")
 
 
 def pytest_runtest_setup(item):

@@ -5,8 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from .. import BackendSpec, Environment, hookimpl
-from .options import AotiOptions, CompilerOptions, DynamoOptions, InductorOptions, NexfortOptions
-from .toolchain import aoti_obstacle, inductor_obstacle
+from .options import (
+    AotiOptions,
+    CompilerOptions,
+    DynamoOptions,
+    FusedOptions,
+    InductorOptions,
+    NexfortOptions,
+)
+from .toolchain import aoti_obstacle, inductor_obstacle, triton_obstacle
 
 
 def _cost(regional_s: float, whole_s: float) -> Callable[[CompilerOptions], float]:
@@ -37,6 +44,16 @@ _AOTI = BackendSpec(
     check=f"{__name__}.aoti.backend:check",
     obstacle=aoti_obstacle,
     compile_cost=_cost(80, 300),
+)
+_FUSED = BackendSpec(
+    "fused",
+    f"{__name__}.fused.backend:Fused",
+    description="hand-written Triton kernels for FLUX and HunyuanDiT (experimental)",
+    options=FusedOptions,
+    fixed={"fp8": False},
+    requires=("triton",),
+    obstacle=triton_obstacle,
+    compile_cost=10,
 )
 _NEXFORT = BackendSpec(
     "nexfort",
@@ -127,6 +144,15 @@ def bench_register_backends() -> list[BackendSpec]:
             description="AOTInductor, one package for each kind of block",
             defaults={"regional": True},
             default=True,
+        ),
+        _FUSED,
+        replace(
+            _FUSED,
+            name="fused-fp8",
+            description="the same, with the blocks' linear layers in fp8 (experimental)",
+            fixed={"fp8": True},
+            # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
+            tolerance=0.1,
         ),
         _NEXFORT,
     ]

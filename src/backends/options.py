@@ -75,6 +75,12 @@ class DynamoOptions(TracingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FusedOptions(BackendOptions):
+    fp8: bool
+    cuda_graphs: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class NexfortOptions(BackendOptions):
     mode: str = "max-autotune:benchmark:low-precision:cudagraphs"
     memory_format: str = "channels_last"

@@ -14,6 +14,12 @@ def aoti_obstacle(device: str) -> str | None:
     return _missing_cpp_compiler() or (_missing_cuda_toolkit() if device == "cuda" else None)
 
 
+def triton_obstacle(device: str) -> str | None:
+    """Triton's interpreter runs kernels on a CPU, slowly, which is how they are tested there."""
+    is_interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    return None if device == "cuda" or is_interpreted else "needs an NVIDIA GPU"
+
+
 def _missing_cpp_compiler() -> str | None:
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     return None if shutil.which(compiler) else f"needs the C++ compiler {compiler}, or CXX set"

@@ -15,11 +15,10 @@ TOY = ["--workload", "toy", "--device", "cpu", "--samples", "6"]
 BUILT_IN = [
     name for name, origin in Registry().backends.origins.items() if origin == "bench-backends"
 ]
+GPU_ONLY = {"inductor-exhaustive", "fused", "fused-fp8"}
 
 
-@pytest.mark.parametrize(
-    "backend", sorted(set(BUILT_IN) - {"eager", "inductor-exhaustive", "nexfort"})
-)
+@pytest.mark.parametrize("backend", sorted(set(BUILT_IN) - GPU_ONLY - {"eager", "nexfort"}))
 def test_built_in_backend_on_flux_at_batch_two(tmp_path, backend):
     arguments = ["--workload", "flux-tiny", "--batch", "2", "--device", "cpu", "--samples", "3"]
     run = bench(tmp_path, *arguments, "--backends", backend)

@@ -177,5 +177,25 @@ def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """The tanh form of GELU. On a GPU it is the product's epilogue; a CPU's is the erf form."""
+    if x.is_cuda:
+        return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+    return torch.nn.functional.gelu(torch.addmm(bias, x, weight.t()), approximate="tanh")
+
+
+def row_scaled_linear(
+    x: torch.Tensor,
+    x_scales: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scales: torch.Tensor,
+    bias: torch.Tensor,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """For fp8 matrices, each with a column of float32 scales. The result has the bias's dtype."""
+    operands = (x, weight.t(), x_scales, weight_scales.t(), bias)
+    return torch._scaled_mm(*operands, out_dtype=bias.dtype, use_fast_accum=True, out=out)
+
+
 def _config(compiler: Compiler) -> Any:
     return import_module(f"torch._{compiler}.config")

@@ -1,0 +1,86 @@
+"""The backend: what it accepts, and how a model family's step is put in place."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
+
+from ... import Backend, Target, Unsupported
+from ..cuda_graphs import CudaGraphed
+from ..options import FusedOptions
+from ..toolchain import triton_obstacle
+from .flux import Flux
+from .guards import Arguments, ModelWatch, for_inference, refusal
+from .hunyuan import Hunyuan
+from .obstacles import fp8_obstacle, model_obstacle
+from .stock import Stock
+from .vae import fuse_decoder
+
+_DENOISERS: dict[type, type[Flux | Hunyuan]] = {
+    FluxTransformer2DModel: Flux,
+    HunyuanDiT2DModel: Hunyuan,
+}
+
+
+class Fused(Backend):
+    must_compile = True
+
+    def __init__(self, options: FusedOptions) -> None:
+        super().__init__(options)
+        self._stock: dict[str, Stock] = {}
+
+    def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        for target in targets:
+            if lack := triton_obstacle(target.device.type):
+                raise Unsupported(f"{target.name} is on {target.device}, and fusing it {lack}")
+            if obstacle := self._obstacle(target):
+                raise refusal(target.name, obstacle)
+            if _is_denoiser(target) and target.calls:
+                for call in target.calls:
+                    _arguments_of(target).select(*call)
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        if _is_denoiser(target):
+            return for_inference(target.name, self._fuse_denoiser(target), target.device)
+        target.notes["fused_norms"] = fuse_decoder(target.module.decoder)
+        return for_inference(target.name, target.forward, target.device)
+
+    def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
+        model, arguments = target.module, _arguments_of(target)
+        step: Callable[..., Any] = _DENOISERS[type(model)](model, self.options.fp8)
+        watch = ModelWatch(target.name, model, self._stock[target.name])
+        cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
+        target.notes.update(cuda_graphs=cuda_graphs, fp8=self.options.fp8)
+        if cuda_graphs:
+            step = CudaGraphed(target.name, step)
+
+        @functools.wraps(target.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return step(**arguments.select(args, kwargs))
+            finally:  # it takes milliseconds, which pass while the GPU works
+                watch.require_unchanged()
+
+        return forward
+
+    def _obstacle(self, target: Target) -> str | None:
+        model: Any = target.module
+        if not _is_denoiser(target) and (type(model), target.method) != (AutoencoderKL, "decode"):
+            known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
+            return f"{type(model).__name__}.{target.method}; they know {known}"
+        stock = self._stock[target.name] = Stock(model)
+        obstacle = model_obstacle(model, stock)
+        if self.options.fp8 and _is_denoiser(target):
+            return obstacle or fp8_obstacle(model, target.device)
+        return obstacle
+
+
+def _is_denoiser(target: Target) -> bool:
+    return type(target.module) in _DENOISERS and target.method == "forward"
+
+
+def _arguments_of(target: Target) -> Arguments:
+    implemented = inspect.signature(_DENOISERS[type(target.module)].__call__).parameters
+    return Arguments(target.name, target.forward, implemented)

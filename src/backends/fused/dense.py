@@ -1,0 +1,61 @@
+"""Linear layers, in the model's own precision or in fp8."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ...core.models.torch_private import linear_gelu, row_scaled_linear
+from .kernels import Quantised, quantise
+from .stock import without_adapter
+
+
+class Dense:
+    """Layers that read the same input, as one matrix product. It takes their weights over."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        linears: list[Any] = [without_adapter(layer) for layer in layers]
+        self._weight = _merged([linear.weight for linear in linears])
+        self._bias = _merged([linear.bias for linear in linears])
+
+    def __call__(self, x: Any, out: Tensor | None = None) -> Tensor:
+        return torch.addmm(self._bias, x, self._weight.t(), out=out)
+
+    def after_gelu(self, first: Self, x: Any, front: Tensor | None = None) -> Tensor:
+        """This layer on the columns of `front`, then those of `gelu(first(x))`."""
+        hidden = linear_gelu(x, first._weight, first._bias)
+        if front is None:
+            return self(hidden)
+        # Two products that accumulate, so that nothing is concatenated.
+        for_front, for_hidden = self._weight.t().split([front.shape[1], hidden.shape[1]])
+        return torch.addmm(self._bias, front, for_front).addmm_(hidden, for_hidden)
+
+
+class Fp8Dense(Dense):
+    """Weights have a scale for each output, and inputs one for each row."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self._weight, self._scales = Quantised.of_weight(self._weight)
+        for layer in layers:
+            # Emptied rather than cast: without their scales, fp8 values would pass for weights.
+            weight = without_adapter(layer).get_parameter("weight")
+            weight.data = weight.new_empty(0)
+
+    def __call__(self, x: Tensor | Quantised, out: Tensor | None = None) -> Tensor:
+        values, scales = x if isinstance(x, Quantised) else quantise(x)
+        return row_scaled_linear(values, scales, self._weight, self._scales, self._bias, out)
+
+    def after_gelu(self, first: Self, x: Any, front: Tensor | None = None) -> Tensor:
+        return self(quantise(first(x), gelu=True, front=front))
+
+
+def _merged(parameters: Sequence[Tensor]) -> Tensor:
+    """One tensor, of which the parameters become views, so that there is no second copy."""
+    if len(parameters) == 1:
+        return parameters[0].detach()
+    whole = torch.cat(list(parameters))
+    for parameter, rows in zip(parameters, whole.split([*map(len, parameters)]), strict=True):
+        parameter.data = rows
+    return whole

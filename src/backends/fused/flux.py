@@ -1,0 +1,144 @@
+"""FLUX.1. Text rows come before image rows."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .kernels import normalise_heads_
+from .parts import Stream, as_output, attend, by_token, dense_type, to_rows
+
+Rotary = tuple[Tensor, Tensor]
+
+
+class Flux:
+    def __init__(self, model: Any, fp8: bool) -> None:
+        self._model = model
+        self._fp8 = fp8
+        self._double_blocks = [_DoubleBlock(block, fp8) for block in model.transformer_blocks]
+        self._single_blocks = [_SingleBlock(b, fp8) for b in model.single_transformer_blocks]
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        pooled_projections: Tensor,
+        timestep: Tensor,
+        img_ids: Tensor,
+        txt_ids: Tensor,
+        guidance: Tensor | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        model, batch, dtype = self._model, len(hidden_states), hidden_states.dtype
+        levels = [level.to(dtype) * 1000 for level in (timestep, guidance) if level is not None]
+        embedded = model.time_text_embed(*levels, pooled_projections)
+        activated = functional.silu(embedded).expand(batch, -1)
+        ids = [each[0] if each.ndim == 3 else each for each in (txt_ids, img_ids)]
+        rotary = model.pos_embed(torch.cat(ids))
+
+        text = Stream(model.context_embedder(to_rows(encoder_hidden_states, batch)), self._fp8)
+        image = Stream(model.x_embedder(to_rows(hidden_states, batch)), self._fp8)
+        for double_block in self._double_blocks:
+            double_block(text, image, activated, rotary)
+        largest = torch.finfo(dtype).max  # the text stream can overflow float16
+        joint = Stream(torch.cat([text.total().clamp(-largest, largest), image.total()]), self._fp8)
+        for single_block in self._single_blocks:
+            single_block(joint, activated, rotary)
+
+        rows = model.proj_out(joint.finished(model.norm_out, activated)[len(text) :])
+        return as_output(by_token(rows, batch).transpose(0, 1).contiguous(), return_dict)
+
+
+class _Modulation(NamedTuple):
+    shift: Tensor
+    scale: Tensor
+    gate: Tensor
+
+
+class _Side:
+    """The layers that a double block has twice, for text and for the image."""
+
+    def __init__(
+        self, fp8: bool, *, norm1: Any, qkv: Any, qk_norms: Any, out: Any, norm2: Any, ff: Any
+    ) -> None:
+        dense = dense_type(fp8)
+        self._norm1, self._qk_norms, self._norm2 = norm1, qk_norms, norm2
+        self._qkv, self._out = dense(*qkv), dense(out)
+        self._up, self._down = dense(ff.net[0].proj), dense(ff.net[2])
+
+    def modulate(self, activated: Tensor) -> list[_Modulation]:
+        """For attention, and for the feed-forward layers."""
+        halves = self._norm1.linear(activated).chunk(2, dim=1)
+        return [_Modulation(*half.chunk(3, dim=1)) for half in halves]
+
+    def write_qkv(self, stream: Stream, by: _Modulation, rotary: Rotary, qkv: Tensor) -> None:
+        self._qkv(stream.normed(self._norm1.norm, by.scale, by.shift), out=qkv.flatten(0, 1))
+        _normalise_qk_(qkv, self._qk_norms, rotary)
+
+    def finish(self, stream: Stream, attended: Tensor, gate: Tensor, by: _Modulation) -> None:
+        stream.add(self._out(attended), gate)
+        normed = stream.normed(self._norm2, by.scale, by.shift)
+        stream.add(self._down.after_gelu(self._up, normed), by.gate)
+
+
+class _DoubleBlock:
+    def __init__(self, block: Any, fp8: bool) -> None:
+        attention = self._attention = block.attn
+        self._text = _Side(
+            fp8,
+            norm1=block.norm1_context,
+            qkv=(attention.add_q_proj, attention.add_k_proj, attention.add_v_proj),
+            qk_norms=(attention.norm_added_q, attention.norm_added_k),
+            out=attention.to_add_out,
+            norm2=block.norm2_context,
+            ff=block.ff_context,
+        )
+        self._image = _Side(
+            fp8,
+            norm1=block.norm1,
+            qkv=(attention.to_q, attention.to_k, attention.to_v),
+            qk_norms=(attention.norm_q, attention.norm_k),
+            out=attention.to_out[0],
+            norm2=block.norm2,
+            ff=block.ff,
+        )
+
+    def __call__(self, text: Stream, image: Stream, activated: Tensor, rotary: Rotary) -> None:
+        batch, (cos, sin) = len(activated), rotary
+        rows = activated.new_empty(len(text) + len(image), 3 * self._attention.inner_dim)
+        qkv, words = by_token(rows, batch), len(text) // batch
+        text_first, text_second = self._text.modulate(activated)
+        image_first, image_second = self._image.modulate(activated)
+
+        self._text.write_qkv(text, text_first, (cos[:words], sin[:words]), qkv[:words])
+        self._image.write_qkv(image, image_first, (cos[words:], sin[words:]), qkv[words:])
+        attended = _self_attend(qkv, self._attention.heads)
+        self._text.finish(text, attended[: len(text)], text_first.gate, text_second)
+        self._image.finish(image, attended[len(text) :], image_first.gate, image_second)
+
+
+class _SingleBlock:
+    def __init__(self, block: Any, fp8: bool) -> None:
+        dense = dense_type(fp8)
+        self._norm, self._attention = block.norm, block.attn
+        self._qkv = dense(block.attn.to_q, block.attn.to_k, block.attn.to_v)
+        self._up, self._out = dense(block.proj_mlp), dense(block.proj_out)
+
+    def __call__(self, stream: Stream, activated: Tensor, rotary: Rotary) -> None:
+        by = _Modulation(*self._norm.linear(activated).chunk(3, dim=1))
+        normed = stream.normed(self._norm.norm, by.scale, by.shift)
+        qkv = by_token(self._qkv(normed), len(activated))
+        _normalise_qk_(qkv, (self._attention.norm_q, self._attention.norm_k), rotary)
+        attended = _self_attend(qkv, self._attention.heads)
+        stream.add(self._out.after_gelu(self._up, normed, front=attended), by.gate)
+
+
+def _normalise_qk_(qkv: Tensor, norms: Any, rotary: Rotary) -> None:
+    for part, norm in zip(qkv.chunk(3, dim=2)[:2], norms, strict=True):
+        normalise_heads_(part, norm, rotary)
+
+
+def _self_attend(qkv: Tensor, heads: int) -> Tensor:
+    query, key, value = qkv.chunk(3, dim=2)
+    return attend(query, key, value, heads)

@@ -1,0 +1,97 @@
+"""Activation, concatenation and the cast to fp8, with a scale for each row."""
+
+from typing import NamedTuple, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided
+
+_FP8 = torch.float8_e4m3fn
+_LARGEST = tl.constexpr(torch.finfo(_FP8).max)
+_SMALLEST_SCALE = tl.constexpr(1e-12)  # a row of zeros must not be divided by zero
+
+
+class Quantised(NamedTuple):
+    """Stands for the matrix `values * scales`."""
+
+    values: Tensor
+    scales: Tensor
+
+    @classmethod
+    def empty(cls, rows: int, width: int, device: torch.device) -> Self:
+        return cls(
+            torch.empty(rows, width, dtype=_FP8, device=device),
+            torch.empty(rows, 1, dtype=torch.float32, device=device),
+        )
+
+    @classmethod
+    def of_weight(cls, weight: Tensor) -> Self:
+        """It happens once, so torch is quicker than compiling a kernel for each width."""
+        peaks = weight.abs().amax(dim=1, keepdim=True).float()
+        scales = (peaks / _LARGEST.value).clamp(min=_SMALLEST_SCALE.value)
+        return cls((weight / scales).to(_FP8), scales)
+
+
+def quantise(x: Tensor, *, gelu: bool = False, front: Tensor | None = None) -> Quantised:
+    """The columns of `front`, then those of `x` or of its GELU (the tanh form)."""
+    rows, width = x.shape
+    front_width = 0 if front is None else front.shape[1]
+    require_shape("front", front, rows, front_width)
+    out = Quantised.empty(rows, front_width + width, x.device)
+    grid, tiling = row_tiling(rows, max(width, front_width))
+    _quantise[grid](
+        *strided(x),
+        *strided(front),
+        *out,
+        rows,
+        GELU=gelu,
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
+        FRONT_WIDTH=front_width,
+        PADDED_FRONT_WIDTH=triton.next_power_of_2(front_width),
+        **tiling,
+    )
+    return out
+
+
+@triton.jit
+def scales_of(tile: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.max(tl.abs(tile), axis=1, keep_dims=True) / _LARGEST, _SMALLEST_SCALE)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantise(
+    x: Pointer,
+    x_stride: tl.tensor,
+    front: Pointer,
+    front_stride: tl.tensor,
+    out: Pointer,
+    out_scales: Pointer,
+    rows: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    FRONT_WIDTH: tl.constexpr,
+    PADDED_FRONT_WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    row = own_rows(TILE_ROWS)[:, None]
+    column = tl.arange(0, PADDED_WIDTH)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    out += row * (FRONT_WIDTH + WIDTH)
+
+    tile = load_float(x + row * x_stride + column, inside)
+    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the first factor is 2 sqrt(2 / pi)
+        tile *= tl.sigmoid(1.5957691216057308 * (tile + 0.044715 * tile * tile * tile))
+    scales = scales_of(tile)
+    if front is not None:
+        front_column = tl.arange(0, PADDED_FRONT_WIDTH)[None, :]
+        in_front = (row < rows) & (front_column < FRONT_WIDTH)
+        front_tile = load_float(front + row * front_stride + front_column, in_front)
+        scales = tl.maximum(scales, scales_of(front_tile))
+        tl.store(out + front_column, front_tile * (1 / scales), in_front)
+    tl.store(out + FRONT_WIDTH + column, tile * (1 / scales), inside)
+    tl.store(out_scales + row, scales, row < rows)

@@ -1,0 +1,51 @@
+"""How kernels divide a matrix among programs, and read and write their share."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+Pointer = tl.tensor
+"""In a kernel's signature. None, for an input that is left out, removes its code."""
+
+_TILE_ELEMENTS = 4096
+_ELEMENTS_A_WARP = 1024
+_MOST_WARPS = 16
+
+
+def row_tiling(rows: int, row_elements: int) -> tuple[tuple[int], dict[str, Any]]:
+    """A grid and launch arguments that give each program whole rows, several if they are short."""
+    padded = triton.next_power_of_2(row_elements)
+    tile_rows = max(1, _TILE_ELEMENTS // padded)
+    warps = min(_MOST_WARPS, tile_rows * padded // _ELEMENTS_A_WARP)
+    return (triton.cdiv(rows, tile_rows),), {"TILE_ROWS": tile_rows, "num_warps": warps}
+
+
+def strided(matrix: Tensor | None) -> tuple[Tensor | None, int]:
+    """A matrix as a kernel's pointer and row stride. It is copied only if its columns have gaps."""
+    if matrix is None:
+        return None, 0
+    matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix, matrix.stride(0)
+
+
+def packed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
+    """A kernel would read past the end of a smaller tensor, and say nothing."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {list(shape)}")
+
+
+@triton.jit
+def own_rows(TILE_ROWS: tl.constexpr) -> tl.tensor:
+    """In 64 bits, since a large batch has more than 2**31 elements."""
+    return tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+
+
+@triton.jit
+def load_float(pointers: Pointer, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)

@@ -1,0 +1,48 @@
+"""What in a known model keeps it from being fused. Each is found before anything is changed."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .stock import HOOKED, Stock, has_replaced_forward, layers_in
+
+_REQUIRED_CONFIG = {"activation_fn": "gelu-approximate", "act_fn": "silu"}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FP8_CAPABILITY = (8, 9)
+_FP8_ALIGNMENT = 16
+
+
+def model_obstacle(model: Any, stock: Stock) -> str | None:
+    for key, required in _REQUIRED_CONFIG.items():
+        if model.config.get(key, required) != required:
+            return f"{key} = {model.config[key]!r}"
+    if has_replaced_forward(model):
+        return HOOKED
+    layers = dict(layers_in(model))
+    return stock.departure(layers) or _weight_obstacle(layers)
+
+
+def fp8_obstacle(model: Any, device: torch.device) -> str | None:
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
+            return f"fp8 on {torch.cuda.get_device_name(device)}, which has no fp8 arithmetic"
+        if model.dtype == torch.float32:
+            return "fp8 in a float32 model; use bfloat16 or float16"
+    for path, layer in layers_in(model):
+        in_a_block = isinstance(layer, nn.Linear) and "blocks." in path
+        if in_a_block and any(size % _FP8_ALIGNMENT for size in layer.weight.shape):
+            return f"fp8 for sizes that are no multiple of {_FP8_ALIGNMENT} (at {path})"
+    return None
+
+
+def _weight_obstacle(layers: dict[str, nn.Module]) -> str | None:
+    kinds = set()
+    for path, layer in layers.items():
+        for weight in layer.parameters(recurse=False):
+            if type(weight) is not nn.Parameter or weight.dtype not in _DTYPES:
+                return f"weights of type {type(weight).__name__} in {weight.dtype} (at {path})"
+            kinds.add((weight.dtype, weight.device))
+            if len(kinds) > 1:
+                return f"weights in several dtypes or on several devices (at {path})"
+    return None

@@ -1,0 +1,79 @@
+"""What the model families are built from."""
+
+from typing import Any
+
+import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .dense import Dense, Fp8Dense
+from .kernels import Quantised, residual_norm
+
+
+def dense_type(fp8: bool) -> type[Dense]:
+    return Fp8Dense if fp8 else Dense
+
+
+def to_rows(x: Tensor, batch: int) -> Tensor:
+    """From `[batch, tokens, width]`."""
+    return x.transpose(0, 1).reshape(x.shape[1] * batch, x.shape[2])
+
+
+def by_token(rows: Tensor, batch: int) -> Tensor:
+    """A `[tokens, batch, width]` view."""
+    return rows.unflatten(0, (-1, batch))
+
+
+class Stream:
+    """A residual stream. An update waits for the next norm, whose kernel adds it on the way."""
+
+    def __init__(self, rows: Tensor, fp8: bool) -> None:
+        self._rows = rows
+        self._fp8 = fp8
+        self._update: Tensor | None = None
+        self._gate: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, update: Tensor, gate: Tensor | None = None) -> None:
+        self._rows, self._update, self._gate = self.total(), update, gate
+
+    def total(self) -> Tensor:
+        if self._update is None:
+            return self._rows
+        if self._gate is None:
+            return self._rows + self._update
+        rows, update = (by_token(each, len(self._gate)) for each in (self._rows, self._update))
+        return torch.addcmul(rows, self._gate, update).flatten(0, 1)
+
+    def normed(
+        self, norm: nn.LayerNorm, scale: Tensor | None = None, shift: Tensor | None = None
+    ) -> Tensor | Quantised:
+        """The input of a dense layer."""
+        return self._normed(norm, scale=scale, shift=shift, fp8=self._fp8)
+
+    def finished(self, norm_out: Any, activated: Tensor) -> Tensor:
+        """Through an `AdaLayerNormContinuous`, and never in fp8."""
+        scale, shift = norm_out.linear(activated).chunk(2, dim=1)
+        rows = self._normed(norm_out.norm, scale=scale, shift=shift)
+        assert isinstance(rows, Tensor)
+        return rows
+
+    def _normed(self, norm: nn.LayerNorm, **options: Any) -> Tensor | Quantised:
+        update, gate = self._update, self._gate
+        self._update = self._gate = None
+        self._rows, normed = residual_norm(self._rows, norm, update=update, gate=gate, **options)
+        return normed
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """From `[tokens, batch, width]` views, which are read where they lie, to rows."""
+    by_head = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value))
+    attended = functional.scaled_dot_product_attention(*by_head)
+    return attended.permute(2, 0, 1, 3).reshape(-1, query.shape[2])
+
+
+def as_output(sample: Tensor, return_dict: bool) -> Any:
+    return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)

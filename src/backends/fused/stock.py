@@ -1,0 +1,79 @@
+"""Whether a model is as diffusers builds it. Fused code would run past anything added to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.models.torch_private import forward_hooks
+
+HOOKED = "hooks, such as offloading and caching install"
+
+
+class Stock:
+    """The layers and attention processors that a model's configuration gives it."""
+
+    def __init__(self, model: Any) -> None:
+        with torch.device("meta"):
+            self._layers = dict(layers_in(type(model).from_config(model.config)))
+
+    def departure(self, layers: dict[str, nn.Module]) -> str | None:
+        """The first thing among a model's layers that is not stock."""
+        for path, layer in layers.items():
+            if difference := _difference(layer, self._layers.get(path)):
+                return f"{difference} (at {path})"
+        missing = (path for path in self._layers if path not in layers)
+        return next((f"a missing layer (at {path})" for path in missing), None)
+
+
+def layers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """All below `module`, looking through adapters that are fused into their weights."""
+    for name, child in module.named_children():
+        layer = without_adapter(child) if _is_fused_adapter(child) else child
+        yield prefix + name, layer
+        yield from layers_in(layer, f"{prefix}{name}.")
+
+
+def without_adapter(layer: Any) -> nn.Module:
+    base: nn.Module = layer.get_base_layer() if _is_adapter(layer) else layer
+    return base
+
+
+def has_replaced_forward(layer: nn.Module) -> bool:
+    """accelerate's and diffusers' hooks work that way. Removing one leaves the bound method."""
+    forward = vars(layer).get("forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
+
+
+def _is_adapter(layer: nn.Module) -> bool:
+    return hasattr(type(layer), "get_base_layer")
+
+
+def _is_fused_adapter(layer: Any) -> bool:
+    """peft then runs the base layer alone. With adapters disabled, it would unfuse them first."""
+    return _is_adapter(layer) and layer.merged and not layer.disable_adapters
+
+
+def _difference(layer: Any, stock: Any) -> str | None:
+    if _is_adapter(layer):
+        return "a LoRA that is not fused into the weights"
+    if stock is None:
+        return f"an added {type(layer).__name__} layer"
+    if type(layer) is not type(stock):
+        return f"{type(layer).__name__} in place of {type(stock).__name__}"
+    if has_replaced_forward(layer) or any(forward_hooks(layer)):
+        return HOOKED
+    if "processor" in vars(stock):
+        return _processor_difference(layer.processor, stock.processor)
+    return None
+
+
+def _processor_difference(processor: Any, stock: Any) -> str | None:
+    if type(processor) is not type(stock):
+        return f"the attention processor {type(processor).__name__}"
+    if (backend := getattr(processor, "_attention_backend", None)) not in (None, "native"):
+        return f"the attention backend {getattr(backend, 'value', backend)}"
+    if getattr(processor, "_parallel_config", None) is not None:
+        return "attention that is split among GPUs"
+    return None

@@ -1,0 +1,186 @@
+"""Each kernel against PyTorch in float64."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers.models.embeddings import apply_rotary_emb
+from torch import nn
+from torch.nn import functional
+
+from bench_backends.backends.fused.kernels import (
+    Quantised,
+    group_norm_silu,
+    normalise_heads_,
+    quantise,
+    residual_norm,
+)
+
+# A unit in the last place, not half of one: the interpreter truncates to bfloat16.
+LIMITS = {torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+each_dtype = pytest.mark.parametrize("dtype", LIMITS, ids=str)
+
+
+@pytest.fixture(params=["dense", "row gaps", "column gaps"])
+def matrix(request, device):
+    """Draws matrices with NaN in their gaps, so that a stray read shows."""
+
+    def draw(rows, width, dtype):
+        whole = torch.full((rows, 2 * width + 3), torch.nan, dtype=dtype, device=device)
+        view = {
+            "dense": whole[:, :width].contiguous(),
+            "row gaps": whole[:, 3 : 3 + width],
+            "column gaps": whole[:, 1 : 2 * width : 2],
+        }[request.param]
+        return view.copy_(torch.randn(rows, width) + 0.5)
+
+    return draw
+
+
+def drawn(layer, device, dtype):
+    for parameter in layer.parameters():
+        parameter.normal_(1, 0.5)
+    return layer.to(device, dtype)
+
+
+def exact(layer):
+    return copy.deepcopy(layer).double()
+
+
+def assert_near(got, expected, limit):
+    assert got.shape == expected.shape
+    assert (got.double() - expected).abs().max() <= limit * expected.abs().max()
+
+
+def assert_quantises(got, expected):
+    peaks = expected.abs().amax(dim=1, keepdim=True)
+    torch.testing.assert_close(got.scales.double() * 448, peaks, rtol=1e-4, atol=0)
+    error = got.values.double() * got.scales - expected
+    if not expected.is_cuda:
+        # The interpreter drops the carry when it rounds up to a power of two.
+        carries = torch.frexp(expected / got.scales).mantissa.abs() > 0.96
+        error[carries] = 0
+    # Half of the last of three mantissa bits, or one step among the subnormal numbers.
+    assert (error.abs() <= expected.abs() / 15.9 + got.scales * 2**-7).all()
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "batch", "width"), [(1, 1, 7), (15, 3, 88), (2, 2, 3072)])
+def test_gated_residual_and_modulated_norm(device, matrix, dtype, tokens, batch, width):
+    x, update = (matrix(tokens * batch, width, dtype) for _ in range(2))
+    given = {name: matrix(batch, width, dtype) for name in ("gate", "scale", "shift")}
+    norm = drawn(nn.LayerNorm(width, eps=0.01), device, dtype)
+    gate, scale, shift = (each.double().repeat(tokens, 1) for each in given.values())
+    total = x.double() + gate * update.double()
+    expected = exact(norm)(total) * (1 + scale) + shift
+
+    got_total, got = residual_norm(x, norm, update=update, **given)
+    assert got.dtype == got_total.dtype == dtype
+    assert_near(got_total, total, LIMITS[dtype])
+    assert_near(got, expected, LIMITS[dtype])
+    assert_quantises(residual_norm(x, norm, update=update, fp8=True, **given)[1], expected)
+
+
+def test_norm_alone_and_after_a_plain_sum(matrix):
+    x, update = (matrix(5, 33, torch.float32) for _ in range(2))
+    norm = nn.LayerNorm(33, elementwise_affine=False)
+    total, got = residual_norm(x, norm)
+    assert total is x
+    assert_near(got, norm(x.double()), 2e-6)
+    assert_near(residual_norm(x, norm, update=update)[1], norm(x.double() + update), 2e-6)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_float16_total_stops_at_the_largest_value_but_keeps_nan(device):
+    x = torch.tensor([[6e4, -6e4, 1], [torch.nan, 1, 1]], dtype=torch.half, device=device)
+    total, normed = residual_norm(x, nn.LayerNorm(3, elementwise_affine=False), update=x)
+    assert total[0].tolist() == [65504, -65504, 2]
+    assert normed[0].isfinite().all()
+    assert total[1, 0].isnan()
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", [nn.RMSNorm, nn.LayerNorm])
+@pytest.mark.parametrize(
+    ("tokens", "batch", "heads", "size"), [(1, 1, 1, 2), (7, 3, 3, 88), (2, 1, 24, 128)]
+)
+def test_head_norm_and_rotation(device, matrix, dtype, kind, tokens, batch, heads, size):
+    x = matrix(tokens * batch, heads * size, dtype).unflatten(0, (tokens, batch))
+    norm = drawn(kind(size, eps=0.01), device, dtype)
+    rotary = matrix(tokens, size, torch.float32), matrix(tokens, size, torch.float32)
+    normed = exact(norm)(x.double().unflatten(2, (heads, size)))
+    turned = apply_rotary_emb(normed.transpose(0, 1), rotary, sequence_dim=1).transpose(0, 1)
+
+    unturned = x.clone()
+    normalise_heads_(unturned, norm)
+    assert_near(unturned, normed.flatten(2), LIMITS[dtype])
+    normalise_heads_(x, norm, rotary)
+    assert_near(x, turned.flatten(2), LIMITS[dtype])
+
+
+def test_head_norm_leaves_its_neighbours_alone(device):
+    qkv = torch.randn(6, 2, 3 * 18, device=device)
+    changed = qkv.clone()
+    normalise_heads_(changed[:5, :, 18:36], nn.RMSNorm(6, eps=1e-6, device=device))
+    is_own = torch.zeros_like(qkv, dtype=torch.bool)
+    is_own[:5, :, 18:36] = True
+    assert torch.equal(changed != qkv, is_own)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "front_width", "width"), [(1, 9, 5), (37, 48, 200), (2, 3072, 12288)]
+)
+def test_quantising(matrix, dtype, rows, front_width, width):
+    x, front = matrix(rows, width, dtype), matrix(rows, front_width, dtype)
+    front[::2] *= 4  # either part may hold a row's peak
+    activated = functional.gelu(x.double(), approximate="tanh")
+    assert_quantises(quantise(x), x.double())
+    assert_quantises(Quantised.of_weight(x), x.double())
+    assert_quantises(quantise(x, gelu=True, front=front), torch.cat([front, activated], dim=1))
+
+
+def test_a_row_of_zeros_stays_zero_in_fp8(device):
+    zeros = torch.zeros(2, 16, device=device)
+    for values, scales in (quantise(zeros), Quantised.of_weight(zeros)):
+        assert torch.equal(values.float() * scales, zeros)
+
+
+@each_dtype
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("groups", "shape"), [(3, (1, 6, 1, 3)), (5, (2, 135, 17, 19))])
+def test_group_norm_and_silu(device, dtype, layout, groups, shape):
+    x = torch.randn(shape) + torch.randn(*shape[:2], 1, 1) + 3
+    x = x.to(device, dtype, memory_format=layout)
+    norm = drawn(nn.GroupNorm(groups, shape[1], eps=0.01), device, dtype)
+    got = group_norm_silu(x, norm)
+    assert got.is_contiguous(memory_format=torch.channels_last)
+    assert_near(got, functional.silu(exact(norm)(x.double())), LIMITS[dtype])
+
+
+def test_inputs_that_a_kernel_would_overrun_are_refused(device):
+    x, norm = torch.randn(4, 8, device=device), nn.LayerNorm(8, device=device)
+    with pytest.raises(ValueError, match=r"update has shape \[2, 8\], expected \[4, 8\]"):
+        residual_norm(x, norm, update=x[:2])
+    with pytest.raises(ValueError, match="gate has shape"):
+        residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
+    with pytest.raises(ValueError, match="cosines has shape"):
+        normalise_heads_(x[:, None], norm, (x[:3], x[:3]))
+    with pytest.raises(ValueError, match="front has shape"):
+        quantise(x, front=x[:3])
+
+
+@pytest.mark.slow
+def test_kernels_compile_for_hopper_once_for_all_shapes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    script = Path(__file__).with_name("compile_for_hopper.py")
+    models = json.loads(subprocess.check_output([sys.executable, script]))
+    assert list(models) == ["vae", "flux", "flux-fp8", "hunyuan", "hunyuan-fp8"]
+    for first_shape, second_shape in models.values():
+        assert first_shape
+        assert {kernel["widest_load"] for kernel in first_shape} == {16}
+        assert second_shape == []

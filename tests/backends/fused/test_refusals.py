@@ -1,0 +1,154 @@
+"""What the fused backends do not implement is refused by name, before or after fusing."""
+
+import pytest
+import torch
+from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from peft import LoraConfig
+from torch import nn
+
+from bench_backends import Unsupported, optimize
+from support import bench
+
+CONFIG = {
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "num_attention_heads": 1,
+    "attention_head_dim": 16,
+    "axes_dims_rope": (4, 6, 6),
+    "in_channels": 4,
+    "joint_attention_dim": 4,
+    "pooled_projection_dim": 4,
+}
+
+
+class Custom(FluxAttnProcessor):
+    pass
+
+
+def add_lora(model):
+    model.add_adapter(LoraConfig(r=1, target_modules=["to_k"]))
+
+
+def disable_fused_lora(model):
+    add_lora(model)
+    model.fuse_lora()
+    model.disable_adapters()
+
+
+def choose_attention_backend(model):
+    # `set_attention_backend` does this, and also changes the default of the whole process.
+    model.transformer_blocks[0].attn.processor._attention_backend = "sage"
+
+
+CHANGES = {
+    r"a LoRA that is not fused .*blocks.0.attn.to_k": add_lora,
+    "a LoRA that is not fused": disable_fused_lora,
+    "the attention processor Custom": lambda m: m.set_attn_processor(Custom()),
+    "the attention backend sage": choose_attention_backend,
+    r"hooks.*\(at x_embedder\)": lambda m: m.x_embedder.register_forward_hook(lambda *_: None),
+    "hooks, such as offloading and caching": lambda m: m.enable_cache(FirstBlockCacheConfig()),
+    "ReLU in place of GELU": lambda m: setattr(
+        m.single_transformer_blocks[0], "act_mlp", nn.ReLU()
+    ),
+    "an added Linear layer .*to_qkv": lambda m: m.fuse_qkv_projections(),
+    "a missing layer .*single_transformer_blocks.0": lambda m: m.single_transformer_blocks.pop(0),
+}
+
+
+@pytest.fixture
+def model(device):
+    return FluxTransformer2DModel(**CONFIG).to(device)
+
+
+@pytest.fixture
+def inputs(device):
+    shapes = {
+        "hidden_states": (1, 2, 4),
+        "encoder_hidden_states": (1, 3, 4),
+        "pooled_projections": (1, 4),
+        "timestep": (1,),
+        "img_ids": (2, 3),
+        "txt_ids": (3, 3),
+    }
+    return {name: torch.rand(shape, device=device) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_changed_model(model, message):
+    CHANGES[message](model)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with pytest.raises(Unsupported, match=message):
+        optimize(model, "fused-fp8")
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_model_changed_after_fusing(model, inputs, message):
+    optimize(model, "fused")
+    CHANGES[message](model)
+    with pytest.raises(Unsupported, match=message):
+        model(**inputs)
+
+
+def test_weights_replaced_after_fusing(model, inputs):
+    optimize(model, "fused").half().float()
+    with pytest.raises(Unsupported, match="moved, cast or replaced"):
+        model(**inputs)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"controlnet_block_samples": [torch.zeros(1, 2, 16)]},
+        {"controlnet_single_block_samples": [torch.zeros(1, 2, 16)]},
+        {"joint_attention_kwargs": {"attention_mask": torch.ones(5, 5)}},
+    ],
+    ids=lambda argument: next(iter(argument)),
+)
+def test_argument(model, inputs, argument):
+    optimize(model, "fused")
+    unused = {"controlnet_block_samples": None, "joint_attention_kwargs": {}}
+    assert model(**inputs, **unused).sample.shape == (1, 2, 4)
+    with pytest.raises(Unsupported, match=f"the argument {next(iter(argument))}"):
+        model(**inputs, **argument)
+
+
+def test_argument_in_the_example(model, inputs, device):
+    residuals = {"controlnet_block_samples": [torch.zeros(1, 2, 16, device=device)]}
+    with pytest.raises(Unsupported, match="the argument controlnet_block_samples"):
+        optimize(model, "fused", example=inputs | residuals)
+
+
+def test_gradients(model, inputs):
+    optimize(model, "fused")
+    with torch.enable_grad():
+        assert not model(**inputs).sample.requires_grad
+        inputs["hidden_states"].requires_grad_()
+        with pytest.raises(Unsupported, match="gradients"):
+            model(**inputs)
+
+
+def test_other_models_and_weights(model, device):
+    with pytest.raises(Unsupported, match=r"Linear\.forward; they know FluxTransformer2DModel"):
+        optimize(nn.Linear(2, 2, device=device), "fused")
+
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 8, "hidden_size": 8, "num_layers": 2}
+    sizes |= {"in_channels": 4, "patch_size": 2, "cross_attention_dim_t5": 8}
+    with pytest.raises(Unsupported, match="activation_fn = 'geglu'"):
+        optimize(HunyuanDiT2DModel(activation_fn="geglu", **sizes).to(device), "fused")
+    with pytest.raises(Unsupported, match="no multiple of 16"):
+        optimize(HunyuanDiT2DModel(**sizes).to(device).bfloat16(), "fused-fp8")
+
+    model.proj_out.half()
+    with pytest.raises(Unsupported, match=r"several dtypes .*\(at proj_out\)"):
+        optimize(model, "fused")
+
+
+@pytest.mark.slow
+def test_a_cpu_without_the_interpreter(tmp_path):
+    with pytest.raises(Unsupported, match="is on cpu, and fusing it needs an NVIDIA GPU"):
+        optimize(FluxTransformer2DModel(**CONFIG), "fused")
+    arguments = ["--workload", "toy", "--device", "cpu", "--samples", "2", "--backends", "fused"]
+    row = bench(tmp_path, *arguments).rows["fused"]
+    assert (row["status"], row["reason"]) == ("unavailable", "needs an NVIDIA GPU")
