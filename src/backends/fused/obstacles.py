@@ -30,8 +30,8 @@ def fp8_obstacle(model: Any, device: torch.device) -> str | None:
         if model.dtype == torch.float32:
             return "fp8 in a float32 model; use bfloat16 or float16"
     for path, layer in layers_in(model):
-        in_a_block = isinstance(layer, nn.Linear) and "blocks." in path
-        if in_a_block and any(size % _FP8_ALIGNMENT for size in layer.weight.shape):
+        sizes = layer.weight.shape if isinstance(layer, nn.Linear) and "blocks." in path else ()
+        if any(size % _FP8_ALIGNMENT for size in sizes):
             return f"fp8 for sizes that are no multiple of {_FP8_ALIGNMENT} (at {path})"
     return None
 

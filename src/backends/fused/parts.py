@@ -22,7 +22,7 @@ def to_rows(x: Tensor, batch: int) -> Tensor:
 
 def by_token(rows: Tensor, batch: int) -> Tensor:
     """A `[tokens, batch, width]` view."""
-    return rows.unflatten(0, (-1, batch))
+    return torch.unflatten(rows, 0, (-1, batch))
 
 
 class Stream:

@@ -1,12 +1,12 @@
 """How kernels divide a matrix among programs, and read and write their share."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 """In a kernel's signature. None, for an input that is left out, removes its code."""
 
 _TILE_ELEMENTS = 4096
