@@ -21,7 +21,7 @@ def supervise(
     timeout_s: float,
     on_tick: Callable[[], None] = lambda: None,
 ) -> int | None:
-    """Return the exit status, or None if the time ran out."""
+    """Return the exit status, or None if the time ran out. The last tick comes after the exit."""
     family = uuid.uuid4().hex
     deadline = time.monotonic() + timeout_s
     with (
@@ -37,10 +37,12 @@ def supervise(
         ) as child,
     ):
         try:
-            while child.poll() is None and time.monotonic() < deadline:
+            while True:
+                status = child.poll()
                 on_tick()
+                if status is not None or time.monotonic() >= deadline:
+                    return status
                 time.sleep(_POLL_S)
-            return child.poll()
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
