@@ -68,11 +68,22 @@ def optimize(
             export.load_into(compiler, targets)
         apply_backend(compiler, holder, parts, targets)
     for part in () if spec.baseline else parts:
-        setattr(part.module(holder), _APPLIED, spec.name)
+        _mark_as_optimized(part.module(holder), part.name, spec.name)
         if export:
             export.guard(compiler, part.name, part.module(holder), part.method)
     result: P = pipeline if holder is pipeline else holder.model
     return result
+
+
+def _mark_as_optimized(module: Any, name: str, backend: str) -> None:
+    def refuse_copy(memo: object) -> NoReturn:
+        raise Unsupported(
+            f"a copy of {name} would still run the original's weights under {backend}; "
+            "copy it before optimize"
+        )
+
+    setattr(module, _APPLIED, backend)
+    module.__deepcopy__ = refuse_copy
 
 
 def _choose_backend(

@@ -1,3 +1,4 @@
+import copy
 import os
 import signal
 import time
@@ -115,6 +116,12 @@ def test_example_reaches_the_backend(form):
     assert bb.optimize(model, "wrong", example=examples[form]) is model
     assert seen == [1]
     torch.testing.assert_close(model(x), 1.05 * torch.nn.Linear.forward(model, x))
+
+
+def test_copy_that_would_run_the_originals_weights_is_refused():
+    model = bb.optimize(torch.nn.Linear(2, 2), "dynamo:eager")
+    with pytest.raises(bb.Unsupported, match="copy it before optimize"):
+        copy.deepcopy(model)
 
 
 def test_measure_keeps_start_up_out_of_the_samples():
