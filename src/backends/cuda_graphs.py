@@ -48,7 +48,8 @@ class _Graph:
     def __init__(
         self, function: Callable[..., Any], signature: Signature, tensors: Sequence[torch.Tensor]
     ) -> None:
-        self._inputs = [tensor.clone() for tensor in tensors]
+        with torch.inference_mode(False):  # or no call outside that mode could write to them
+            self._inputs = [tensor.detach().clone() for tensor in tensors]
 
         def run() -> Any:
             args, kwargs = signature.filled(self._inputs)

@@ -84,6 +84,13 @@ def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
         graphed(ones, torch.tensor(2.0))
 
 
+def test_graph_captured_in_inference_mode_replays_outside_it():
+    graphed = CudaGraphed("double", lambda x: x * 2)
+    with torch.inference_mode():
+        graphed(torch.ones(2, device=GPU))
+    assert graphed(torch.full((2,), 3.0, device=GPU)).tolist() == [6, 6]
+
+
 def test_reference_does_not_use_tf32():
     convolution = torch.nn.Conv2d(256, 256, 3).to(GPU)
     x = torch.randn(4, 256, 32, 32, device=GPU)
