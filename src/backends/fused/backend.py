@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 
 from ... import Backend, Target, Unsupported
@@ -12,7 +13,7 @@ from ..cuda_graphs import CudaGraphed
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
 from .flux import Flux
-from .guards import Arguments, ModelWatch, for_inference, refusal
+from .guards import Arguments, ModelWatch, for_inference, refusal, seal_weights
 from .hunyuan import Hunyuan
 from .obstacles import fp8_obstacle, model_obstacle
 from .stock import Stock
@@ -22,6 +23,7 @@ _DENOISERS: dict[type, type[Flux | Hunyuan]] = {
     FluxTransformer2DModel: Flux,
     HunyuanDiT2DModel: Hunyuan,
 }
+_WAY_OUT = "The option targets can leave it out"
 
 
 class Fused(Backend):
@@ -50,13 +52,17 @@ class Fused(Backend):
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
         model, arguments = target.module, _arguments_of(target)
         step: Callable[..., Any] = _DENOISERS[type(model)](model, self.options.fp8)
+        if self.options.fp8:
+            seal_weights(target.name, model)
         watch = ModelWatch(target.name, model, self._stock[target.name])
         cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
         target.notes.update(cuda_graphs=cuda_graphs, fp8=self.options.fp8)
         if cuda_graphs:
-            step = CudaGraphed(target.name, step)
+            # A graph that is captured from a changed model would outlive the change.
+            step = CudaGraphed(target.name, watch.before(step))
 
         @functools.wraps(target.forward)
+        @torch.autocast(target.device.type, enabled=False)
         def forward(*args: Any, **kwargs: Any) -> Any:
             try:
                 return step(**arguments.select(args, kwargs))
@@ -69,7 +75,7 @@ class Fused(Backend):
         model: Any = target.module
         if not _is_denoiser(target) and (type(model), target.method) != (AutoencoderKL, "decode"):
             known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
-            return f"{type(model).__name__}.{target.method}; they know {known}"
+            return f"{type(model).__name__}.{target.method}; they know {known}. {_WAY_OUT}"
         stock = self._stock[target.name] = Stock(model)
         obstacle = model_obstacle(model, stock)
         if self.options.fp8 and _is_denoiser(target):

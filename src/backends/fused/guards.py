@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from ...core.models.tensors import tensors_in
 from .stock import Stock, layers_in
 
 Function = Callable[..., Any]
+
+# Of torch's modules, diffusers' models and peft's layers.
+_WEIGHT_METHODS = ("state_dict", "load_state_dict", "load_lora_adapter", "fuse_lora", "unmerge")
 
 
 def refusal(target: str, what: str) -> Unsupported:
@@ -25,11 +28,22 @@ def for_inference(target: str, function: Function, device: torch.device) -> Func
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs))):
             raise refusal(target, "gradients; call it under torch.no_grad()")
         # Triton launches on the current GPU, whichever holds the tensors.
-        on_device = torch.cuda.device(device if device.type == "cuda" else -1)
-        with torch.no_grad(), on_device, torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
             return function(*args, **kwargs)
 
     return call
+
+
+def seal_weights(target: str, model: nn.Module) -> None:
+    """With some weights freed, a save would write empty ones, and an edit would stop halfway."""
+
+    def refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(target, f"{method}() on weights that went to fp8; load the model again")
+
+    for layer in model.modules():
+        for method in _WEIGHT_METHODS:
+            if hasattr(type(layer), method):
+                setattr(layer, method, functools.partial(refuse, method))
 
 
 class Arguments:
@@ -58,12 +72,20 @@ class ModelWatch:
         # Holding them keeps their memory valid for a CUDA graph that is already running.
         self._weights = [weight.detach() for weight in _weights(model, dict(layers_in(model)))]
 
+    def before(self, step: Function) -> Function:
+        def checked(**inputs: Any) -> Any:
+            self.require_unchanged()
+            return step(**inputs)
+
+        return checked
+
     def require_unchanged(self) -> None:
         layers = dict(layers_in(self._model))
         if departure := self._stock.departure(layers):
             raise refusal(self._target, departure)
         if _addresses(_weights(self._model, layers)) != _addresses(self._weights):
-            raise refusal(self._target, "weights that were moved, cast or replaced after fusing")
+            change = "weights that were moved, cast or replaced after fusing"
+            raise refusal(self._target, f"{change}; load the model again")
 
 
 def _weights(model: nn.Module, layers: dict[str, nn.Module]) -> Iterable[Tensor]:

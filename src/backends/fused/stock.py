@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
 
 from ...core.models.torch_private import forward_hooks
@@ -72,7 +73,9 @@ def _difference(layer: Any, stock: Any) -> str | None:
 def _processor_difference(processor: Any, stock: Any) -> str | None:
     if type(processor) is not type(stock):
         return f"the attention processor {type(processor).__name__}"
-    if (backend := getattr(processor, "_attention_backend", None)) not in (None, "native"):
+    # None leaves the choice to the process. HunyuanDiT's processor has no choice.
+    backend = getattr(processor, "_attention_backend", "native")
+    if (backend := backend or _AttentionBackendRegistry.get_active_backend()[0]) != "native":
         return f"the attention backend {getattr(backend, 'value', backend)}"
     if getattr(processor, "_parallel_config", None) is not None:
         return "attention that is split among GPUs"

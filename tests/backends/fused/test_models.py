@@ -8,7 +8,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from peft import LoraConfig
 
-from bench_backends import optimize
+from bench_backends import Unsupported, optimize
 from bench_backends.core.models.capture import recording
 from support import bench
 
@@ -64,7 +64,7 @@ def test_fp8_step_is_near_eager_and_frees_the_weights(step_of, name, depth):
     model, run = step_of(name, torch.bfloat16, depth=depth)
     expected = run(model)
     assert 0.01 < error(run(optimize(model, "fused-fp8")), expected) < 0.1
-    sizes = {key: weight.numel() for key, weight in model.state_dict().items()}
+    sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     linears = [key for key in sizes if ".attn" in key and ".to_" in key and "weight" in key]
     assert {sizes[key] for key in linears} == {0}
 
@@ -100,6 +100,15 @@ def test_decoder_with_attention_and_tiles(build, device):
     assert error(vae.decode(latents).sample, expected) < (1e-5 if device == "cpu" else 2e-3)
 
 
+def test_float32_decoder_under_autocast(build, device):
+    pipeline = build("flux-tiny", device=device).pipeline
+    latents = torch.randn(1, 16, 2, 2, device=device, dtype=torch.half)
+    expected = pipeline.vae.decode(latents.float()).sample
+    optimize(pipeline, "fused", targets=["vae.decode"])
+    with torch.autocast(device, torch.half):
+        assert error(pipeline.vae.decode(latents).sample, expected) < 0.01
+
+
 @pytest.mark.parametrize("unload", [False, True])
 def test_lora_fused_into_the_weights_works(step_of, unload):
     model, run = step_of("flux-tiny", depth=1)
@@ -112,6 +121,20 @@ def test_lora_fused_into_the_weights_works(step_of, unload):
     if unload:
         model.unload_lora()
     assert error(run(optimize(model, "fused")), expected) < 1e-5
+
+
+def test_lora_fused_after_a_refused_call_applies_once(step_of):
+    model, run = step_of("flux-tiny", depth=1)
+    eager = copy.deepcopy(model)
+    optimize(model, "fused")
+    for each in (eager, model):
+        torch.manual_seed(0)
+        layers = ["to_q", "norm.linear"]
+        each.add_adapter(LoraConfig(r=2, target_modules=layers, init_lora_weights=False))
+    with pytest.raises(Unsupported, match="LoRA"):
+        run(model)
+    model.fuse_lora()
+    assert error(run(model), run(eager)) < 1e-5
 
 
 def test_weights_are_shared_with_the_model(step_of, tmp_path):

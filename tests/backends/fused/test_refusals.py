@@ -3,6 +3,7 @@
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from peft import LoraConfig
 from torch import nn
@@ -89,6 +90,35 @@ def test_model_changed_after_fusing(model, inputs, message):
     CHANGES[message](model)
     with pytest.raises(Unsupported, match=message):
         model(**inputs)
+
+
+def test_attention_backend_of_the_process(model, inputs):
+    optimize(model, "fused")
+    with attention_backend("_native_math"), pytest.raises(Unsupported, match="_native_math"):
+        model(**inputs)
+
+
+def test_fp8_weights_cannot_be_saved_or_edited(model, inputs, tmp_path):
+    inputs = {name: tensor.bfloat16() for name, tensor in inputs.items()}
+    model.bfloat16().save_pretrained(tmp_path)
+    files = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    layers = ["norm1.linear", "to_k"]
+    model.add_adapter(LoraConfig(r=1, target_modules=layers, init_lora_weights=False))
+    model.fuse_lora()
+    zeros = {name: torch.zeros_like(weight) for name, weight in model.state_dict().items()}
+    expected = optimize(model, "fused-fp8")(**inputs).sample
+
+    for change in (
+        lambda: model.save_pretrained(tmp_path),
+        lambda: model.load_state_dict(zeros),
+        lambda: model.load_lora_adapter(zeros),
+        model.fuse_lora,
+        model.unfuse_lora,
+    ):
+        with pytest.raises(Unsupported, match="weights that went to fp8"):
+            change()
+    assert torch.equal(model(**inputs).sample, expected)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
 def test_weights_replaced_after_fusing(model, inputs):
