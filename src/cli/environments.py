@@ -30,7 +30,7 @@ def create_environments(names: Sequence[str], file: Path | None) -> bool:
     config, registry = parse_config(read_file(file)), Registry()
     contenders = [make_contenders(name, config, registry)[0] for name in names]
     with progress_display(Console(stderr=True)) as on_progress:
-        provided = [provision(contender, registry, True, on_progress) for contender in contenders]
+        provided = [provision(contender, registry, on_progress) for contender in contenders]
     for contender in provided:
         ready = f"runs under {contender.python}" if contender.python else "needs no environment"
         _say(f"{contender.name}: {contender.unavailable or ready}")

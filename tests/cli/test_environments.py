@@ -69,6 +69,14 @@ def test_the_manuals_commands(tmp_path, cache):
     assert not [path for path in cache.iterdir() if path.is_dir()]
 
 
+def test_dry_run_counts_on_an_environment_that_it_does_not_build(tmp_path, cache):
+    run = bench(tmp_path, *TOY, "--dry-run", config=TWO_VERSIONS)
+    assert (run.status, run.stdout.count("will run"), cache.exists()) == (0, 2, False)
+    assert "would be built" in run.stderr
+    forbidden = bench(tmp_path, *TOY, "--dry-run", "--no-install")
+    assert (forbidden.status, forbidden.stdout.count("will run")) == (1, 1)
+
+
 def test_simultaneous_builds_build_once(tmp_path):
     (tmp_path / "bench.toml").write_text(TWO_VERSIONS)
     commands = [env_command(tmp_path, "create", "previous") for _ in range(3)]

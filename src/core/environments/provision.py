@@ -34,7 +34,12 @@ def environment_request(contender: Contender, registry: Registry) -> Environment
 
 
 def provision(
-    contender: Contender, registry: Registry, install: bool, on_progress: OnProgress
+    contender: Contender,
+    registry: Registry,
+    on_progress: OnProgress,
+    *,
+    install: bool = True,
+    dry_run: bool = False,
 ) -> Contender:
     request = environment_request(contender, registry)
     if request is None:
@@ -44,6 +49,9 @@ def provision(
         if not install:
             command = f"bench-backends env create {shlex.quote(name)}"
             return replace(contender, unavailable=f"its environment is not built; run `{command}`")
+        if dry_run:
+            on_progress(Progress(backend=name, message="Its environment would be built first"))
+            return contender
         try:
             environment.build(
                 request,

@@ -92,7 +92,7 @@ class Planner:
         run, first = self._config.run, contenders[0]
         if not first.unavailable:
             first = provision(
-                first, self._registry, run.install and not run.dry_run, self._on_progress
+                first, self._registry, self._on_progress, install=run.install, dry_run=run.dry_run
             )
         return [replace(first, options=c.options, swept=c.swept) for c in contenders]
 
