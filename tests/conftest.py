@@ -9,6 +9,8 @@ import pytest
 
 # Tests run side by side, and spinning thread pools would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Inductor's C++ builds in two thirds of the time without vector intrinsics. See `vectorised`.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import torch
 
@@ -30,6 +32,12 @@ def _inference():
     with torch.no_grad():
         yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def vectorised(monkeypatch):
+    """Workers generate the same C++ as a user's."""
+    monkeypatch.delenv("TORCHINDUCTOR_VEC_ISA_OK")
 
 
 @pytest.fixture

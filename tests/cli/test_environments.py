@@ -135,7 +135,7 @@ def test_checkout_and_git_url(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would get flux-dev")
-def test_inductor_beside_the_real_nexfort(tmp_path):
+def test_inductor_beside_the_real_nexfort(tmp_path, vectorised):
     _, *arguments = doc_blocks("docs/environments.md", "sh")[1].split()
     run = bench(tmp_path, *arguments, "--samples", "3")
     (tmp_path / "example").mkdir()

@@ -47,7 +47,7 @@ def test_regional_backend_finds_hunyuans_two_kinds_of_block(tmp_path, backend):
     assert notes.get("packages_compiled") == (2 if backend == "aoti-regional" else None)
 
 
-def test_pretrained_pipeline_from_the_hub(tmp_path):
+def test_pretrained_pipeline_from_the_hub(tmp_path, vectorised):
     arguments = "--workload google/ddpm-cifar10-32 --device cpu --steps 3 --backends inductor"
     run = bench(tmp_path, *arguments.split())
     unet = run.ok("inductor")["targets"]["unet"]
@@ -73,7 +73,7 @@ def test_repeats_alternate_fresh_workers(tmp_path):
     assert step["ci95_ms"][1] >= max(step["repeat_medians_ms"])
 
 
-def test_each_worker_compiles_cold_and_a_warm_start_does_not(tmp_path):
+def test_each_worker_compiles_cold_and_a_warm_start_does_not(tmp_path, vectorised):
     shared = tmp_path / "shared-cache"
     arguments = [*TOY, "--backends", "aoti-regional", "--warm-start"]
     run = bench(tmp_path, *arguments, TORCHINDUCTOR_CACHE_DIR=str(shared))
