@@ -62,10 +62,10 @@ class Fused(Backend):
             step = CudaGraphed(target.name, watch.before(step))
 
         @functools.wraps(target.forward)
-        @torch.autocast(target.device.type, enabled=False)
         def forward(*args: Any, **kwargs: Any) -> Any:
             try:
-                return step(**arguments.select(args, kwargs))
+                with torch.autocast(target.device.type, enabled=False):
+                    return step(**arguments.select(args, kwargs))
             finally:  # it takes milliseconds, which pass while the GPU works
                 watch.require_unchanged()
 

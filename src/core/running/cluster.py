@@ -152,7 +152,7 @@ def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], by
         raise BenchError(f"it has both {kind} and {slot.kind}, and Ray does not tell them apart")
     if contender.python and contender.is_built:
         unbuilt = replace(contender, python=None)
-        contender = provision(unbuilt, Registry(), order.settings.install, lambda _: None)
+        contender = provision(unbuilt, Registry(), lambda _: None, install=order.settings.install)
         if contender.unavailable:
             raise Unsupported(contender.unavailable)
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
