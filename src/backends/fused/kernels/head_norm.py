@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .tiles import Pointer, load_float, own_rows, packed, require_shape, row_tiling
+from .tiles import Pointer, load_float, own_rows, packed, require_shape, row_tiling, with_affine
 
 
 def normalise_heads_(
@@ -74,10 +74,7 @@ def _normalise_heads(
     if CENTRED:
         tile = tl.where(inside, tile - tl.sum(tile, axis=2, keep_dims=True) / SIZE, 0.0)
     tile *= tl.rsqrt(tl.sum(tile * tile, axis=2, keep_dims=True) / SIZE + eps)
-    if weight is not None:
-        tile *= load_float(weight + feature, feature < SIZE)
-    if bias is not None:
-        tile += load_float(bias + feature, feature < SIZE)
+    tile = with_affine(tile, weight, bias, feature, SIZE)
 
     if cos is not None:
         even, odd = tl.split(tl.reshape(tile, TILE_ROWS, PADDED_HEADS, PADDED_SIZE // 2, 2))

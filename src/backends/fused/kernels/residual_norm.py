@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from .fp8 import Quantised, scales_of
-from .tiles import Pointer, load_float, own_rows, packed, require_shape, row_tiling, strided
+from .tiles import (
+    Pointer,
+    load_float,
+    own_rows,
+    packed,
+    require_shape,
+    row_tiling,
+    strided,
+    with_affine,
+)
 
 _LARGEST_FLOAT16 = tl.constexpr(torch.finfo(torch.float16).max)
 
@@ -99,10 +108,7 @@ def _residual_norm(
     # The padding stays zero from here on, so it cannot reach the variance or the fp8 scale.
     tile = tl.where(inside, tile - tl.sum(tile, axis=1, keep_dims=True) / WIDTH, 0.0)
     tile *= tl.rsqrt(tl.sum(tile * tile, axis=1, keep_dims=True) / WIDTH + eps)
-    if weight is not None:
-        tile *= load_float(weight + column, column < WIDTH)
-    if bias is not None:
-        tile += load_float(bias + column, column < WIDTH)
+    tile = with_affine(tile, weight, bias, column, WIDTH)
     if scale is not None:
         tile *= 1 + load_float(scale + sample * scale_stride + column, inside)
     if shift is not None:

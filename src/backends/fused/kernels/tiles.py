@@ -49,3 +49,15 @@ def own_rows(TILE_ROWS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_float(pointers: Pointer, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def with_affine(
+    tile: tl.tensor, weight: Pointer, bias: Pointer, feature: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """A norm's own weight and bias, where it has them."""
+    if weight is not None:
+        tile *= load_float(weight + feature, feature < SIZE)
+    if bias is not None:
+        tile += load_float(bias + feature, feature < SIZE)
+    return tile
