@@ -34,9 +34,8 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
 
     def kill_when(condition):
         arguments = [*COMMAND, "--out", "out", "--resume"]
-        with subprocess.Popen(
-            arguments, cwd=tmp_path, env=planted_environment(PLANTED_TALLY=str(tally))
-        ) as parent:
+        variables = planted_environment(PLANTED_TALLY=str(tally), TMPDIR=str(tmp_path))
+        with subprocess.Popen(arguments, cwd=tmp_path, env=variables) as parent:
             wait_until(condition)
             parent.kill()
         assert finished(out).items() >= kept.items()

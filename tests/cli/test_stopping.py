@@ -55,4 +55,6 @@ def test_stopping_the_command_keeps_finished_rows(tmp_path, stop, exit_status):
     assert [row["status"] for row in rows] == ["ok", "interrupted", "interrupted"]
     assert rows[0]["step"]["median_ms"] > 0
     assert_all_end(pids)
+    # Being stopped is no failure of the backend's, and resuming must not take it for one.
+    assert not (tmp_path / "out/jobs/02-hangs/outcome.json").exists()
     wait_until(lambda: not list(tmp_path.glob("bench-*")), seconds=10)

@@ -1,6 +1,8 @@
 """A job's folder, read back. It alone says what has been measured, so a run can resume from it."""
 
+import errno
 import json
+import os
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,12 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config.validation import adapter
-from ..files import read_json, write_json
+from ..files import read_json, write_bytes, write_json
 from ..protocol import EVENTS_FILE, JOB_FILE, LOG_FILE, OUTCOME_FILE, TICKET_FILE, Outcome
 from ..secrets import Secrets
-
-INCOMING_PREFIX = ".incoming-"
-"""Of a folder in which another machine's files are still being unpacked."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,11 @@ class Attempt:
     def was_stopped(self) -> bool:
         return self.outcome.status in ("interrupted", "skipped")
 
+    @property
+    def met_a_full_disk(self) -> bool:
+        """No fault of the backend's, so the job runs again on resuming."""
+        return os.strerror(errno.ENOSPC) in (self.outcome.reason or "")
+
 
 def read_ticket(folder: Path) -> Ticket:
     return Ticket(**read_json(folder / TICKET_FILE))
@@ -53,7 +57,7 @@ def read_attempt(folder: Path, secrets: Secrets, outcome: Outcome | None = None)
     if (log := folder / LOG_FILE).exists():
         text = log.read_bytes().decode(errors="surrogateescape")
         if (hidden := secrets.hidden_in(text)) != text:
-            log.write_bytes(hidden.encode(errors="surrogateescape"))
+            write_bytes(log, hidden.encode(errors="surrogateescape"))
     outcome = outcome or adapter(Outcome).validate_python(read_json(folder / OUTCOME_FILE))
     return Attempt(read_ticket(folder), outcome, folder, EventLog(folder).durations())
 

@@ -16,6 +16,7 @@ from typing import Any
 from ..config.settings import RunSettings
 from ..environments.provision import provision
 from ..errors import BenchError, ConfigError, Unsupported, summarise
+from ..files import draft_of
 from ..planning.availability import missing_requirements
 from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
@@ -23,7 +24,7 @@ from ..protocol import Gpu
 from ..registry import Registry
 from ..results.model import Status
 from ..secrets import without_credentials
-from .attempts import INCOMING_PREFIX, Attempt
+from .attempts import Attempt
 from .launch import Stopped
 from .slots import LocalSlot, Order, Slot, SlotLost
 
@@ -131,10 +132,10 @@ class _NodeSlot(Slot):
         except ray.exceptions.RayError as error:
             raise SlotLost(f"{node} is lost: {_cause(error)}") from None
         # Unpacked aside, so that a folder in place is always a whole one.
-        with tempfile.TemporaryDirectory(prefix=INCOMING_PREFIX, dir=order.folder.parent) as aside:
+        with draft_of(order.folder) as aside:
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(aside, filter="data")
-            for folder in sorted(Path(aside).iterdir()):
+            for folder in sorted(aside.iterdir()):
                 folder.rename(order.folder.with_name(folder.name))
         return [replace(a, folder=order.folder.with_name(a.folder.name)) for a in attempts]
 

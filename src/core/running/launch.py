@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from ..files import write_json
+from ..files import draft_of, write_json
 from ..processes.process import describe_exit, supervise
 from ..processes.sandbox import Sandbox
 from ..protocol import (
@@ -40,9 +40,10 @@ def launch(
     check: Callable[[], None],
 ) -> Attempt:
     """`check` is called ten times a second, and raises `Stopped` to end the worker."""
-    folder.mkdir()
-    write_json(folder / JOB_FILE, asdict(job))
-    write_json(folder / TICKET_FILE, asdict(ticket))
+    with draft_of(folder) as draft:
+        write_json(draft / JOB_FILE, asdict(job))
+        write_json(draft / TICKET_FILE, asdict(ticket))
+        draft.rename(folder)
     events = EventLog(folder)
     events.add(FIRST_PHASE)
 
@@ -67,9 +68,8 @@ def launch(
     if not (folder / OUTCOME_FILE).exists():
         write_json(folder / OUTCOME_FILE, asdict(fault))
     attempt = read_attempt(folder, box.secrets)
-    if (full := os.strerror(errno.ENOSPC)) in (attempt.outcome.reason or ""):
-        (folder / OUTCOME_FILE).unlink()  # no fault of the backend's: it runs again on resuming
-        raise OSError(errno.ENOSPC, full)
+    if attempt.met_a_full_disk:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return attempt
 
 

@@ -2,12 +2,12 @@
 
 import errno
 import re
-import shutil
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
 from ..errors import ConfigError, summarise
+from ..files import remove_folder, remove_partials
 from ..planning.plan import Cell, Plan
 from ..protocol import JOB_FILE, OUTCOME_FILE
 from ..registry import DISTRIBUTION
@@ -15,7 +15,7 @@ from ..results.model import Row, Run, Status
 from ..results.store import JOBS_FOLDER, save_run
 from ..results.verdict import judge
 from ..secrets import Secrets
-from .attempts import INCOMING_PREFIX, Attempt, read_attempt, read_ticket
+from .attempts import Attempt, read_attempt, read_ticket
 from .rows import add_warm_start, build_row, empty_row
 
 _NOT_REACHED = "the run did not get this far"
@@ -41,14 +41,13 @@ class Ledger:
 
     def adopt_finished_jobs(self, stored: Run) -> int:
         """Take up what an earlier parent left, and clear away what it did not finish."""
-        unfinished = list((self._out / JOBS_FOLDER).glob(f"{INCOMING_PREFIX}*"))
-        for folder in sorted((self._out / JOBS_FOLDER).glob("*")):
+        jobs, unfinished = self._out / JOBS_FOLDER, []
+        remove_partials(jobs)
+        for folder in sorted(jobs.glob("*")):
             if not (number := re.match(r"(\d+)-", folder.name)):
                 continue
             self._jobs = max(self._jobs, int(number[1]))
-            if (folder / OUTCOME_FILE).exists():
-                self._adopt(folder)
-            elif (folder / JOB_FILE).exists():
+            if not self._adopt(folder) and (folder / JOB_FILE).exists():
                 unfinished.append(folder)
         # Rows are rebuilt from their jobs' folders, so saving would drop one that has none.
         for row in (row for row in stored if row.status == "ok"):
@@ -57,15 +56,23 @@ class Ledger:
                     f"cannot resume: the files of {row.label} are gone from {self._out}"
                 )
         for folder in unfinished:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
         return sum(map(len, self._attempts.values()))
 
-    def _adopt(self, folder: Path) -> None:
+    def _adopt(self, folder: Path) -> bool:
+        """Returns whether it held a finished job."""
+        if not (folder / OUTCOME_FILE).exists():
+            return False
         try:
             cell = self._cells[read_ticket(folder).row]
-            self.record(read_attempt(folder, Secrets(cell.contender.variant.env)))
+            remove_partials(folder)
+            attempt = read_attempt(folder, Secrets(cell.contender.variant.env))
+            if attempt.met_a_full_disk:
+                return False
+            self.record(attempt)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"cannot resume: {folder} is damaged: {summarise(error)}") from None
+        return True
 
     def new_folder(self, name: str) -> Path:
         self._jobs += 1

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from ..config.settings import RunSettings
 from ..errors import BenchError, ConfigError
+from ..files import remove_folder
 from ..machine import cpu_name
 from ..planning.plan import Contender
 from ..processes.preflight import probe
@@ -86,7 +86,7 @@ class LocalSlot(Slot):
                     launch(job, ticket, folder, box, timeout_s, show("warm start, "), check)
                 ]
             if not order.settings.keep_compiled:
-                shutil.rmtree(saved, ignore_errors=True)
+                remove_folder(saved)
         return attempts
 
     def _pinning(self) -> dict[str, str]:

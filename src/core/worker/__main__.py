@@ -15,10 +15,12 @@ from .probe import run_probe
 
 
 def main(mode: str, folder: Path) -> None:
-    stop_with_parent()
+    undisturbed = stop_with_parent()
     request = read_json(folder / JOB_FILE)
     answer = run_probe(request) if mode == "probe" else _run_job(Job.from_json(request), folder)
-    write_json(folder / OUTCOME_FILE, asdict(answer))
+    # Cleaning up kills the compilers and removes their caches, which is no failure of theirs.
+    with undisturbed:
+        write_json(folder / OUTCOME_FILE, asdict(answer))
     sys.stdout.flush()
     sys.stderr.flush()
     # A normal exit would wait for whatever threads and pools a compiler left running.

@@ -4,19 +4,25 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import AbstractContextManager
 
 from ..protocol import SANDBOX_VARIABLE
 
 
-def stop_with_parent() -> None:
-    """The parent holds standard input open for as long as it lives, and never writes to it."""
-    lifeline = os.dup(0)
+def stop_with_parent() -> AbstractContextManager[object]:
+    """The parent holds standard input open for as long as it lives, and never writes to it.
+
+    Returns a lock that cannot be had once the clean-up has begun.
+    """
+    lifeline, undisturbed = os.dup(0), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a prompt fails instead of hanging
-    threading.Thread(target=_watch, args=[lifeline], daemon=True).start()
+    threading.Thread(target=_watch, args=[lifeline, undisturbed], daemon=True).start()
+    return undisturbed
 
 
-def _watch(lifeline: int) -> None:
+def _watch(lifeline: int, undisturbed: threading.Lock) -> None:
     os.read(lifeline, 1)
+    undisturbed.acquire()
     try:
         from ..processes.family import (  # another interpreter may lack psutil
             FAMILY_VARIABLE,

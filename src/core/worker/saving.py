@@ -1,12 +1,11 @@
 """Keep what a backend compiled, with all that an export will be checked against."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..contract.backend import Backend
 from ..contract.workload import Part, Workload
-from ..files import write_json
+from ..files import draft_of, write_json
 from ..models.architecture import architecture_of, built_with, shapes_of
 from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
 from .subject import Subject
@@ -29,13 +28,9 @@ class Saver:
             for subject in subjects
             if subject.name in self._architectures
         }
-        partial = job_folder / f".{SAVED_FOLDER}.partial"
-        partial.mkdir()
-        try:
-            backend.save(partial)
-            if any(partial.iterdir()):
+        with draft_of(job_folder / SAVED_FOLDER) as draft:
+            backend.save(draft)
+            if any(draft.iterdir()):
                 facts = {"built_with": self._built_with, "targets": targets}
                 write_json(job_folder / BUILT_FOR_FILE, facts)
-                partial.rename(job_folder / SAVED_FOLDER)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+                draft.rename(job_folder / SAVED_FOLDER)

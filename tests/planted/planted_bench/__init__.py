@@ -30,6 +30,7 @@ BACKENDS = [
     "Tattles",
     "Counted",
     "FillsTheDisk",
+    "Saves",
 ]
 
 

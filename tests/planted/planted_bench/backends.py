@@ -2,6 +2,7 @@ import copy
 import ctypes
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -109,15 +110,20 @@ class Killed(Backend):
 
 
 class Hangs(Backend):
-    """Starts a child and a daemon, writes down all three process ids, and never returns."""
+    """Starts a child and a daemon, writes down all three process ids, and waits for the child.
+
+    Like a real compiler, it fails if the child is killed, and its caches take a while to remove.
+    """
 
     def compile(self, target):
+        remove = shutil.rmtree
+        shutil.rmtree = lambda *args, **kwargs: (time.sleep(0.5), remove(*args, **kwargs))
         sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
         family = [subprocess.Popen(sleeper, start_new_session=detach) for detach in (False, True)]
         pids = Path(os.environ["PLANTED_PIDS"])
         pids.with_suffix(".new").write_text(f"{os.getpid()} {family[0].pid} {family[1].pid}")
         pids.with_suffix(".new").rename(pids)
-        time.sleep(300)
+        raise RuntimeError(f"the compiler ended with {family[0].wait()}")
 
 
 class Refuses(Honest):
@@ -212,6 +218,12 @@ class Counted(Honest):
         while Path(os.environ["PLANTED_TALLY"] + ".hold").exists():
             time.sleep(0.05)
         return target.forward
+
+
+class Saves(Honest):
+    def save(self, folder):
+        for name in ("first", "second"):
+            (folder / name).write_text(name)
 
 
 class FillsTheDisk(Honest):
