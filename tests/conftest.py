@@ -28,6 +28,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _inference():
     with torch.no_grad():
         yield

@@ -8,5 +8,4 @@ def device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("Triton's interpreter is used only where there is no GPU")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    torch.manual_seed(0)
     return request.param
