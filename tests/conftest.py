@@ -28,6 +28,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _own_gpu_lock(request, monkeypatch):
+    """No test asserts a speed, so those on a GPU need not take turns."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("BENCH_BACKENDS_LOCKS", str(request.getfixturevalue("tmp_path")))
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 

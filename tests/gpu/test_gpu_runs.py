@@ -1,8 +1,12 @@
 """Whole runs on a GPU."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
-from support import PLANTED, bench, planted_line
+from support import PLANTED, ROOT, bench, command, planted_line
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -63,3 +67,22 @@ def test_profile_finds_the_sync_and_its_groups_add_up(tmp_path):
     assert profile["groups_ms"]["matmul"] > 0
     traced_ms = sum(profile["groups_ms"].values()) + profile["idle_ms"]
     assert traced_ms == pytest.approx(profile["step_ms"], rel=0.01)
+
+
+@pytest.mark.parametrize("backend", ["aoti-regional", "inductor-regional"])
+def test_export_starts_in_a_new_process_and_is_right_with_other_weights(tmp_path, backend):
+    config = """
+        run = { workload = "flux-tiny", targets = ["transformer"], devices = [0] }
+        workload.depth = 1
+    """
+    row = bench(tmp_path, "--samples", "10", "--backends", backend, config=config).ok(backend)
+    assert row["environment"]["gpu"]
+    command("export", "out", "--backend", backend, "--to", "saved", cwd=tmp_path).check_returncode()
+    script = [sys.executable, ROOT / "benchmarks/load_export.py", tmp_path / "saved"]
+    done = subprocess.run(
+        [*script, "--workload", "flux-tiny", "--depth", "1"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "was not saved" not in done.stderr
+    error, eager_error = map(float, re.findall(r"0\.\d{4}", done.stdout))
+    assert 0 < error < 2 * eager_error

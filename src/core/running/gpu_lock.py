@@ -7,17 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..errors import BenchError
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
 
-_FOLDER = Path("/tmp")  # not TMPDIR, which differs between users and between jobs
+_FOLDER_VARIABLE = "BENCH_BACKENDS_LOCKS"
+_FOLDER = "/tmp"  # not TMPDIR, which differs between users and between jobs
 _POLL_S = 0.1
 
 
 @contextmanager
 def holding_gpu(gpu: Gpu, on_progress: OnProgress, check: Callable[[], None]) -> Iterator[None]:
     """The system releases the lock when its holder dies."""
-    descriptor = _opened(_FOLDER / f"bench-backends-{gpu.uuid}.lock")
+    folder = Path(os.environ.get(_FOLDER_VARIABLE) or _FOLDER)
+    try:
+        descriptor = _opened(folder / f"bench-backends-{gpu.uuid}.lock")
+    except OSError as error:
+        advice = f"set {_FOLDER_VARIABLE} to a folder that every run on this host can write to"
+        raise BenchError(f"cannot lock the GPU in {folder}: {error.strerror}; {advice}") from None
     try:
         if not _try_to_lock(descriptor):
             on_progress(Progress(phase=f"waiting for another run on GPU {gpu.index}"))

@@ -1,11 +1,10 @@
 """Several devices at once. With no GPU here, slots that run real workers on the CPU stand in."""
 
 import threading
-import uuid
-from pathlib import Path
 
 import pytest
 
+from bench_backends import BenchError
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.protocol import Gpu
@@ -20,11 +19,9 @@ from support import PLANTED
 
 
 @pytest.fixture
-def gpus():
-    made = [Gpu(name, 0, index, f"test-{uuid.uuid4()}") for index, name in enumerate(("A", "B"))]
-    yield made
-    for gpu in made:
-        Path(f"/tmp/bench-backends-{gpu.uuid}.lock").unlink(missing_ok=True)
+def gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_BACKENDS_LOCKS", str(tmp_path))
+    return [Gpu(name, 0, index, f"uuid-{name}") for index, name in enumerate(("A", "B"))]
 
 
 @pytest.mark.slow
@@ -72,3 +69,10 @@ def test_second_run_waits_for_the_gpu_and_not_for_another(gpus):
             pass
     with holding_gpu(gpus[0], news.append, give_up):
         assert [progress.phase for progress in news] == ["waiting for another run on GPU 0"]
+
+
+def test_folder_for_locks_that_is_missing_is_named(gpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_BACKENDS_LOCKS", str(tmp_path / "gone"))
+    message = "gone: No such file or directory; set BENCH_BACKENDS_LOCKS"
+    with pytest.raises(BenchError, match=message), holding_gpu(gpus[0], print, lambda: None):
+        pass

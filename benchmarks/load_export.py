@@ -1,0 +1,79 @@
+"""How soon an export starts in a new process, and whether it is right with other weights."""
+
+import argparse
+import gc
+import time
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from bench_backends import Call, optimize
+from bench_backends.core.models.capture import recording
+from bench_backends.core.models.tensors import synchronize
+from bench_backends.core.registry import Registry
+from bench_backends.core.worker.accuracy import relative_error
+from bench_backends.core.worker.reference import float32_module, in_float32
+
+OTHER_SEED = 7  # a run's weights come from seed 0
+
+
+def build(given: argparse.Namespace) -> Any:
+    spec = Registry().workload(given.workload)
+    chosen = {"seed": OTHER_SEED, "steps": 4, "depth": given.depth}
+    options = spec.options(**{**spec.defaults, **spec.fixed, **chosen})
+    return resolve_name(spec.factory)(options, given.device, torch.bfloat16)
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def time_two_generations(workload: Any) -> list[Call]:
+    """Returns some of the transformer's calls."""
+    with recording({"step": (workload.pipeline.transformer, "forward")}) as seen:
+        first_s = seconds(workload.generate, workload.device)
+    second_s = seconds(workload.generate, workload.device)
+    print(f"first generation {first_s:.2f} s, second {second_s:.2f} s")
+    return seen["step"].calls
+
+
+def outputs_of(workload: Any, calls: Sequence[Call]) -> list[torch.Tensor]:
+    return [workload.pipeline.transformer(*args, **kwargs)[0] for args, kwargs in calls]
+
+
+def start_from_export(given: argparse.Namespace) -> tuple[list[Call], list[torch.Tensor]]:
+    """On a model that has never run, as in a deployment."""
+    workload = build(given)
+    load_s = seconds(lambda: optimize(workload.pipeline, saved=given.export), given.device)
+    print(f"optimize: {load_s:.2f} s")
+    calls = time_two_generations(workload)
+    return calls, outputs_of(workload, calls)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("export", help="a folder from `bench-backends export`, in bfloat16")
+    parser.add_argument("--workload", default="flux-dev")
+    parser.add_argument("--depth", type=int)
+    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    given = parser.parse_args()
+    torch.set_grad_enabled(False)
+
+    calls, outputs = start_from_export(given)
+    gc.collect()  # two models may not fit
+    eager = build(given)
+    with float32_module(eager.pipeline.transformer):
+        references = outputs_of(eager, [*map(in_float32, calls)])
+    error = relative_error(outputs, references)
+    eager_error = relative_error(outputs_of(eager, calls), references)
+    print(f"a step's error against float32: {error:.4f}, and eager's {eager_error:.4f}")
+
+
+if __name__ == "__main__":
+    main()
