@@ -15,6 +15,8 @@ from .seeded import fill_uniform, seeded_tensor
 
 _UNET_PACKAGE = "denoising_diffusion_pytorch"
 _CHANNELS = 3
+_TIME_GAIN = 0.1
+_SKIP_WEIGHT = 0.25
 
 
 class Lumiere(ModuleWorkload):
@@ -25,10 +27,7 @@ class Lumiere(ModuleWorkload):
     def __init__(self, options: LumiereOptions, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(options, device, dtype)
         model = _build(options).to(device, dtype)
-        for name, weight in model.named_parameters():
-            # Gains start at zero, and with them the output: any backend would match that.
-            mean, std = (1, 0.1) if name.endswith("gain") else (0, 1)
-            fill_uniform(weight.data, options.seed, name, mean, std)
+        _seed_weights(model, options.seed)
         self.adopt(model, self._inputs(0), self._inputs(1), "seeded random weights")
 
     def _inputs(self, turn: int) -> Call:
@@ -60,6 +59,20 @@ def _build(options: LumiereOptions) -> Any:
     temporal = (model.convs, model.attns, model.downsamples, model.upsamples)
     model.model.temporal = nn.ModuleDict({str(i): layers for i, layers in enumerate(temporal)})
     return model
+
+
+def _seed_weights(model: Any, seed: int) -> None:
+    """So that a fault in any layer stands far above the rounding of a GPU's TF32 convolutions."""
+    for name, weight in model.named_parameters():
+        # Gains start at zero, and with them the output: any backend would match that. At 1, those
+        # of the time embedding make activations, and rounding errors, grow with each block.
+        gain = _TIME_GAIN if ".to_emb." in name else 1
+        mean, std = (gain, gain / 10) if name.endswith("gain") else (0, 1)
+        fill_uniform(weight.data, seed, name, mean, std)
+    # At full weight, the skip connections drown out the innermost layers.
+    for decoder in (decoder for decoder in model.model.ups if decoder.needs_skip):
+        for convolution in (decoder.res_conv, decoder.block1[1]):
+            convolution.weight.data.chunk(2, dim=1)[1].mul_(_SKIP_WEIGHT)
 
 
 def _karras_unet() -> Any:

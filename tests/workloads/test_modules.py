@@ -8,7 +8,7 @@ import transformers
 
 from bench_backends import Call, ConfigError
 from bench_backends.core.models.capture import recording
-from bench_backends.core.worker.accuracy import Gate
+from bench_backends.core.worker.accuracy import Gate, relative_error
 from bench_backends.workloads import custom, hub
 from bench_backends.workloads.module import rearranged
 from bench_backends.workloads.options import CustomOptions, HubOptions
@@ -148,6 +148,27 @@ def test_lumiere_at_full_size_has_all_its_tensors(lumiere_path, build):
     model = build("lumiere").pipeline.model
     assert (len(model.parameters()), len(list(model.named_parameters()))) == (15, 222)
     assert not any(weight.requires_grad for _, weight in model.named_parameters())
+
+
+def test_faults_deep_in_full_lumiere_stand_far_above_tf32(lumiere_path, build, monkeypatch):
+    workload = build("lumiere", batch=1, height=64, width=64, frames=4)
+    model, exact = workload.pipeline.model, workload.generate()
+
+    def in_tf32(x):
+        return ((x.contiguous().view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+    def error_with(owner, name, replacement):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, replacement)
+            return relative_error([workload.generate()], [exact])
+
+    def conv2d(x, weight, **options):
+        return torch.conv2d(in_tf32(x), in_tf32(weight), **options)
+
+    rounding = error_with(torch.nn.functional, "conv2d", conv2d)
+    assert 0 < rounding < 0.003
+    for layer in ("convs.1", "attns.0", "model.mids.1"):
+        assert error_with(model.get_submodule(layer), "forward", lambda x, **_: x) > 20 * rounding
 
 
 @pytest.mark.parametrize("layer", ["convs.0", "attns.0", "model.mids.1"])
