@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core.results.model import Row, Run, Timing, labelled
-from ..core.results.verdict import ties_with_baseline
+from ..core.results.verdict import may_pay_off, ties_with_baseline
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8
@@ -116,7 +116,7 @@ def _speedup(row: Row) -> str | None:
 def _break_even(row: Row) -> str | None:
     if row.is_baseline or row.status != "ok":
         return None
-    return str(row.break_even_generations or "never")
+    return str(row.break_even_generations or ("unclear" if may_pay_off(row) else "never"))
 
 
 def error_text(error: float | None) -> str | None:

@@ -4,6 +4,7 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
+from bench_backends.core.running.rows import break_even
 from bench_backends.reports import markdown, spreadsheet, terminal
 from support import row, run_of, timing
 
@@ -50,6 +51,26 @@ def test_tables_fit_eighty_columns():
 def test_speed_up_within_the_noise_is_called_a_tie():
     assert "1.01x ±0.01 tie" in shown(run_of(row("a", 99)), 200)
     assert "tie" not in shown(run_of(row("a", 90)), 200)
+
+
+@pytest.mark.parametrize(
+    ("step_ms", "generation", "expected"),
+    [
+        (50, timing(500), "20"),
+        (50, timing(700, half_width=0.9), "unclear"),
+        (50, timing(1100, half_width=0.9), "unclear"),
+        (50, timing(1100), "never"),
+        (99, timing(990), "never"),
+        (150, timing(1500, half_width=0.9), "never"),
+    ],
+)
+def test_noisy_generations_do_not_say_that_a_faster_step_never_pays(step_ms, generation, expected):
+    measured = row("a", step_ms, pipeline=generation)
+    measured.baseline.pipeline = timing(1000)
+    measured.break_even_generations = break_even(measured)
+    lines = markdown.render(run_of(measured)).splitlines()
+    titles, _, cells = (line.split(" | ") for line in lines if line.startswith("|"))
+    assert cells[titles.index("pays off after")] == expected
 
 
 def test_users_text_stays_text():

@@ -41,6 +41,16 @@ def ties_with_baseline(row: Row) -> bool:
     return not differ(_speedup(row), Estimate(1, 1, 1), floor=noise_floor(row))
 
 
+def may_pay_off(row: Row) -> bool:
+    """Whether the step is clearly faster than eager's, and the generation not clearly slower."""
+    if _speedup(row).value <= 1 or ties_with_baseline(row):
+        return False
+    before, after = row.baseline and row.baseline.pipeline, row.pipeline
+    if not before or not after or after.median_ms <= before.median_ms:
+        return True
+    return not differ(before.estimate, after.estimate, floor=noise_floor(row))
+
+
 def judge(run: Run) -> None:
     """Fill in the run's verdict and warnings."""
     cases = run.by_case()

@@ -45,7 +45,10 @@ def time_checked(
         )
         timing = stopwatch.time_by_wall(work, wall_ms / 1000, samples)
     elif timing.median_ms > wall_ms * (1 + TIMER_DISAGREEMENT):
-        warnings.append(f"{found}. do_bench empties the L2 cache before each call")
+        warnings.append(
+            f"{found}. do_bench empties the L2 cache before each call; or the call waits for a "
+            "CPU whose speed varies"
+        )
     timing.wall_ms = wall_ms
     return CheckedTiming(timing, load, warnings)
 
