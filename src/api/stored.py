@@ -29,6 +29,8 @@ def compare_runs(
         if new is None:
             raise ConfigError("give a second run, or two rows of this one, as in --rows a,b")
         return changes_between(matched_rows(before.results, after.results), same_run=False)
+    if isinstance(rows, str) or len(rows) != 2:
+        raise ConfigError(f"rows must be a pair of names, got {rows!r}")
     first, second = pick_row(before, rows[0]), pick_row(after, rows[1])
     return changes_between([(f"{first.label} to {second.label}", first, second)], new is None)
 

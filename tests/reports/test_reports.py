@@ -73,6 +73,10 @@ def test_noisy_generations_do_not_say_that_a_faster_step_never_pays(step_ms, gen
     assert cells[titles.index("pays off after")] == expected
 
 
+def test_a_wide_tie_may_still_pay_off():
+    assert " unclear " in shown(run_of(row("a", 75, half_width=0.3)), 200)
+
+
 def test_users_text_stays_text():
     run = run_of(row("a|b [bold]<i>", 80, status="failed", reason="x\n# y \x1b[2J"))
     assert "a|b [bold]<i> (failed): x # y \\x1b[2J" in shown(run, 200)

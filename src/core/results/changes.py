@@ -6,9 +6,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from .differences import differences
-from .model import Row, Timing
+from .model import Figures, Row, Timing
 from .stats import Estimate, ratio, ratio_of_means, widened
-from .verdict import SINGLE_PROCESS_FLOOR
+from .verdict import SINGLE_PROCESS_FLOOR, run_warnings, share_eager
 
 # What identical code differs by, at 95 %, where the repeats cannot show it.
 _RUN_DRIFT = 0.01
@@ -105,13 +105,15 @@ def matched_rows(
     ]
 
 
-def time_change(old: Timing | None, new: Timing | None, same_run: bool) -> Change | None:
+def time_change(
+    old: Timing | None, new: Timing | None, same_run: bool, seen_drift: float = 0
+) -> Change | None:
     """Each worker is one observation, since its samples share its luck."""
     if old is None or new is None:
         return None
     if with_repeats := _of_repeats(old.repeat_medians_ms, new.repeat_medians_ms, same_run):
         return with_repeats
-    drift = SINGLE_PROCESS_FLOOR if same_run else _RUN_DRIFT_WITHOUT_REPEATS
+    drift = max(seen_drift, SINGLE_PROCESS_FLOOR if same_run else _RUN_DRIFT_WITHOUT_REPEATS)
     interval = widened(ratio(new.estimate, old.estimate), drift).interval
     return Change(old.median_ms, new.median_ms, interval)
 
@@ -126,16 +128,26 @@ def _of_repeats(old: Sequence[float], new: Sequence[float], same_run: bool) -> C
 def _row_change(label: str, old: Row | None, new: Row | None, same_run: bool) -> RowChange:
     if old is None or new is None:
         return RowChange(label=label, old=old, new=new)
+    is_eager_same = same_run and share_eager(old, new)
+    before, after = ((is_eager_same and row.baseline) or Figures() for row in (old, new))
     return RowChange(
         label=label,
         old=old,
         new=new,
-        step=time_change(old.step, new.step, same_run),
-        generation=time_change(old.pipeline, new.pipeline, same_run),
+        step=time_change(old.step, new.step, same_run, _gap(before.step, after.step)),
+        generation=time_change(
+            old.pipeline, new.pipeline, same_run, _gap(before.pipeline, after.pipeline)
+        ),
         compile=_compile_change(old, new, same_run),
         memory=_plain(old.peak_memory_bytes, new.peak_memory_bytes),
         error=_plain(old.error, new.error),
     )
+
+
+def _gap(first: Timing | None, second: Timing | None) -> float:
+    if first is None or second is None:
+        return 0
+    return max(first.median_ms / second.median_ms, second.median_ms / first.median_ms) - 1
 
 
 def _compile_change(old: Row, new: Row, same_run: bool) -> Change | None:
@@ -175,6 +187,8 @@ def _warnings(old: Row, new: Row, same_run: bool) -> Iterator[str]:
         yield "the shapes or dtypes of the inputs differ, so the rows did different work"
     elif old.params.get("steps") != new.params.get("steps"):
         yield "the number of steps differs, so the generations did different work"
+    if same_run and share_eager(old, new):
+        yield from run_warnings([old, new])
     if old.baseline and new.baseline and not same_run:
         eager = time_change(old.baseline.step, new.baseline.step, same_run)
         if eager and eager.is_significant:

@@ -19,7 +19,7 @@ def require_sound(run: Run) -> None:
 
 
 def _flaw(row: Row) -> str | None:
-    timings = [row.step, row.pipeline, row.baseline and row.baseline.step]
+    timings = [t for side in (row, row.baseline) if side for t in (side.step, side.pipeline)]
     timings += [resize.step for resize in row.resizes]
     figures = [value for t in timings if t for value in (*t.estimate, *t.repeat_medians_ms)]
     figures += [*(row.speedup_ci95 or ()), *([] if row.speedup is None else [row.speedup])]

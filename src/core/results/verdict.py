@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from .model import Ranking, Row, Run, Verdict
+from .model import Figures, Ranking, Row, Run, Verdict
 from .stats import Estimate, differ
 
 SINGLE_PROCESS_FLOOR = 0.02
@@ -42,13 +42,22 @@ def ties_with_baseline(row: Row) -> bool:
 
 
 def may_pay_off(row: Row) -> bool:
-    """Whether the step is clearly faster than eager's, and the generation not clearly slower."""
-    if _speedup(row).value <= 1 or ties_with_baseline(row):
+    """Whether the step may be faster than eager's, and the generation is not clearly slower."""
+    if not row.speedup_ci95 or row.speedup_ci95[1] < 1 + SINGLE_PROCESS_FLOOR:
         return False
     before, after = row.baseline and row.baseline.pipeline, row.pipeline
     if not before or not after or after.median_ms <= before.median_ms:
         return True
     return not differ(before.estimate, after.estimate, floor=noise_floor(row))
+
+
+def share_eager(first: Row, second: Row) -> bool:
+    """Whether only drift can make eager differ between their workers."""
+    one, other = (
+        (_software(row), row.workload, row.params, row.environment.get("variables"))
+        for row in (first, second)
+    )
+    return one == other
 
 
 def judge(run: Run) -> None:
@@ -90,12 +99,9 @@ def decide(rows: Sequence[Row]) -> Verdict:
 def run_warnings(rows: Sequence[Row]) -> list[str]:
     warnings = []
     for software in dict.fromkeys(map(_software, rows)):
-        medians = _baseline_medians([row for row in rows if _software(row) == software])
-        if (drift := _spread(medians)) > DRIFT_WARNING:
-            warnings.append(
-                f"the baseline drifted by {drift:.1%} between workers ({min(medians):.4g} to "
-                f"{max(medians):.4g} ms a step); quiet the machine, or raise --repeats"
-            )
+        baselines = [row.baseline for row in rows if row.baseline and _software(row) == software]
+        if warning := _step_drift(baselines) or _generation_drift(baselines):
+            warnings.append(warning)
     if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
         warnings.append("the workers built different weights, so their errors and images differ")
     return warnings
@@ -155,11 +161,23 @@ def _software(row: Row) -> tuple[object, ...]:
     return tuple(row.environment.get(key) for key in keys)
 
 
-def _baseline_medians(rows: Sequence[Row]) -> list[float]:
-    """Eager's step in each worker."""
-    steps = [row.baseline.step for row in rows if row.baseline and row.baseline.step]
-    return [median for step in steps for median in step.repeat_medians_ms]
+def _step_drift(baselines: Sequence[Figures]) -> str | None:
+    medians = [median for b in baselines if b.step for median in b.step.repeat_medians_ms]
+    if not medians or max(medians) / min(medians) - 1 <= DRIFT_WARNING:
+        return None
+    return _drifted(min(medians), max(medians), "step")
 
 
-def _spread(values: Sequence[float]) -> float:
-    return max(values) / min(values) - 1 if values else 0
+def _generation_drift(baselines: Sequence[Figures]) -> str | None:
+    """Generations have few samples, so only a difference beyond their intervals counts."""
+    times = sorted(b.pipeline.estimate for b in baselines if b.pipeline)
+    if not times or not differ(times[0], times[-1], floor=DRIFT_WARNING):
+        return None
+    return _drifted(times[0].value, times[-1].value, "generation")
+
+
+def _drifted(least_ms: float, most_ms: float, what: str) -> str:
+    return (
+        f"the baseline drifted by {most_ms / least_ms - 1:.1%} between workers ({least_ms:.4g} to "
+        f"{most_ms:.4g} ms a {what}); quiet the machine, or raise --repeats"
+    )

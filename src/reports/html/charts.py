@@ -137,7 +137,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         label = _label(row) + f", pays off after {even:,}" * bool(even)
         series.append(Series(label, style, markers, [(0, start), (most, start + slope * most)]))
     unit = "images" if is_pipeline else "calls"
-    note = "Compiling included. A marker is where a backend overtakes eager."
+    note = "Compiling included. A marker is where a backend overtakes its own worker's eager."
     axes = (unit, "total time, s")
     return _plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
 

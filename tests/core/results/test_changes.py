@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from bench_backends import Figures, TargetFigures, Timing, compare_runs
+from bench_backends import ConfigError, Figures, TargetFigures, Timing, compare_runs
 from bench_backends.core.results.combine import combine_figures
 from bench_backends.core.results.stats import median_estimate, ratio_of_means
 from bench_backends.core.results.store import save_run
@@ -86,6 +86,26 @@ def test_without_a_gate_nothing_fails_and_two_rows_of_one_run_compare(tmp_path):
     assert "| a to b | compile s | 10.0 | 20.0 |" in done.stdout
     for arguments in ([], ["--rows", "a"], ["--rows", "a,c"], [folder, "--fail-above", "nan"]):
         assert command("compare", folder, *arguments).returncode == 2
+
+
+def test_drift_between_two_workers_of_one_run_is_no_regression():
+    def change_to(**fields):
+        return compare_runs(run_of(row("a", 100), row("b", 160, **fields)), rows=("a", "b"))
+
+    drifted = change_to(eager_ms=190)
+    assert drifted.regressions(5) == []
+    assert "drifted by 90.0%" in drifted.warnings[0]
+    slower = ["the step of a to b is 60.0% slower"]
+    assert change_to(eager_ms=110).regressions(5) == slower
+    # Where eager is other code or does other work, its change is the very thing being measured.
+    assert change_to(eager_ms=160, environment={"torch": "2.4.0"}).regressions(5) == slower
+    assert change_to(eager_ms=160, params={"dtype": "float32"}).regressions(5) == slower
+
+
+@pytest.mark.parametrize("rows", [("a",), "ab", ("a", "b", "a")])
+def test_rows_must_be_a_pair(rows):
+    with pytest.raises(ConfigError, match="a pair of names"):
+        compare_runs(run_of(row("a", 100), row("b", 90)), rows=rows)
 
 
 def test_other_hardware_shapes_and_versions_are_pointed_out():

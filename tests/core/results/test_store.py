@@ -5,7 +5,7 @@ import pytest
 from bench_backends import BenchError
 from bench_backends.core.results.model import Run
 from bench_backends.core.results.store import as_json, claim_folder, load_run, save_run
-from support import ROOT, row
+from support import ROOT, row, timing
 
 
 def test_round_trip(tmp_path):
@@ -35,6 +35,15 @@ def test_failed_save_keeps_the_previous_file(tmp_path):
 def test_unreadable_result(tmp_path, content, message):
     (tmp_path / "results.json").write_text(content)
     with pytest.raises(BenchError, match=message):
+        load_run(tmp_path)
+
+
+@pytest.mark.parametrize("figure", ["step", "pipeline"])
+def test_a_baseline_of_no_time_is_damage(tmp_path, figure):
+    damaged = row("a", 80)
+    setattr(damaged.baseline, figure, timing(0))
+    save_run(Run(results=[damaged]), tmp_path)
+    with pytest.raises(BenchError, match="a has a figure that is not above zero"):
         load_run(tmp_path)
 
 

@@ -43,6 +43,15 @@ def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
     assert "drifted by 8.0%" in run_warnings(rows)[0]
 
 
+def test_drift_of_the_generation_alone_is_warned_of_if_beyond_its_noise():
+    first, second = row("a", 80), row("b", 80)
+    first.baseline.pipeline, second.baseline.pipeline = timing(400), timing(500)
+    [warning] = run_warnings([first, second])
+    assert "drifted by 25.0% between workers (400 to 500 ms a generation)" in warning
+    second.baseline.pipeline = timing(500, half_width=0.3)
+    assert run_warnings([first, second]) == []
+
+
 def test_lead_in_both_time_and_speed_up_survives_drift():
     assert decide([EAGER, row("a", 80, eager_ms=150)]).lossless == Ranking(fastest="a", ties=[])
 
