@@ -39,12 +39,11 @@ def measure(
 
     if samples is not None and samples < 2:
         raise ConfigError(f"samples must be at least 2 to give an interval, got {samples}")
+    given = _checked(device) if device else None
     with torch.no_grad():
         # The first call may be what starts CUDA, so the device is chosen after it.
         first = Stopwatch(torch.device("cpu")).lap(function)
-        place = torch.device(device or ("cuda" if torch.cuda.is_initialized() else "cpu"))
-        if place.type not in ("cpu", "cuda"):
-            raise ConfigError(f"device must be cpu or cuda, got {place}")
+        place = given or torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         with torch.cuda.device(place) if place.type == "cuda" else nullcontext():
             stopwatch = Stopwatch(place)
             laps = stopwatch.warm_up(function)
@@ -55,3 +54,17 @@ def measure(
     return CallTiming(
         **vars(timing), start_up_s=start_up_s([first, *laps], steady_s), warnings=checked.warnings
     )
+
+
+def _checked(device: str | torch.device) -> torch.device:
+    import torch
+
+    try:
+        place = torch.device(device)
+    except (RuntimeError, TypeError):
+        place = None
+    if place is None or place.type not in ("cpu", "cuda"):
+        raise ConfigError(f"device must be cpu or cuda, got {device}")
+    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"torch finds no GPU at {place}")
+    return place

@@ -124,6 +124,17 @@ def test_copy_that_would_run_the_originals_weights_is_refused():
         copy.deepcopy(model)
 
 
+@pytest.mark.parametrize("device", ["gpu", "meta", "cuda:99"])
+def test_measure_refuses_a_bad_device_before_any_call(device):
+    with pytest.raises(bb.ConfigError, match=device):
+        bb.measure(lambda: pytest.fail("it was called"), device=device)
+
+
+def test_a_workloads_option_among_the_settings_is_sent_to_its_place():
+    with pytest.raises(bb.ConfigError, match=r"'steps'.*\[workload\].*workload_options"):
+        bb.compare(["eager"], "flux-tiny", steps=2)
+
+
 def test_measure_keeps_start_up_out_of_the_samples():
     pauses = iter([1.0])
     timing = bb.measure(lambda: time.sleep(next(pauses, 0.005)), device="cpu", samples=9)

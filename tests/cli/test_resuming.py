@@ -57,10 +57,13 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
     assert "Step time over height" in (out / "report.html").read_text()
 
     before = (out / "results.json").read_bytes()
+    assert "already holds a run" in bench(tmp_path, "--dry-run").stderr
+    assert "resuming skips the jobs" in bench(tmp_path, "--dry-run", "--resume").stderr
     assert "Resuming after 6 finished jobs" in bench(tmp_path, "--resume", "--timeout", "99").stderr
     assert json.loads(before)["results"] == run.results["results"]
     for change, words in (
         (["--samples", "3"], "run.samples was 2, and is now 3"),
+        (["--samples", "3", "--dry-run"], "run.samples was 2, and is now 3"),
         (["--set", "backends.counted.env.TORCH_LOGS=x"], "TORCH_LOGS was added"),
     ):
         refused = bench(tmp_path, "--resume", *change)

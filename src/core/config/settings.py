@@ -13,6 +13,7 @@ from .sweeps import without
 from .validation import merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
+_WORKLOAD_KEYS = ("height", "width", "steps", "batch", "prompt", "guidance", "seed", "weights")
 _RESOLUTION = re.compile(r"([1-9]\d*) ?[xX×] ?([1-9]\d*)")
 
 
@@ -142,6 +143,9 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
     for layer in layers:
         tables = merge(_without_sweeps_over(layer, tables), layer)
     run = {key: plain_setting(key, value) for key, value in tables.get("run", {}).items()}
+    if key := next((key for key in run if key in _WORKLOAD_KEYS), None):
+        hint = "That key belongs in [workload], which the library calls workload_options."
+        raise ConfigError(f"run: unknown key {key!r}. {hint}")
     return Config(
         run=validate(RunSettings, run, "run"),
         workload=tables.get("workload", {}),

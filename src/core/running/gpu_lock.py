@@ -19,12 +19,7 @@ _POLL_S = 0.1
 @contextmanager
 def holding_gpu(gpu: Gpu, on_progress: OnProgress, check: Callable[[], None]) -> Iterator[None]:
     """The system releases the lock when its holder dies."""
-    folder = Path(os.environ.get(_FOLDER_VARIABLE) or _FOLDER)
-    try:
-        descriptor = _opened(folder / f"bench-backends-{gpu.uuid}.lock")
-    except OSError as error:
-        advice = f"set {_FOLDER_VARIABLE} to a folder that every run on this host can write to"
-        raise BenchError(f"cannot lock the GPU in {folder}: {error.strerror}; {advice}") from None
+    descriptor = _lock_file_of(gpu)
     try:
         if not _try_to_lock(descriptor):
             on_progress(Progress(phase=f"waiting for another run on GPU {gpu.index}"))
@@ -34,6 +29,19 @@ def holding_gpu(gpu: Gpu, on_progress: OnProgress, check: Callable[[], None]) ->
         yield
     finally:
         os.close(descriptor)
+
+
+def require_lockable(gpu: Gpu) -> None:
+    os.close(_lock_file_of(gpu))
+
+
+def _lock_file_of(gpu: Gpu) -> int:
+    folder = Path(os.environ.get(_FOLDER_VARIABLE) or _FOLDER)
+    try:
+        return _opened(folder / f"bench-backends-{gpu.uuid}.lock")
+    except OSError as error:
+        advice = f"set {_FOLDER_VARIABLE} to a folder that every run on this host can write to"
+        raise BenchError(f"cannot lock the GPU in {folder}: {error.strerror}; {advice}") from None
 
 
 def _opened(path: Path) -> int:

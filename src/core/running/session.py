@@ -33,15 +33,19 @@ def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> t
 def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
     settings, registry = config.run, Registry()
     deadline = time.monotonic() + (settings.budget or math.inf)
-    if settings.out and not (settings.resume or settings.dry_run):
+    if settings.out and not settings.resume:
         require_unused(Path(settings.out))
     planner = Planner(config, registry, on_progress)
     with open_slots(settings) as slots:
         plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
+        out = Path(settings.out) if settings.out else None
         if settings.dry_run:
+            if out and (out / RESULTS_FILE).exists():
+                require_same(load_run(out), plan, describe_setup(plan, registry, slots))
+                note = f"This is the whole plan; resuming skips the jobs that {out} has finished."
+                on_progress(Progress(message=note))
             rows = planned_rows(plan, "skipped", "this is a dry run")
             return Run(config=plan.resolved_config(), results=rows), False
-        out = Path(settings.out) if settings.out else None
         with claimed_folder(out, settings.resume) as folder:
             ledger = _open_ledger(plan, folder, describe_setup(plan, registry, slots), on_progress)
             on_progress(Progress(message=_announcement(plan, slots)))

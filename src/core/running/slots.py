@@ -18,7 +18,7 @@ from ..processes.sandbox import sandbox
 from ..progress import OnProgress, Progress
 from ..protocol import SAVED_FOLDER, Gpu, Job
 from .attempts import Attempt, Ticket
-from .gpu_lock import holding_gpu
+from .gpu_lock import holding_gpu, require_lockable
 from .launch import launch
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -105,7 +105,10 @@ def open_slots(settings: RunSettings) -> Iterator[list[Slot]]:
         with cluster_slots(settings) as slots:
             yield slots
     else:
-        yield [LocalSlot(gpu) for gpu in _local_gpus(settings)] or [LocalSlot(None)]
+        gpus = _local_gpus(settings)
+        for gpu in () if settings.dry_run else gpus:
+            require_lockable(gpu)
+        yield [LocalSlot(gpu) for gpu in gpus] or [LocalSlot(None)]
 
 
 def _local_gpus(settings: RunSettings) -> list[Gpu]:

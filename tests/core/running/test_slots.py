@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from bench_backends import BenchError
+from bench_backends import BenchError, compare
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.protocol import Gpu
@@ -71,8 +71,10 @@ def test_second_run_waits_for_the_gpu_and_not_for_another(gpus):
         assert [progress.phase for progress in news] == ["waiting for another run on GPU 0"]
 
 
-def test_folder_for_locks_that_is_missing_is_named(gpus, tmp_path, monkeypatch):
+def test_folder_for_locks_that_is_missing_is_named_before_a_run_begins(gpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench_backends.core.running.slots._local_gpus", lambda _: gpus)
     monkeypatch.setenv("BENCH_BACKENDS_LOCKS", str(tmp_path / "gone"))
     message = "gone: No such file or directory; set BENCH_BACKENDS_LOCKS"
-    with pytest.raises(BenchError, match=message), holding_gpu(gpus[0], print, lambda: None):
-        pass
+    with pytest.raises(BenchError, match=message):
+        compare(["eager"], "flux-tiny", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
