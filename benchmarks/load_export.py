@@ -2,8 +2,7 @@
 
 import argparse
 import gc
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 
 from bench_backends import Call, optimize
 from bench_backends.core.models.capture import recording
-from bench_backends.core.models.tensors import synchronize
 from bench_backends.core.registry import Registry
 from bench_backends.core.worker.accuracy import relative_error
 from bench_backends.core.worker.reference import float32_module, in_float32
+from bench_backends.core.worker.timing import Stopwatch
 
 OTHER_SEED = 7  # a run's weights come from seed 0
 
@@ -26,19 +25,12 @@ def build(given: argparse.Namespace) -> Any:
     return resolve_name(spec.factory)(options, given.device, torch.bfloat16)
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
 def time_two_generations(workload: Any) -> list[Call]:
     """Returns some of the transformer's calls."""
+    stopwatch = Stopwatch(workload.device)
     with recording({"step": (workload.pipeline.transformer, "forward")}) as seen:
-        first_s = seconds(workload.generate, workload.device)
-    second_s = seconds(workload.generate, workload.device)
+        first_s = stopwatch.lap(workload.generate).seconds
+    second_s = stopwatch.lap(workload.generate).seconds
     print(f"first generation {first_s:.2f} s, second {second_s:.2f} s")
     return seen["step"].calls
 
@@ -50,8 +42,8 @@ def outputs_of(workload: Any, calls: Sequence[Call]) -> list[torch.Tensor]:
 def start_from_export(given: argparse.Namespace) -> tuple[list[Call], list[torch.Tensor]]:
     """On a model that has never run, as in a deployment."""
     workload = build(given)
-    load_s = seconds(lambda: optimize(workload.pipeline, saved=given.export), given.device)
-    print(f"optimize: {load_s:.2f} s")
+    load = Stopwatch(given.device).lap(lambda: optimize(workload.pipeline, saved=given.export))
+    print(f"optimize: {load.seconds:.2f} s")
     calls = time_two_generations(workload)
     return calls, outputs_of(workload, calls)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .differences import differences
 from .model import Figures, Row, Timing
-from .stats import Estimate, ratio, ratio_of_means, widened
+from .stats import Estimate, ratio, ratio_of_means, spread, widened
 from .verdict import SINGLE_PROCESS_FLOOR, run_warnings, share_eager
 
 # What identical code differs by, at 95 %, where the repeats cannot show it.
@@ -145,9 +145,7 @@ def _row_change(label: str, old: Row | None, new: Row | None, same_run: bool) ->
 
 
 def _gap(first: Timing | None, second: Timing | None) -> float:
-    if first is None or second is None:
-        return 0
-    return max(first.median_ms / second.median_ms, second.median_ms / first.median_ms) - 1
+    return spread(first.median_ms, second.median_ms) if first and second else 0
 
 
 def _compile_change(old: Row, new: Row, same_run: bool) -> Change | None:

@@ -78,6 +78,11 @@ def widened(estimate: Estimate, share: float) -> Estimate:
     return ratio(estimate, Estimate(1, 1 / (1 + share), 1 + share))
 
 
+def spread(*values: float) -> float:
+    """The share by which the largest exceeds the smallest."""
+    return max(values) / min(values) - 1
+
+
 def differ(first: Estimate, second: Estimate, *, floor: float = 0) -> bool:
     """Whether two estimates differ beyond their intervals, and by at least the share `floor`."""
     quotient = ratio(first, second)

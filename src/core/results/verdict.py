@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .model import Figures, Ranking, Row, Run, Verdict
-from .stats import Estimate, differ
+from .stats import Estimate, differ, spread
 
 SINGLE_PROCESS_FLOOR = 0.02
 """Identical processes differ by this much, which no interval from inside one of them shows."""
@@ -163,7 +163,7 @@ def _software(row: Row) -> tuple[object, ...]:
 
 def _step_drift(baselines: Sequence[Figures]) -> str | None:
     medians = [median for b in baselines if b.step for median in b.step.repeat_medians_ms]
-    if not medians or max(medians) / min(medians) - 1 <= DRIFT_WARNING:
+    if not medians or spread(*medians) <= DRIFT_WARNING:
         return None
     return _drifted(min(medians), max(medians), "step")
 
@@ -178,6 +178,6 @@ def _generation_drift(baselines: Sequence[Figures]) -> str | None:
 
 def _drifted(least_ms: float, most_ms: float, what: str) -> str:
     return (
-        f"the baseline drifted by {most_ms / least_ms - 1:.1%} between workers ({least_ms:.4g} to "
-        f"{most_ms:.4g} ms a {what}); quiet the machine, or raise --repeats"
+        f"the baseline drifted by {spread(least_ms, most_ms):.1%} between workers "
+        f"({least_ms:.4g} to {most_ms:.4g} ms a {what}); quiet the machine, or raise --repeats"
     )

@@ -33,12 +33,12 @@ def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> t
 def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
     settings, registry = config.run, Registry()
     deadline = time.monotonic() + (settings.budget or math.inf)
-    if settings.out and not settings.resume:
-        require_unused(Path(settings.out))
+    out = Path(settings.out) if settings.out else None
+    if out and not settings.resume:
+        require_unused(out)
     planner = Planner(config, registry, on_progress)
     with open_slots(settings) as slots:
         plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
-        out = Path(settings.out) if settings.out else None
         if settings.dry_run:
             if out and (out / RESULTS_FILE).exists():
                 require_same(load_run(out), plan, describe_setup(plan, registry, slots))
