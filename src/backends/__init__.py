@@ -45,14 +45,16 @@ _AOTI = BackendSpec(
     obstacle=aoti_obstacle,
     compile_cost=_cost(80, 300),
 )
+_FUSED_WORKLOADS = ("flux-dev", "flux-schnell", "flux-tiny", "hunyuan-dit", "hunyuan-dit-tiny")
 _FUSED = BackendSpec(
     "fused",
     f"{__name__}.fused.backend:Fused",
-    description="hand-written Triton kernels for FLUX and HunyuanDiT (experimental)",
+    description="hand-written Triton kernels for FLUX and HunyuanDiT",
     options=FusedOptions,
     fixed={"fp8": False},
     requires=("triton",),
     obstacle=triton_obstacle,
+    default=lambda workload, device: device == "cuda" and workload in _FUSED_WORKLOADS,
     compile_cost=10,
 )
 _NEXFORT = BackendSpec(
@@ -149,8 +151,9 @@ def bench_register_backends() -> list[BackendSpec]:
         replace(
             _FUSED,
             name="fused-fp8",
-            description="the same, with the blocks' linear layers in fp8 (experimental)",
+            description="the same, with the blocks' linear layers in fp8",
             fixed={"fp8": True},
+            default=False,
             # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
             tolerance=0.1,
         ),

@@ -11,13 +11,16 @@ from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 from ... import Backend, Target, Unsupported
 from ..cuda_graphs import CudaGraphed
 from ..options import FusedOptions
+from ..prepare import to_channels_last
 from ..toolchain import triton_obstacle
 from .flux import Flux
 from .guards import Arguments, ModelWatch, for_inference, refusal, seal_weights
 from .hunyuan import Hunyuan
+from .kernels import compiled_on_first_call
 from .obstacles import fp8_obstacle, model_obstacle
-from .stock import Stock
-from .vae import fuse_decoder
+from .scheduling import keep_timesteps_on_host
+from .stock import Stock, layers_in
+from .vae import decode
 
 _DENOISERS: dict[type, type[Flux | Hunyuan]] = {
     FluxTransformer2DModel: Flux,
@@ -44,14 +47,33 @@ class Fused(Backend):
                     _arguments_of(target).select(*call)
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        if _is_denoiser(target):
-            return for_inference(target.name, self._fuse_denoiser(target), target.device)
-        target.notes["fused_norms"] = fuse_decoder(target.module.decoder)
-        return for_inference(target.name, target.forward, target.device)
+        fuse = self._fuse_denoiser if _is_denoiser(target) else self._fuse_decoder
+        return for_inference(target.name, fuse(target), target.device)
+
+    def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        super().compile_pipeline(pipeline, targets)
+        if any(map(_is_denoiser, targets)):
+            keep_timesteps_on_host(pipeline)
+
+    def _fuse_decoder(self, target: Target) -> Callable[..., Any]:
+        decoder, stock = (
+            target.module.get_submodule("decoder"),
+            self._stock[target.name].of("decoder"),
+        )
+        to_channels_last(decoder)
+        fused = _prepared(functools.partial(decode, decoder), target.device)
+
+        def forward(sample: torch.Tensor) -> Any:
+            if departure := stock.departure(dict(layers_in(decoder))):
+                raise refusal(target.name, departure)
+            return fused(sample)
+
+        decoder.forward = forward
+        return target.forward
 
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
         model, arguments = target.module, _arguments_of(target)
-        step: Callable[..., Any] = _DENOISERS[type(model)](model, self.options.fp8)
+        step = _prepared(_DENOISERS[type(model)](model, self.options.fp8), target.device)
         if self.options.fp8:
             seal_weights(target.name, model)
         watch = ModelWatch(target.name, model, self._stock[target.name])
@@ -76,11 +98,16 @@ class Fused(Backend):
         if not _is_denoiser(target) and (type(model), target.method) != (AutoencoderKL, "decode"):
             known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
             return f"{type(model).__name__}.{target.method}; they know {known}. {_WAY_OUT}"
-        stock = self._stock[target.name] = Stock(model)
+        stock = self._stock[target.name] = Stock.for_model(model)
         obstacle = model_obstacle(model, stock)
         if self.options.fp8 and _is_denoiser(target):
             return obstacle or fp8_obstacle(model, target.device)
         return obstacle
+
+
+def _prepared(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Triton's interpreter compiles nothing."""
+    return compiled_on_first_call(function) if device.type == "cuda" else function
 
 
 def _is_denoiser(target: Target) -> bool:

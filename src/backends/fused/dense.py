@@ -24,12 +24,12 @@ class Dense:
 
     def after_gelu(self, first: Self, x: Any, front: Tensor | None = None) -> Tensor:
         """This layer on the columns of `front`, then those of `gelu(first(x))`."""
-        hidden = linear_gelu(x, first._weight, first._bias)
         if front is None:
-            return self(hidden)
-        # Two products that accumulate, so that nothing is concatenated.
-        for_front, for_hidden = self._weight.t().split([front.shape[1], hidden.shape[1]])
-        return torch.addmm(self._bias, front, for_front).addmm_(hidden, for_hidden)
+            return self(linear_gelu(x, first._weight, first._bias))
+        # Two products that accumulate, so that nothing is concatenated. `front` is still in cache.
+        for_front, for_hidden = self._weight.t().tensor_split([front.shape[1]])
+        out = torch.addmm(self._bias, front, for_front)
+        return out.addmm_(linear_gelu(x, first._weight, first._bias), for_hidden)
 
 
 class Fp8Dense(Dense):

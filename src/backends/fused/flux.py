@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import normalise_heads_
-from .parts import Stream, as_output, attend, by_token, dense_type, to_rows
-
-Rotary = tuple[Tensor, Tensor]
+from .kernels import Rotary
+from .parts import (
+    Stream,
+    as_output,
+    by_token,
+    dense_type,
+    modulations_of,
+    normalise_qk_,
+    self_attend,
+    to_rows,
+)
 
 
 class Flux:
@@ -18,6 +25,9 @@ class Flux:
         self._fp8 = fp8
         self._double_blocks = [_DoubleBlock(block, fp8) for block in model.transformer_blocks]
         self._single_blocks = [_SingleBlock(b, fp8) for b in model.single_transformer_blocks]
+        norms = [norm for b in model.transformer_blocks for norm in (b.norm1_context, b.norm1)]
+        norms += [*(block.norm for block in model.single_transformer_blocks), model.norm_out]
+        self._modulations = modulations_of(norms)
 
     def __call__(
         self,
@@ -33,20 +43,20 @@ class Flux:
         model, batch, dtype = self._model, len(hidden_states), hidden_states.dtype
         levels = [level.to(dtype) * 1000 for level in (timestep, guidance) if level is not None]
         embedded = model.time_text_embed(*levels, pooled_projections)
-        activated = functional.silu(embedded).expand(batch, -1)
+        by = iter(self._modulations(functional.silu(embedded).expand(batch, -1)))
         ids = [each[0] if each.ndim == 3 else each for each in (txt_ids, img_ids)]
         rotary = model.pos_embed(torch.cat(ids))
 
         text = Stream(model.context_embedder(to_rows(encoder_hidden_states, batch)), self._fp8)
         image = Stream(model.x_embedder(to_rows(hidden_states, batch)), self._fp8)
         for double_block in self._double_blocks:
-            double_block(text, image, activated, rotary)
+            double_block(text, image, next(by), next(by), rotary)
         largest = torch.finfo(dtype).max  # the text stream can overflow float16
         joint = Stream(torch.cat([text.total().clamp(-largest, largest), image.total()]), self._fp8)
         for single_block in self._single_blocks:
-            single_block(joint, activated, rotary)
+            single_block(joint, next(by), rotary)
 
-        rows = model.proj_out(joint.finished(model.norm_out, activated)[len(text) :])
+        rows = model.proj_out(joint.finished(model.norm_out.norm, next(by))[len(text) :])
         return as_output(by_token(rows, batch).transpose(0, 1).contiguous(), return_dict)
 
 
@@ -56,6 +66,10 @@ class _Modulation(NamedTuple):
     gate: Tensor
 
 
+def _split(modulation: Tensor, layers: int) -> list[_Modulation]:
+    return [_Modulation(*part.chunk(3, dim=1)) for part in modulation.chunk(layers, dim=1)]
+
+
 class _Side:
     """The layers that a double block has twice, for text and for the image."""
 
@@ -63,18 +77,14 @@ class _Side:
         self, fp8: bool, *, norm1: Any, qkv: Any, qk_norms: Any, out: Any, norm2: Any, ff: Any
     ) -> None:
         dense = dense_type(fp8)
-        self._norm1, self._qk_norms, self._norm2 = norm1, qk_norms, norm2
+        self._norm1, self._norm2 = norm1, norm2
+        self._norm_q, self._norm_k = qk_norms
         self._qkv, self._out = dense(*qkv), dense(out)
         self._up, self._down = dense(ff.net[0].proj), dense(ff.net[2])
 
-    def modulate(self, activated: Tensor) -> list[_Modulation]:
-        """For attention, and for the feed-forward layers."""
-        halves = self._norm1.linear(activated).chunk(2, dim=1)
-        return [_Modulation(*half.chunk(3, dim=1)) for half in halves]
-
     def write_qkv(self, stream: Stream, by: _Modulation, rotary: Rotary, qkv: Tensor) -> None:
-        self._qkv(stream.normed(self._norm1.norm, by.scale, by.shift), out=qkv.flatten(0, 1))
-        _normalise_qk_(qkv, self._qk_norms, rotary)
+        self._qkv(stream.normed(self._norm1, by.scale, by.shift), out=qkv.flatten(0, 1))
+        normalise_qk_(qkv, self._norm_q, self._norm_k, rotary)
 
     def finish(self, stream: Stream, attended: Tensor, gate: Tensor, by: _Modulation) -> None:
         stream.add(self._out(attended), gate)
@@ -87,7 +97,7 @@ class _DoubleBlock:
         attention = self._attention = block.attn
         self._text = _Side(
             fp8,
-            norm1=block.norm1_context,
+            norm1=block.norm1_context.norm,
             qkv=(attention.add_q_proj, attention.add_k_proj, attention.add_v_proj),
             qk_norms=(attention.norm_added_q, attention.norm_added_k),
             out=attention.to_add_out,
@@ -96,7 +106,7 @@ class _DoubleBlock:
         )
         self._image = _Side(
             fp8,
-            norm1=block.norm1,
+            norm1=block.norm1.norm,
             qkv=(attention.to_q, attention.to_k, attention.to_v),
             qk_norms=(attention.norm_q, attention.norm_k),
             out=attention.to_out[0],
@@ -104,16 +114,18 @@ class _DoubleBlock:
             ff=block.ff,
         )
 
-    def __call__(self, text: Stream, image: Stream, activated: Tensor, rotary: Rotary) -> None:
-        batch, (cos, sin) = len(activated), rotary
-        rows = activated.new_empty(len(text) + len(image), 3 * self._attention.inner_dim)
+    def __call__(
+        self, text: Stream, image: Stream, text_by: Tensor, image_by: Tensor, rotary: Rotary
+    ) -> None:
+        batch, (cos, sin) = len(image_by), rotary
+        rows = image_by.new_empty(len(text) + len(image), 3 * self._attention.inner_dim)
         qkv, words = by_token(rows, batch), len(text) // batch
-        text_first, text_second = self._text.modulate(activated)
-        image_first, image_second = self._image.modulate(activated)
+        text_first, text_second = _split(text_by, 2)
+        image_first, image_second = _split(image_by, 2)
 
         self._text.write_qkv(text, text_first, (cos[:words], sin[:words]), qkv[:words])
         self._image.write_qkv(image, image_first, (cos[words:], sin[words:]), qkv[words:])
-        attended = _self_attend(qkv, self._attention.heads)
+        attended = self_attend(qkv, self._attention.heads)
         self._text.finish(text, attended[: len(text)], text_first.gate, text_second)
         self._image.finish(image, attended[len(text) :], image_first.gate, image_second)
 
@@ -121,24 +133,14 @@ class _DoubleBlock:
 class _SingleBlock:
     def __init__(self, block: Any, fp8: bool) -> None:
         dense = dense_type(fp8)
-        self._norm, self._attention = block.norm, block.attn
+        self._norm, self._attention = block.norm.norm, block.attn
         self._qkv = dense(block.attn.to_q, block.attn.to_k, block.attn.to_v)
         self._up, self._out = dense(block.proj_mlp), dense(block.proj_out)
 
-    def __call__(self, stream: Stream, activated: Tensor, rotary: Rotary) -> None:
-        by = _Modulation(*self._norm.linear(activated).chunk(3, dim=1))
-        normed = stream.normed(self._norm.norm, by.scale, by.shift)
-        qkv = by_token(self._qkv(normed), len(activated))
-        _normalise_qk_(qkv, (self._attention.norm_q, self._attention.norm_k), rotary)
-        attended = _self_attend(qkv, self._attention.heads)
+    def __call__(self, stream: Stream, modulation: Tensor, rotary: Rotary) -> None:
+        [by] = _split(modulation, 1)
+        normed = stream.normed(self._norm, by.scale, by.shift)
+        qkv = by_token(self._qkv(normed), len(modulation))
+        normalise_qk_(qkv, self._attention.norm_q, self._attention.norm_k, rotary)
+        attended = self_attend(qkv, self._attention.heads)
         stream.add(self._out.after_gelu(self._up, normed, front=attended), by.gate)
-
-
-def _normalise_qk_(qkv: Tensor, norms: Any, rotary: Rotary) -> None:
-    for part, norm in zip(qkv.chunk(3, dim=2)[:2], norms, strict=True):
-        normalise_heads_(part, norm, rotary)
-
-
-def _self_attend(qkv: Tensor, heads: int) -> Tensor:
-    query, key, value = qkv.chunk(3, dim=2)
-    return attend(query, key, value, heads)

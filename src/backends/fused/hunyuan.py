@@ -6,8 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Quantised, normalise_heads_, quantise
-from .parts import Stream, as_output, attend, by_token, dense_type, to_rows
+from .kernels import Quantised, Rotary, normalise_heads_, quantise
+from .parts import (
+    Stream,
+    as_output,
+    attend,
+    by_token,
+    dense_type,
+    modulations_of,
+    normalise_qk_,
+    self_attend,
+    to_rows,
+)
 
 
 class Hunyuan:
@@ -15,6 +25,8 @@ class Hunyuan:
         self._model = model
         self._fp8 = fp8
         self._blocks = [_Block(block, fp8) for block in model.blocks]
+        norms = [*(block.norm1 for block in model.blocks), model.norm_out]
+        self._modulations = modulations_of(norms)
 
     def __call__(
         self,
@@ -26,14 +38,14 @@ class Hunyuan:
         text_embedding_mask_t5: Tensor,
         image_meta_size: Tensor | None = None,
         style: Tensor | None = None,
-        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+        image_rotary_emb: Rotary | None = None,
         return_dict: bool = True,
     ) -> Any:
         model, batch = self._model, len(hidden_states)
         embedded = model.time_extra_emb(
             timestep, encoder_hidden_states_t5, image_meta_size, style, hidden_dtype=timestep.dtype
         )
-        activated = functional.silu(embedded).expand(batch, -1)
+        by = iter(self._modulations(functional.silu(embedded).expand(batch, -1)))
         words = torch.cat([encoder_hidden_states, model.text_embedder(encoder_hidden_states_t5)], 1)
         is_word = torch.cat([text_embedding_mask, text_embedding_mask_t5], 1).bool()[..., None]
         text = to_rows(torch.where(is_word, words, model.text_embedding_padding), batch)
@@ -44,11 +56,11 @@ class Hunyuan:
         for index, block in enumerate(self._blocks):
             if block.takes_skip:
                 stream = block.joined(stream, skips.pop())
-            block_input = block(stream, activated, context, image_rotary_emb)
+            block_input = block(stream, next(by), context, image_rotary_emb)
             if 0 < index < len(self._blocks) // 2:
                 skips.append(block_input)
 
-        patches = model.proj_out(stream.finished(model.norm_out, activated))
+        patches = model.proj_out(stream.finished(model.norm_out.norm, next(by)))
         return as_output(self._as_image(patches, hidden_states), return_dict)
 
     def _as_image(self, patches: Tensor, like: Tensor) -> Tensor:
@@ -71,28 +83,26 @@ class _Block:
             self._join = dense(block.skip_linear)
 
     def joined(self, stream: Stream, skip: Tensor) -> Stream:
-        both = Stream(torch.cat([stream.total(), skip], dim=1), self._fp8)
-        return Stream(self._join(both.normed(self._block.skip_norm)), self._fp8)
+        return Stream(self._join(stream.joined(skip, self._block.skip_norm)), self._fp8)
 
     def __call__(
         self,
         stream: Stream,
-        activated: Tensor,
+        shift: Tensor,
         context: Tensor | Quantised,
-        rotary: tuple[Tensor, Tensor] | None,
+        rotary: Rotary | None,
     ) -> Tensor:
         """Returns the block's input, which its first norm has summed at no cost."""
-        block, batch = self._block, len(activated)
-        normed = stream.normed(block.norm1.norm, shift=block.norm1.linear(activated))
+        block, batch = self._block, len(shift)
+        normed = stream.normed(block.norm1.norm, shift=shift)
         block_input = stream.total()
-        query, key, value = by_token(self._qkv(normed), batch).chunk(3, dim=2)
-        normalise_heads_(query, block.attn1.norm_q, rotary)
-        normalise_heads_(key, block.attn1.norm_k, rotary)
-        stream.add(self._out(attend(query, key, value, block.attn1.heads)))
+        qkv = by_token(self._qkv(normed), batch)
+        normalise_qk_(qkv, block.attn1.norm_q, block.attn1.norm_k, rotary)
+        stream.add(self._out(self_attend(qkv, block.attn1.heads)))
 
         query = by_token(self._cross_q(stream.normed(block.norm2)), batch)
         key, value = by_token(self._cross_kv(context), batch).chunk(2, dim=2)
-        normalise_heads_(query, block.attn2.norm_q, rotary)
+        normalise_heads_(query, block.attn2.norm_q, rotary=rotary)
         normalise_heads_(key, block.attn2.norm_k)
         stream.add(self._cross_out(attend(query, key, value, block.attn2.heads)))
 

@@ -17,6 +17,8 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
     for key, required in _REQUIRED_CONFIG.items():
         if model.config.get(key, required) != required:
             return f"{key} = {model.config[key]!r}"
+    if others := set(model.config.get("up_block_types", ())) - {"UpDecoderBlock2D"}:
+        return f"the decoder block {min(others)}"
     if has_replaced_forward(model):
         return HOOKED
     layers = dict(layers_in(model))

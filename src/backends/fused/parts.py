@@ -1,5 +1,6 @@
 """What the model families are built from."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,11 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .dense import Dense, Fp8Dense
-from .kernels import Quantised, residual_norm
+from .kernels import GroupedLinear, Quantised, Rotary, normalise_heads_, residual_norm
+from .stock import without_adapter
 
 
 def dense_type(fp8: bool) -> type[Dense]:
     return Fp8Dense if fp8 else Dense
+
+
+def modulations_of(norms: Iterable[Any]) -> GroupedLinear:
+    """The linear layers of adaptive norms, which all read the timestep's embedding."""
+    return GroupedLinear([without_adapter(norm.linear) for norm in norms])
 
 
 def to_rows(x: Tensor, batch: int) -> Tensor:
@@ -54,10 +61,14 @@ class Stream:
         """The input of a dense layer."""
         return self._normed(norm, scale=scale, shift=shift, fp8=self._fp8)
 
-    def finished(self, norm_out: Any, activated: Tensor) -> Tensor:
-        """Through an `AdaLayerNormContinuous`, and never in fp8."""
-        scale, shift = norm_out.linear(activated).chunk(2, dim=1)
-        rows = self._normed(norm_out.norm, scale=scale, shift=shift)
+    def joined(self, skip: Tensor, norm: nn.LayerNorm) -> Tensor | Quantised:
+        """The norm of its columns and those of `skip`. The stream ends here."""
+        return self._normed(norm, skip=skip, fp8=self._fp8)
+
+    def finished(self, norm: nn.LayerNorm, modulation: Tensor) -> Tensor:
+        """As in an `AdaLayerNormContinuous`, and never in fp8."""
+        scale, shift = modulation.chunk(2, dim=1)
+        rows = self._normed(norm, scale=scale, shift=shift)
         assert isinstance(rows, Tensor)
         return rows
 
@@ -66,6 +77,15 @@ class Stream:
         self._update = self._gate = None
         self._rows, normed = residual_norm(self._rows, norm, update=update, gate=gate, **options)
         return normed
+
+
+def normalise_qk_(qkv: Tensor, norm_q: Any, norm_k: Any, rotary: Rotary | None) -> None:
+    normalise_heads_(qkv[..., : qkv.shape[2] // 3 * 2], norm_q, norm_k, rotary=rotary)
+
+
+def self_attend(qkv: Tensor, heads: int) -> Tensor:
+    query, key, value = qkv.chunk(3, dim=2)
+    return attend(query, key, value, heads)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:

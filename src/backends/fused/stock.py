@@ -1,7 +1,7 @@
 """Whether a model is as diffusers builds it. Fused code would run past anything added to it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
@@ -15,9 +15,17 @@ HOOKED = "hooks, such as offloading and caching install"
 class Stock:
     """The layers and attention processors that a model's configuration gives it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, layers: dict[str, nn.Module]) -> None:
+        self._layers = layers
+
+    @classmethod
+    def for_model(cls, model: Any) -> Self:
         with torch.device("meta"):
-            self._layers = dict(layers_in(type(model).from_config(model.config)))
+            return cls(dict(layers_in(type(model).from_config(model.config))))
+
+    def of(self, path: str) -> Self:
+        """What is below one of its layers."""
+        return type(self)(dict(layers_in(self._layers[path])))
 
     def departure(self, layers: dict[str, nn.Module]) -> str | None:
         """The first thing among a model's layers that is not stock."""

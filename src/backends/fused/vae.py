@@ -1,24 +1,51 @@
-"""AutoencoderKL's decoder. diffusers' own code still drives it, so tiling and slicing work."""
+"""AutoencoderKL's decoder. diffusers' own code still calls it, so tiling and slicing work."""
 
-from functools import partial
+from itertools import zip_longest
 from typing import Any
 
-from diffusers.models.resnet import ResnetBlock2D
-from torch import nn
+from torch import Tensor
+from torch.nn import functional
 
-from ..prepare import to_channels_last
-from .kernels import group_norm_silu
+from .kernels import group_norm_silu, with_bias
+from .stock import without_adapter
 
 
-def fuse_decoder(decoder: Any) -> int:
-    """Returns the number of norms that it fused."""
-    to_channels_last(decoder)
-    norms = [decoder.conv_norm_out]
-    decoder.conv_act = nn.Identity()
-    for block in decoder.modules():
-        if isinstance(block, ResnetBlock2D):
-            norms += [block.norm1, block.norm2]
-            block.nonlinearity = nn.Identity()
-    for norm in norms:
-        norm.forward = partial(group_norm_silu, norm=norm)
-    return len(norms)
+def decode(decoder: Any, latents: Tensor) -> Tensor:
+    x = decoder.conv_in(latents)
+    for resnet, attention in zip_longest(decoder.mid_block.resnets, decoder.mid_block.attentions):
+        x = _resnet(resnet, x)
+        x = x if attention is None else attention(x)
+    for block in decoder.up_blocks:
+        for resnet in block.resnets:
+            x = _resnet(resnet, x)
+        for upsampler in block.upsamplers or ():
+            x = _upsample(without_adapter(upsampler.conv), x)
+    image: Tensor = decoder.conv_out(group_norm_silu(x, decoder.conv_norm_out))
+    return image
+
+
+def _resnet(block: Any, x: Tensor) -> Tensor:
+    hidden, bias = _convolve(block.conv1, group_norm_silu(x, block.norm1))
+    hidden = group_norm_silu(hidden, block.norm2, bias)
+    hidden, bias = _convolve(block.conv2, hidden)
+    if block.conv_shortcut is not None:
+        x, shortcut_bias = _convolve(block.conv_shortcut, x)
+        bias = bias + shortcut_bias
+    return with_bias(hidden, bias, residual=x)
+
+
+def _convolve(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The result without its bias, and the bias: torch would add it in a slow pass of its own."""
+    conv: Any = without_adapter(layer)
+    return functional.conv2d(x, conv.weight, padding=conv.padding), conv.bias
+
+
+def _upsample(conv: Any, x: Tensor) -> Tensor:
+    """Repeating each pixel 2x2 and convolving 3x3 is one transposed 4x4 convolution.
+
+    That has 4/9 of the products, since taps that read the same pixel are summed first.
+    """
+    taps = functional.pad(conv.weight.float(), (1, 1, 1, 1))
+    summed = functional.avg_pool2d(taps, 2, stride=1, divisor_override=1)
+    weight = summed.flip(2, 3).transpose(0, 1).to(conv.weight.dtype)
+    return with_bias(functional.conv_transpose2d(x, weight, stride=2, padding=1), conv.bias)

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench_backends.backends.fused.flux import Flux
 from bench_backends.backends.fused.hunyuan import Hunyuan
-from bench_backends.backends.fused.vae import fuse_decoder
+from bench_backends.backends.fused.vae import decode
 from bench_backends.workloads.family import FULL_VAE, autoencoder
 from bench_backends.workloads.hunyuan import HunyuanDit
 
@@ -60,10 +60,9 @@ def hunyuan(fp8):
 
 def vae():
     decoder = autoencoder(latent_channels=16, **FULL_VAE).decoder.bfloat16()
-    fuse_decoder(decoder)
 
     def run(batch, height, width):
-        decoder(torch.empty(batch, 16, height, width, dtype=torch.bfloat16))
+        decode(decoder, torch.empty(batch, 16, height, width, dtype=torch.bfloat16))
 
     return lambda: run(1, 128, 128), lambda: run(3, 63, 35)
 

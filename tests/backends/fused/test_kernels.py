@@ -4,20 +4,25 @@ import copy
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+import triton
 from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 from torch.nn import functional
 
 from bench_backends.backends.fused.kernels import (
+    GroupedLinear,
     Quantised,
+    compiled_on_first_call,
     group_norm_silu,
     normalise_heads_,
     quantise,
     residual_norm,
+    with_bias,
 )
 
 # A unit in the last place, not half of one: the interpreter truncates to bfloat16.
@@ -94,6 +99,25 @@ def test_norm_alone_and_after_a_plain_sum(matrix):
     assert_near(residual_norm(x, norm, update=update)[1], norm(x.double() + update), 2e-6)
 
 
+@pytest.mark.parametrize(("width", "skip_width"), [(5, 12), (1408, 1408)])
+def test_norm_of_a_sum_beside_a_skip(device, matrix, width, skip_width):
+    x, update, skip = (matrix(3, each, torch.float32) for each in (width, width, skip_width))
+    norm = drawn(nn.LayerNorm(width + skip_width), device, torch.float32)
+    expected = exact(norm)(torch.cat([x.double() + update, skip], dim=1))
+    assert_near(residual_norm(x, norm, update=update, skip=skip)[1], expected, 2e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize(("batch", "inputs", "widths"), [(3, 7, (10, 5, 15)), (1, 3072, (12, 6))])
+def test_grouped_linear_follows_its_layers(device, matrix, dtype, batch, inputs, widths):
+    layers = [drawn(nn.Linear(inputs, width), device, dtype) for width in widths]
+    layers[1].weight.data = matrix(widths[1], inputs, dtype)
+    grouped, x = GroupedLinear(layers), matrix(batch, inputs, dtype)
+    layers[0].weight.mul_(2)
+    for layer, got in zip(layers, grouped(x), strict=True):
+        assert_near(got, exact(layer)(x.double()), LIMITS[dtype])
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_float16_total_stops_at_the_largest_value_but_keeps_nan(device):
     x = torch.tensor([[6e4, -6e4, 1], [torch.nan, 1, 1]], dtype=torch.half, device=device)
@@ -118,8 +142,18 @@ def test_head_norm_and_rotation(device, matrix, dtype, kind, tokens, batch, head
     unturned = x.clone()
     normalise_heads_(unturned, norm)
     assert_near(unturned, normed.flatten(2), LIMITS[dtype])
-    normalise_heads_(x, norm, rotary)
+    normalise_heads_(x, norm, rotary=rotary)
     assert_near(x, turned.flatten(2), LIMITS[dtype])
+
+
+@pytest.mark.parametrize("kind", [nn.RMSNorm, nn.LayerNorm])
+def test_second_head_norm_takes_the_second_half(device, matrix, kind):
+    x = matrix(6, 2 * 11 * 88, torch.float32).unflatten(0, (3, 2))
+    norms = [drawn(kind(88, eps=eps), device, torch.float32) for eps in (0.01, 0.5)]
+    halves = x.double().unflatten(2, (2, 11, 88)).unbind(2)
+    expected = [exact(norm)(half).flatten(2) for norm, half in zip(norms, halves, strict=True)]
+    normalise_heads_(x, *norms)
+    assert_near(x, torch.cat(expected, dim=2), 2e-6)
 
 
 def test_head_norm_leaves_its_neighbours_alone(device):
@@ -160,6 +194,37 @@ def test_group_norm_and_silu(device, dtype, layout, groups, shape):
     got = group_norm_silu(x, norm)
     assert got.is_contiguous(memory_format=torch.channels_last)
     assert_near(got, functional.silu(exact(norm)(x.double())), LIMITS[dtype])
+    bias = torch.randn(shape[1]).to(device, dtype)
+    expected = functional.silu(exact(norm)(x.double() + bias[:, None, None]))
+    assert_near(group_norm_silu(x, norm, bias), expected, LIMITS[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("shape", [(1, 3, 1, 5), (2, 135, 7, 9)])
+def test_bias_and_residual(device, dtype, layout, shape):
+    x, residual = (torch.randn(shape).to(device, dtype, memory_format=layout) for _ in range(2))
+    bias = torch.randn(2 * shape[1]).to(device, dtype)[::2]
+    expected = x.double() + bias[:, None, None]
+    assert_near(with_bias(x.clone(), bias), expected, LIMITS[dtype])
+    assert_near(with_bias(x, bias, residual), expected + residual, LIMITS[dtype])
+
+
+@pytest.mark.gpu
+def test_first_call_compiles_in_other_threads_and_launches_once(monkeypatch):
+    threads, make_backend = [], triton.compiler.compiler.make_backend
+
+    def noted(target):
+        threads.append(threading.current_thread())
+        return make_backend(target)
+
+    monkeypatch.setattr(triton.compiler.compiler, "make_backend", noted)
+    x = torch.randn(3, 1, 2 * 46, device="cuda")  # a size that no other test compiles
+    norm = drawn(nn.RMSNorm(46, eps=0.01), "cuda", torch.float32)
+    expected = exact(norm)(x.double().unflatten(2, (2, 46))).flatten(2)
+    compiled_on_first_call(normalise_heads_)(x, norm)
+    assert_near(x, expected, 2e-6)
+    assert threads[0] is not threading.main_thread()
 
 
 def test_inputs_that_a_kernel_would_overrun_are_refused(device):
@@ -169,9 +234,15 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
     with pytest.raises(ValueError, match="gate has shape"):
         residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
     with pytest.raises(ValueError, match="cosines has shape"):
-        normalise_heads_(x[:, None], norm, (x[:3], x[:3]))
+        normalise_heads_(x[:, None], norm, rotary=(x[:3], x[:3]))
     with pytest.raises(ValueError, match="front has shape"):
         quantise(x, front=x[:3])
+    with pytest.raises(ValueError, match="skip has shape"):
+        residual_norm(x[:, :4], norm, skip=x[:3, :4])
+    with pytest.raises(ValueError, match="residual has shape"):
+        with_bias(x[..., None, None], x[0], x[:3, :, None, None])
+    with pytest.raises(ValueError, match="x has shape"):
+        GroupedLinear([nn.Linear(9, 2, device=device)])(x)
 
 
 @pytest.mark.slow

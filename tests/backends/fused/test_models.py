@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 from bench_backends import Unsupported, optimize
 from bench_backends.core.models.capture import recording
+from bench_backends.core.worker.profiling import find_syncs
 from support import bench
 
 SMALL = {"flux-tiny": {"depth": 2, "text_tokens": 5}, "hunyuan-dit-tiny": {"depth": 6}}
@@ -98,6 +99,28 @@ def test_decoder_with_attention_and_tiles(build, device):
     expected = vae.decode(latents).sample
     optimize(pipeline, "fused", targets=["vae.decode"])
     assert error(vae.decode(latents).sample, expected) < (1e-5 if device == "cpu" else 2e-3)
+
+
+def test_hunyuan_scheduler_keeps_its_timesteps_on_the_host(build, device):
+    pipeline = build("hunyuan-dit-tiny", device=device, depth=2).pipeline
+    pipeline.scheduler.set_timesteps(3)
+    expected = pipeline.scheduler.timesteps.tolist()
+    scheduler = copy.deepcopy(optimize(pipeline, "fused").scheduler)
+    scheduler.set_timesteps(3, device="meta")
+    assert scheduler.timesteps.tolist() == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "most_a_step"), [("flux-tiny", 0), ("hunyuan-dit-tiny", 2)])
+def test_host_hardly_waits_between_steps(build, name, most_a_step):
+    def syncs(steps):
+        workload = build(name, device="cuda", steps=steps, **SMALL[name])
+        optimize(workload.pipeline, "fused")
+        workload.generate()
+        return sum(sync.count for sync in find_syncs(workload.generate))
+
+    few = syncs(2)
+    assert 0 < few <= syncs(5) <= few + 3 * most_a_step
 
 
 def test_float32_decoder_under_autocast(build, device):

@@ -92,6 +92,21 @@ def test_model_changed_after_fusing(model, inputs, message):
         model(**inputs)
 
 
+def test_decoder_with_other_blocks_or_changed_after_fusing(build, device):
+    pipeline = build("flux-tiny", device=device, depth=1).pipeline
+    stock = pipeline.vae
+    blocks = {"up_block_types": ["AttnUpDecoderBlock2D"] * 4}
+    pipeline.vae = type(stock).from_config(stock.config | blocks).to(device)
+    with pytest.raises(Unsupported, match="the decoder block AttnUpDecoderBlock2D"):
+        optimize(pipeline, "fused", targets=["vae.decode"])
+
+    pipeline.vae = stock
+    optimize(pipeline, "fused", targets=["vae.decode"])
+    stock.decoder.up_blocks[0].resnets[0].conv1.register_forward_hook(lambda *_: None)
+    with pytest.raises(Unsupported, match=r"vae.decode: .*hooks.*resnets.0.conv1"):
+        stock.decode(torch.zeros(1, 16, 2, 2, device=device))
+
+
 def test_attention_backend_of_the_process(model, inputs):
     optimize(model, "fused")
     with attention_backend("_native_math"), pytest.raises(Unsupported, match="_native_math"):

@@ -90,7 +90,15 @@ def test_the_repositorys_file_leaves_the_choice_to_the_machine(plan, gpu, worklo
     assert parse_config(tables).run == RunSettings()
     made = plan(tables, gpu)
     assert (made.cells[0].case.workload.spec.name, made.cells[0].case.dtype) == (workload, dtype)
-    assert [c.name for c in made.contenders] == ["eager", "inductor-regional", "aoti-regional"]
+    stock = ["eager", "inductor-regional", "aoti-regional"]
+    assert [c.name for c in made.contenders] == stock + ["fused"] * bool(gpu)
+
+
+def test_fused_is_a_default_only_for_its_models():
+    registry = Registry()
+    is_default = registry.backends["fused"].default
+    others = [name for name in registry.workloads if not is_default(name, "cuda")]
+    assert others == ["lumiere", "lumiere-tiny"]
 
 
 def test_eager_runs_first_and_once(plan):

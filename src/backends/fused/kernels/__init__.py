@@ -2,7 +2,20 @@
 
 from .fp8 import Quantised, quantise
 from .group_norm import group_norm_silu
-from .head_norm import normalise_heads_
+from .grouped_linear import GroupedLinear
+from .head_norm import Rotary, normalise_heads_
+from .image_sum import with_bias
+from .launching import compiled_on_first_call
 from .residual_norm import residual_norm
 
-__all__ = ["Quantised", "group_norm_silu", "normalise_heads_", "quantise", "residual_norm"]
+__all__ = [
+    "GroupedLinear",
+    "Quantised",
+    "Rotary",
+    "compiled_on_first_call",
+    "group_norm_silu",
+    "normalise_heads_",
+    "quantise",
+    "residual_norm",
+    "with_bias",
+]

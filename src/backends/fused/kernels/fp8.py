@@ -1,5 +1,6 @@
 """Activation, concatenation and the cast to fp8, with a scale for each row."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -7,11 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launching import launch
 from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(torch.finfo(_FP8).max)
 _SMALLEST_SCALE = tl.constexpr(1e-12)  # a row of zeros must not be divided by zero
+# GELU is x (1 + tanh(u)) / 2, which is x / (1 + exp(-2u)). These give -2u as a power of two.
+_GELU_LINEAR = tl.constexpr(-2 * math.sqrt(2 / math.pi) / math.log(2))
+_GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
 
 
 class Quantised(NamedTuple):
@@ -42,7 +47,9 @@ def quantise(x: Tensor, *, gelu: bool = False, front: Tensor | None = None) -> Q
     require_shape("front", front, rows, front_width)
     out = Quantised.empty(rows, front_width + width, x.device)
     grid, tiling = row_tiling(rows, max(width, front_width))
-    _quantise[grid](
+    launch(
+        _quantise,
+        grid,
         *strided(x),
         *strided(front),
         *out,
@@ -84,8 +91,9 @@ def _quantise(
     out += row * (FRONT_WIDTH + WIDTH)
 
     tile = load_float(x + row * x_stride + column, inside)
-    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the first factor is 2 sqrt(2 / pi)
-        tile *= tl.sigmoid(1.5957691216057308 * (tile + 0.044715 * tile * tile * tile))
+    if GELU:  # the `where` lets the compiler drop the work on the padding
+        exponent = tile * (_GELU_LINEAR + _GELU_CUBIC * tile * tile)
+        tile = tl.where(column < WIDTH, tile / (1 + tl.exp2(exponent)), 0.0)
     scales = scales_of(tile)
     if front is not None:
         front_column = tl.arange(0, PADDED_FRONT_WIDTH)[None, :]

@@ -1,47 +1,64 @@
-"""The norm of queries or keys, and their rotary embedding, in place."""
+"""The norm of queries and keys, and their rotary embedding, in place."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .tiles import Pointer, load_float, own_rows, packed, require_shape, row_tiling, with_affine
+from .launching import launch
+from .tiles import Pointer, load_float, packed, require_shape
+
+Norm = nn.LayerNorm | nn.RMSNorm
+Rotary = tuple[Tensor, Tensor]
+"""Cosines and sines, each `[tokens, head size]`, that turn neighbouring pairs."""
+
+_WARPS = 4
+# With one 16-byte load for each thread, all tensors get one layout and none is shuffled.
+_TILE_ELEMENTS = _WARPS * 32 * 8
 
 
 def normalise_heads_(
-    x: Tensor, norm: nn.LayerNorm | nn.RMSNorm, rotary: tuple[Tensor, Tensor] | None = None
+    x: Tensor, norm: Norm, second_norm: Norm | None = None, *, rotary: Rotary | None = None
 ) -> None:
     """`x` is `[tokens, batch, heads * head size]`, and may be some columns of a wider matrix.
 
-    `rotary` holds cosines and sines, each `[tokens, head size]`, that turn neighbouring pairs.
+    A second norm of the same kind takes the second half of the heads.
     """
     tokens, batch, width = x.shape
-    head_size = norm.normalized_shape[0]
-    heads = width // head_size
-    require_shape("x", x, tokens, batch, heads * head_size)
+    size, parts = norm.normalized_shape[0], 1 if second_norm is None else 2
+    heads = width // size // parts
+    require_shape("x", x, tokens, batch, parts * heads * size)
     cos, sin = rotary or (None, None)
-    require_shape("the rotary embedding's cosines", cos, tokens, head_size)
-    require_shape("the rotary embedding's sines", sin, tokens, head_size)
+    require_shape("the rotary embedding's cosines", cos, tokens, size)
+    require_shape("the rotary embedding's sines", sin, tokens, size)
 
-    matrix = x.view(tokens * batch, width)
-    padded_heads, padded_size = triton.next_power_of_2(heads), triton.next_power_of_2(head_size)
-    grid, tiling = row_tiling(len(matrix), padded_heads * padded_size)
-    _normalise_heads[grid](
+    matrix, padded_size = x.view(tokens * batch, width), triton.next_power_of_2(size)
+    slots = max(1, _TILE_ELEMENTS // padded_size)
+    tile_heads = min(triton.next_power_of_2(heads), slots)
+    launch(
+        _normalise_heads,
+        (triton.cdiv(len(matrix), slots // tile_heads), parts),
         matrix,
         *matrix.stride(),
-        packed(norm.weight),
-        packed(getattr(norm, "bias", None)),
+        *_parameters(norm),
+        *_parameters(second_norm or norm),
         packed(cos),
         packed(sin),
         len(matrix),
         batch,
-        norm.eps,
         CENTRED=isinstance(norm, nn.LayerNorm),
         HEADS=heads,
-        PADDED_HEADS=padded_heads,
-        SIZE=head_size,
+        SLOTS=slots,
+        TILE_HEADS=tile_heads,
+        SIZE=size,
         PADDED_SIZE=padded_size,
-        **tiling,
+        num_warps=_WARPS,
     )
+
+
+def _parameters(norm: Norm) -> tuple[Any, ...]:
+    return packed(norm.weight), packed(getattr(norm, "bias", None)), norm.eps
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
@@ -51,34 +68,50 @@ def _normalise_heads(
     column_stride: tl.tensor,
     weight: Pointer,
     bias: Pointer,
+    eps: tl.tensor,
+    second_weight: Pointer,
+    second_bias: Pointer,
+    second_eps: tl.tensor,
     cos: Pointer,
     sin: Pointer,
     rows: tl.tensor,
     batch: tl.tensor,
-    eps: tl.tensor,
     CENTRED: tl.constexpr,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
 ) -> None:
-    row = own_rows(TILE_ROWS)[:, None, None]
-    head = tl.arange(0, PADDED_HEADS)[None, :, None]
-    feature = tl.arange(0, PADDED_SIZE)[None, None, :]
-    in_head = (row < rows) & (feature < SIZE)
-    inside = in_head & (head < HEADS)
-    x += row * row_stride + (head * SIZE + feature) * column_stride
-
-    tile = load_float(x, inside)
-    if CENTRED:
-        tile = tl.where(inside, tile - tl.sum(tile, axis=2, keep_dims=True) / SIZE, 0.0)
-    tile *= tl.rsqrt(tl.sum(tile * tile, axis=2, keep_dims=True) / SIZE + eps)
-    tile = with_affine(tile, weight, bias, feature, SIZE)
-
+    """A program takes one norm's heads in one row, and loads what they share only once."""
+    slot, feature = tl.broadcast(tl.arange(0, SLOTS)[:, None], tl.arange(0, PADDED_SIZE)[None, :])
+    row, part, head = tl.program_id(0), tl.program_id(1), slot % TILE_HEADS
+    in_head = feature < SIZE
+    if SLOTS > TILE_HEADS:  # rows with few heads share a tile
+        row = row * (SLOTS // TILE_HEADS) + slot // TILE_HEADS
+        in_head &= row < rows
+    x += row.to(tl.int64) * row_stride + ((part * HEADS + head) * SIZE + feature) * column_stride
+    if part == 1:
+        weight, eps = second_weight, second_eps
+        if bias is not None:
+            bias = second_bias
+    gains = load_float(weight + feature, in_head)
+    if bias is not None:
+        shifts = load_float(bias + feature, in_head)
     if cos is not None:
-        even, odd = tl.split(tl.reshape(tile, TILE_ROWS, PADDED_HEADS, PADDED_SIZE // 2, 2))
-        turned = tl.reshape(tl.join(-odd, even), TILE_ROWS, PADDED_HEADS, PADDED_SIZE)
-        angle = row.to(tl.int32) // batch * SIZE + feature
-        tile = tile * load_float(cos + angle, in_head) + turned * load_float(sin + angle, in_head)
-    tl.store(x, tile, inside)
+        angle = row // batch * SIZE + feature
+        cosines, sines = load_float(cos + angle, in_head), load_float(sin + angle, in_head)
+
+    for first in tl.static_range(0, HEADS, TILE_HEADS):
+        heads, inside = x + first * SIZE * column_stride, in_head & (first + head < HEADS)
+        tile = load_float(heads, inside)
+        if CENTRED:
+            tile = tl.where(inside, tile - tl.sum(tile, axis=1, keep_dims=True) / SIZE, 0.0)
+        tile *= tl.rsqrt(tl.sum(tile * tile, axis=1, keep_dims=True) / SIZE + eps) * gains
+        if bias is not None:
+            tile += shifts
+        if cos is not None:
+            even, odd = tl.split(tl.reshape(tile, SLOTS, PADDED_SIZE // 2, 2))
+            turned = tl.reshape(tl.join(-odd, even), SLOTS, PADDED_SIZE)
+            tile = tile * cosines + turned * sines
+        tl.store(heads, tile, inside)

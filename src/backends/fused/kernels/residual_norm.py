@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from .fp8 import Quantised, scales_of
+from .launching import launch
 from .tiles import (
     Pointer,
     load_float,
@@ -26,6 +27,7 @@ def residual_norm(
     *,
     update: Tensor | None = None,
     gate: Tensor | None = None,
+    skip: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     fp8: bool = False,
@@ -33,23 +35,29 @@ def residual_norm(
     """`total = x + gate * update`, and `norm(total) * (1 + scale) + shift`.
 
     `gate`, `scale` and `shift` have a row for each sample. A float16 total stops at the largest
-    finite value, which FLUX relies on.
+    finite value, which FLUX relies on. The columns of `skip` follow those of the total into the
+    norm, and then no total is written: `x` comes back in its place.
     """
     rows, width = len(x), norm.normalized_shape[0]
     per_sample = {"gate": gate, "scale": scale, "shift": shift}
     batch = max((len(each) for each in per_sample.values() if each is not None), default=1)
     for name, tensor in per_sample.items():
         require_shape(name, tensor, batch, width)
-    require_shape("x", x, rows, width)
-    require_shape("update", update, rows, width)
+    own_width = width if skip is None else width - skip.shape[1]
+    require_shape("x", x, rows, own_width)
+    require_shape("update", update, rows, own_width)
+    require_shape("skip", skip, rows, width - own_width)
 
-    total = x if update is None else x.new_empty(rows, width)
+    total = x.new_empty(rows, width) if update is not None and skip is None else None
     out = Quantised.empty(rows, width, x.device) if fp8 else x.new_empty(rows, width)
     grid, tiling = row_tiling(rows, width)
-    _residual_norm[grid](
+    launch(
+        _residual_norm,
+        grid,
         *strided(x),
         *strided(update),
         *strided(gate),
+        *strided(skip),
         *strided(scale),
         *strided(shift),
         packed(norm.weight),
@@ -59,11 +67,12 @@ def residual_norm(
         rows,
         batch,
         norm.eps,
+        OWN_WIDTH=own_width,
         WIDTH=width,
         PADDED_WIDTH=triton.next_power_of_2(width),
         **tiling,
     )
-    return total, out
+    return x if total is None else total, out
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
@@ -74,6 +83,8 @@ def _residual_norm(
     update_stride: tl.tensor,
     gate: Pointer,
     gate_stride: tl.tensor,
+    skip: Pointer,
+    skip_stride: tl.tensor,
     scale: Pointer,
     scale_stride: tl.tensor,
     shift: Pointer,
@@ -86,6 +97,7 @@ def _residual_norm(
     rows: tl.tensor,
     batch: tl.tensor,
     eps: tl.tensor,
+    OWN_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -94,16 +106,21 @@ def _residual_norm(
     sample = row.to(tl.int32) % batch
     column = tl.arange(0, PADDED_WIDTH)[None, :]
     inside = (row < rows) & (column < WIDTH)
+    is_own = (row < rows) & (column < OWN_WIDTH)
 
-    tile = load_float(x + row * x_stride + column, inside)
+    tile = load_float(x + row * x_stride + column, is_own)
     if update is not None:
-        change = load_float(update + row * update_stride + column, inside)
+        change = load_float(update + row * update_stride + column, is_own)
         if gate is not None:
-            change *= load_float(gate + sample * gate_stride + column, inside)
+            change *= load_float(gate + sample * gate_stride + column, is_own)
         tile += change
-        if total.dtype.element_ty == tl.float16:
+        if x.dtype.element_ty == tl.float16:
             tile = tl.clamp(tile, -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL)
+    if total is not None:
         tl.store(total + row * WIDTH + column, tile, inside)
+    if skip is not None:
+        in_skip = inside & (column >= OWN_WIDTH)
+        tile += load_float(skip + row * skip_stride + (column - OWN_WIDTH), in_skip)
 
     # The padding stays zero from here on, so it cannot reach the variance or the fp8 scale.
     tile = tl.where(inside, tile - tl.sum(tile, axis=1, keep_dims=True) / WIDTH, 0.0)

@@ -11,7 +11,10 @@ Pointer: TypeAlias = tl.tensor
 
 _TILE_ELEMENTS = 4096
 _ELEMENTS_A_WARP = 1024
-_MOST_WARPS = 16
+_MOST_WARPS = 8
+
+IMAGE_TILE = {"TILE_PIXELS": 32, "TILE_CHANNELS": 128}
+"""One shape for every width, so that a decoder's layers share their compiled kernels."""
 
 
 def row_tiling(rows: int, row_elements: int) -> tuple[tuple[int], dict[str, Any]]:
@@ -20,6 +23,11 @@ def row_tiling(rows: int, row_elements: int) -> tuple[tuple[int], dict[str, Any]
     tile_rows = max(1, _TILE_ELEMENTS // padded)
     warps = min(_MOST_WARPS, tile_rows * padded // _ELEMENTS_A_WARP)
     return (triton.cdiv(rows, tile_rows),), {"TILE_ROWS": tile_rows, "num_warps": warps}
+
+
+def image_grid(batch: int, pixels: int, channels: int) -> tuple[int, int, int]:
+    across = triton.cdiv(channels, IMAGE_TILE["TILE_CHANNELS"])
+    return triton.cdiv(pixels, IMAGE_TILE["TILE_PIXELS"]), across, batch
 
 
 def strided(matrix: Tensor | None) -> tuple[Tensor | None, int]:
@@ -44,6 +52,21 @@ def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
 def own_rows(TILE_ROWS: tl.constexpr) -> tl.tensor:
     """In 64 bits, since a large batch has more than 2**31 elements."""
     return tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+
+
+@triton.jit
+def own_pixels(
+    tile: tl.tensor,
+    pixels: tl.tensor,
+    channels: tl.tensor,
+    TILE_PIXELS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's offsets in a channels-last image, which of them lie inside, and their channels."""
+    pixel = tile * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
+    channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
+    offset = (tl.program_id(2).to(tl.int64) * pixels + pixel) * channels + channel
+    return offset, (pixel < pixels) & (channel < channels), channel
 
 
 @triton.jit

@@ -1,0 +1,50 @@
+"""Launch kernels, or find out which ones some work needs and compile those side by side."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton
+
+_requested: ContextVar[dict[Any, None] | None] = ContextVar("requested kernels", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    if (requested := _requested.get()) is None:
+        kernel[grid](*args, **kwargs)
+    else:
+        requested[kernel.run(*args, grid=grid, warmup=True, **kwargs)] = None
+
+
+def compile_kernels_of(work: Callable[[], object]) -> None:
+    """Runs `work` with its launches left out, so it must keep nothing that it computes.
+
+    Triton compiles in other threads, while this one sets up cuBLAS and cuDNN.
+    """
+    requested: dict[Any, None] = {}
+    gpu = torch.cuda.current_device()
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(gpu,)) as pool:
+        token = _requested.set(requested)
+        try:
+            with triton.AsyncCompileMode(pool):
+                work()
+        finally:
+            _requested.reset(token)
+        new = [kernel.result() for kernel in requested if isinstance(kernel, triton.FutureKernel)]
+        # Giving a kernel a grid builds its launcher, which takes as long as compiling it.
+        list(pool.map(lambda kernel: kernel[1, 1, 1], new))
+
+
+def compiled_on_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    is_compiled = False
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_compiled
+        if not is_compiled:
+            compile_kernels_of(lambda: function(*args, **kwargs))
+            is_compiled = True
+        return function(*args, **kwargs)
+
+    return call
