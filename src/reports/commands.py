@@ -102,7 +102,7 @@ def _variant_words(name: str, variant: Mapping[str, Any], shared_targets: Any) -
     defaults = _defaults(_registry().find_backend(use))
     options = _changed(variant["options"], defaults | _changed({"targets": shared_targets}, {}))
     given = {"use": use != name and use, "options": options}
-    given |= {field: variant.get(field) for field in ("python", "packages", "sweep")}
+    given |= {field: variant.get(field) for field in ("python", "packages", "sweep", "repeats")}
     yield from (_assignment([*key, field], value) for field, value in given.items() if value)
     for variable in (each for each in variant["env"] if each.isidentifier()):
         start = shlex.quote(f"{_dotted([*key, 'env', variable])}=")

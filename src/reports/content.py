@@ -45,12 +45,15 @@ def heading(rows: Sequence[Row]) -> str:
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:
-    """The backend, and the versions that are not the same in every row."""
+    """The backend, and the versions and repeats that are not the same in every row."""
 
     def version_of(package: str) -> Column:
         return Column(package, lambda row: row.environment.get(package), is_numeric=False)
 
-    return [BACKEND, *(version_of(package) for package in _PACKAGES if _differs(rows, package))]
+    columns = [BACKEND, *(version_of(package) for package in _PACKAGES if _differs(rows, package))]
+    if len({row.repeats for row in rows if row.status == "ok"}) > 1:
+        columns.append(Column("repeats", lambda row: str(row.repeats)))
+    return columns
 
 
 def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:

@@ -35,7 +35,11 @@ def render_plan(run: Run, width: int) -> str:
         for row in run.results
     ]
     table = laid_out(sheet("", dict.fromkeys(("backend", "case", "plan"), False), lines), width)
-    workers = sum(row.status != "unavailable" for row in run) * run.config["run"]["repeats"]
+    workers = sum(
+        run.config["backends"][row.backend].get("repeats", run.config["run"]["repeats"])
+        for row in run
+        if row.status != "unavailable"
+    )
     return "\n".join([*table, "", f"{len(lines)} rows, {workers} workers. Nothing was run.", ""])
 
 

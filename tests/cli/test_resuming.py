@@ -107,6 +107,8 @@ def test_dry_run_prints_the_plan_and_touches_nothing(tmp_path):
     done = command("--dry-run", "--repeats", "2", cwd=tmp_path, COLUMNS="200")
     assert (done.returncode, done.stdout.count("[height=3]")) == (0, 2)
     assert "6 rows, 12 workers" in done.stdout
+    done = command("--dry-run", "--repeats", "2", "--set", "backends.eager.repeats=1", cwd=tmp_path)
+    assert "6 rows, 9 workers" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["bench.toml"]
 
 

@@ -64,9 +64,12 @@ def test_the_repositorys_configuration_picks_a_workload_and_says_why(tmp_path):
 
 
 def test_repeats_alternate_fresh_workers(tmp_path):
-    run = bench(tmp_path, *TOY, "--backends", "honest", "--repeats", "2")
+    config = 'backends.once = { use = "honest", repeats = 1 }'
+    run = bench(tmp_path, *TOY, "--backends", "honest,once", "--repeats", "2", config=config)
     jobs = sorted(job.name for job in (run.out / "jobs").iterdir())
-    assert jobs == ["01-eager", "02-honest", "03-eager", "04-honest"]
+    assert jobs == ["01-eager", "02-honest", "03-once", "04-eager", "05-honest"]
+    assert "repeats finished" not in run.stdout
+    assert [line.split()[1] for line in run.stdout.splitlines() if " ok " in line] == [*"221"]
     step = run.ok("honest")["step"]
     assert (len(step["samples_ms"]), len(step["repeat_medians_ms"])) == (12, 2)
     assert step["ci95_ms"][0] <= min(step["repeat_medians_ms"])

@@ -45,6 +45,7 @@ def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
         "backends": {
             "it's mine": {
                 "use": "eager",
+                "repeats": 1,
                 "env": {"FLAG": "1"},
                 "sweep": {"targets": ["all", "default"]},
             }
@@ -66,6 +67,7 @@ def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
         ["sh", "-c", line], cwd=tmp_path, env=planted_environment(FLAG="1")
     )
     assert json.loads(ids) == [each.id for each in planned]
+    assert ".repeats=1" in line
 
 
 @pytest.mark.parametrize("name", ["text", "html", "markdown", "csv", "json", "svg"])

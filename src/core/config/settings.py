@@ -100,8 +100,10 @@ class Variant:
     python: str | None = None
     packages: list[str] = field(default_factory=list)
     sweep: dict[str, Any] = field(default_factory=dict)
+    repeats: int | None = None
 
     def __post_init__(self) -> None:
+        require_positive(self, "repeats")
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env: {name!r} cannot be set as an environment variable")

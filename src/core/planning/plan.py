@@ -62,6 +62,9 @@ class Contender(Configured[BackendSpec]):
     def may_run_elsewhere(self) -> bool:
         return bool(self.variant.python or self.packages or self.spec.environment)
 
+    def repeats(self, of_the_run: int) -> int:
+        return self.variant.repeats or of_the_run
+
     @property
     def tolerance(self) -> float | None:
         declared = self.spec.tolerance
@@ -162,6 +165,7 @@ class Plan:
                 "packages": list(contender.packages),
                 "sweep": contender.variant.sweep,
             }
+            | ({"repeats": contender.variant.repeats} if contender.variant.repeats else {})
             for contender in self.contenders
         }
         run = asdict(self.settings) | {"backends": list(backends), "device": self.device}

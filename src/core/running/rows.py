@@ -60,8 +60,8 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     _add_figures(row, [attempt.outcome for attempt in attempts])
     row.image = _relative(last.folder / IMAGE_FILE, out)
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
-    if row.status == "ok" and row.repeats < settings.repeats:
-        row.warnings.append(f"only {row.repeats} of {settings.repeats} repeats finished")
+    if row.status == "ok" and row.repeats < (planned := cell.contender.repeats(settings.repeats)):
+        row.warnings.append(f"only {row.repeats} of {planned} repeats finished")
     for fact in ("torch", "diffusers"):
         if len({attempt.outcome.environment.get(fact) for attempt in attempts}) > 1:
             row.warnings.append(f"its repeats ran under different versions of {fact}")

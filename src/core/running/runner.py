@@ -165,7 +165,7 @@ class Runner:
             self._quickest_s[_family(turn)] = min(known_s, sum(attempt.phases_s.values()))
 
     def _about(self, turn: Turn, news: Progress) -> Progress:
-        repeats = self._plan.settings.repeats
+        repeats = turn.cell.contender.repeats(self._plan.settings.repeats)
         return replace(news, backend=turn.cell.label, repeat=turn.repeat, repeats=repeats)
 
     def _check(self) -> None:

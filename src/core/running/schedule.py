@@ -16,12 +16,16 @@ def turns_of(cells: Sequence[Cell], repeats: int, quickest_first: bool) -> list[
     """Rows that are compared alternate, so that slow drift of the machine reaches all alike."""
     runnable = (cell for cell in cells if not cell.contender.unavailable)
     cases = [list(group) for _, group in groupby(runnable, key=lambda cell: id(cell.case))]
-    rounds = range(1, repeats + 1)
     if not quickest_first:
-        return [Turn(cell, repeat) for case in cases for repeat in rounds for cell in case]
+        return [turn for case in cases for turn in _in_rounds(case, repeats)]
     costed = [(cost, cell) for case in cases for cost, cell in _with_costs(case)]
     costed.sort(key=lambda pair: pair[0])
-    return [Turn(cell, repeat) for repeat in rounds for _, cell in costed]
+    return _in_rounds([cell for _, cell in costed], repeats)
+
+
+def _in_rounds(cells: Sequence[Cell], repeats: int) -> list[Turn]:
+    turns = (Turn(cell, n + 1) for cell in cells for n in range(cell.contender.repeats(repeats)))
+    return sorted(turns, key=lambda turn: turn.repeat)
 
 
 def _with_costs(case: Sequence[Cell]) -> list[tuple[float, Cell]]:

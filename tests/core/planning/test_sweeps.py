@@ -63,6 +63,7 @@ def test_flag_overrides_a_sweep_as_it_does_a_value():
         ({"sweep": {"bach": [1]}}, "sweep: unknown key 'bach'. Did you mean 'batch'"),
         ({"sweep": {"height": [64, 70]}}, "sweep: height must be a multiple of 16"),
         ({"sweep": {"workload": ["flux-tini"]}}, "sweep.workload: .* Did you mean 'flux-tiny'"),
+        ({"backends": {"inductor": {"repeats": 0}}}, "inductor.*repeats"),
         ({"backends": {"inductor": {"sweep": {"fullgraph": [3]}}}}, "inductor.sweep.fullgraph"),
         (
             {"sweep": {key: list(range(1, 1001)) for key in ("batch", "steps", "seed")}},
@@ -93,6 +94,13 @@ def test_rows_that_are_compared_alternate_and_a_budget_takes_quick_compilers_fir
         order(repeats=1, quickest_first=True)
         == "eager1 regional1 eager2 regional2 autotune1 autotune2"
     )
+
+
+def test_a_backend_with_its_own_repeats_sits_out_the_other_rounds():
+    backends = {"aoti": {"repeats": 1}, "inductor": {"repeats": 3}}
+    planned = cells({"run": {"backends": "aoti,inductor"}, "backends": backends})
+    turns = [f"{c.contender.name}{n}" for c, n in turns_of(planned, 2, quickest_first=False)]
+    assert turns == ["eager1", "aoti1", "inductor1", "eager2", "inductor2", "inductor3"]
 
 
 def test_each_case_has_its_own_winner():
