@@ -70,6 +70,21 @@ def test_fp8_step_is_near_eager_and_frees_the_weights(step_of, name, depth):
     assert {sizes[key] for key in linears} == {0}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["fused", "fused-fp8"])
+@pytest.mark.parametrize(("name", "depth"), [("flux-dev", 1), ("hunyuan-dit", 4)])
+def test_full_width_at_batch_two_and_not_square(build, name, depth, backend):
+    size = {"batch": 2, "height": 272, "width": 400, "steps": 2, "depth": depth}
+    workload = build(name, torch.bfloat16, "cuda", text_encoders=False, **size)
+    model = workload.pipeline.transformer
+    with recording({name: (model, "forward")}) as recorded:
+        workload.generate()
+    args, kwargs = recorded[name].last
+    expected = model(*args, **kwargs)[0]
+    got = optimize(model, backend)(*args, **kwargs)[0]
+    assert 0 < error(got, expected) < (0.02 if backend == "fused" else 0.1)
+
+
 @pytest.mark.slow
 def test_live_pipeline_across_prompts_and_resolutions(build, device):
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
