@@ -56,23 +56,27 @@ class Fused(Backend):
             keep_timesteps_on_host(pipeline)
 
     def _fuse_decoder(self, target: Target) -> Callable[..., Any]:
-        decoder, stock = (
-            target.module.get_submodule("decoder"),
-            self._stock[target.name].of("decoder"),
-        )
+        decoder = target.module.get_submodule("decoder")
+        stock = self._stock[target.name].of("decoder")
         to_channels_last(decoder)
         fused = _prepared(functools.partial(decode, decoder), target.device)
 
-        def forward(sample: torch.Tensor) -> Any:
+        def forward(sample: torch.Tensor, latent_embeds: torch.Tensor | None = None) -> Any:
+            if latent_embeds is not None:
+                raise refusal(target.name, "the argument latent_embeds")
+            if sample.dtype == torch.float64:
+                raise refusal(target.name, "float64")
             if departure := stock.departure(dict(layers_in(decoder))):
                 raise refusal(target.name, departure)
             return fused(sample)
 
-        decoder.forward = forward
+        # Guarded itself, since `tiled_decode` reaches it without passing `decode`.
+        decoder.forward = for_inference(target.name, forward, target.device)
         return target.forward
 
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
         model, arguments = target.module, _arguments_of(target)
+        dtype = next(model.parameters()).dtype
         step = _prepared(_DENOISERS[type(model)](model, self.options.fp8), target.device)
         if self.options.fp8:
             seal_weights(target.name, model)
@@ -85,9 +89,12 @@ class Fused(Backend):
 
         @functools.wraps(target.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
+            inputs = arguments.select(args, kwargs)
+            if (given := inputs["hidden_states"].dtype) != dtype:
+                raise refusal(target.name, f"inputs in {given} to weights in {dtype}")
             try:
                 with torch.autocast(target.device.type, enabled=False):
-                    return step(**arguments.select(args, kwargs))
+                    return step(**inputs)
             finally:  # it takes milliseconds, which pass while the GPU works
                 watch.require_unchanged()
 

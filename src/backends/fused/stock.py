@@ -10,6 +10,8 @@ from torch import nn
 from ...core.models.torch_private import forward_hooks
 
 HOOKED = "hooks, such as offloading and caching install"
+# People change these on a built model, as with circular padding for images that tile.
+_SETTINGS = ("padding_mode", "padding", "stride", "dilation", "output_scale_factor", "interpolate")
 
 
 class Stock:
@@ -73,6 +75,9 @@ def _difference(layer: Any, stock: Any) -> str | None:
         return f"{type(layer).__name__} in place of {type(stock).__name__}"
     if has_replaced_forward(layer) or any(forward_hooks(layer)):
         return HOOKED
+    for key in _SETTINGS:
+        if key in vars(stock) and (value := getattr(layer, key)) != getattr(stock, key):
+            return f"{key} = {value!r}"
     if "processor" in vars(stock):
         return _processor_difference(layer.processor, stock.processor)
     return None

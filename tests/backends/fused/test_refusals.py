@@ -107,6 +107,28 @@ def test_decoder_with_other_blocks_or_changed_after_fusing(build, device):
         stock.decode(torch.zeros(1, 16, 2, 2, device=device))
 
 
+def test_what_the_decoder_would_otherwise_ignore(build, device):
+    pipeline = build("flux-tiny", device=device, depth=1).pipeline
+    vae = optimize(pipeline, "fused", targets=["vae.decode"]).vae
+    latents = torch.zeros(1, 16, 2, 2, device=device)
+    with torch.enable_grad(), pytest.raises(Unsupported, match="gradients"):
+        vae.tiled_decode(latents.clone().requires_grad_())
+    with pytest.raises(Unsupported, match="the argument latent_embeds"):
+        vae.decoder(latents, latents)
+    with pytest.raises(Unsupported, match="float64"):
+        vae.decode(latents.double())
+    vae.decoder.mid_block.resnets[0].conv2.padding_mode = "circular"
+    with pytest.raises(Unsupported, match="padding_mode = 'circular'"):
+        vae.decode(latents)
+
+
+def test_inputs_that_only_autocast_would_let_pass(model, inputs, device):
+    optimize(model.bfloat16(), "fused")
+    message = "inputs in torch.float32 to weights in torch.bfloat16"
+    with torch.autocast(device, torch.bfloat16), pytest.raises(Unsupported, match=message):
+        model(**inputs)
+
+
 def test_attention_backend_of_the_process(model, inputs):
     optimize(model, "fused")
     with attention_backend("_native_math"), pytest.raises(Unsupported, match="_native_math"):

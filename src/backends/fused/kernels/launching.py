@@ -1,8 +1,9 @@
 """Launch kernels, or find out which ones some work needs and compile those side by side."""
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -24,17 +25,22 @@ def compile_kernels_of(work: Callable[[], object]) -> None:
     Triton compiles in other threads, while this one sets up cuBLAS and cuDNN.
     """
     requested: dict[Any, None] = {}
+
+    def request_kernels() -> None:
+        _requested.set(requested)
+        # A kernel that fails here is compiled again by its launch, which reports the error.
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            work()
+
     gpu = torch.cuda.current_device()
-    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(gpu,)) as pool:
-        token = _requested.set(requested)
-        try:
-            with triton.AsyncCompileMode(pool):
-                work()
-        finally:
-            _requested.reset(token)
-        new = [kernel.result() for kernel in requested if isinstance(kernel, triton.FutureKernel)]
+    pool = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(gpu,))
+    with warnings.catch_warnings(), pool:  # Triton's threads leave warning filters behind
+        copy_context().run(request_kernels)  # and, if interrupted, its mode switched on
+        new = [
+            k.result(ignore_errors=True) for k in requested if isinstance(k, triton.FutureKernel)
+        ]
         # Giving a kernel a grid builds its launcher, which takes as long as compiling it.
-        list(pool.map(lambda kernel: kernel[1, 1, 1], new))
+        list(pool.map(lambda kernel: kernel[1, 1, 1], filter(None, new)))
 
 
 def compiled_on_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
