@@ -38,10 +38,7 @@ class Fp8Dense(Dense):
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__(*layers)
         self._weight, self._scales = Quantised.of_weight(self._weight)
-        for layer in layers:
-            # Emptied rather than cast: without their scales, fp8 values would pass for weights.
-            weight = without_adapter(layer).get_parameter("weight")
-            weight.data = weight.new_empty(0)
+        free_weights(layers)
 
     def __call__(self, x: Tensor | Quantised, out: Tensor | None = None) -> Tensor:
         values, scales = x if isinstance(x, Quantised) else quantise(x)
@@ -49,6 +46,13 @@ class Fp8Dense(Dense):
 
     def after_gelu(self, first: Self, x: Any, front: Tensor | None = None) -> Tensor:
         return self(quantise(first(x), gelu=True, front=front))
+
+
+def free_weights(layers: Sequence[nn.Module]) -> None:
+    """Emptied rather than cast: without their scales, 8-bit values would pass for weights."""
+    for layer in layers:
+        weight = without_adapter(layer).get_parameter("weight")
+        weight.data = weight.new_empty(0)
 
 
 def _merged(parameters: Sequence[Tensor]) -> Tensor:

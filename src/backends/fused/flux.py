@@ -27,7 +27,7 @@ class Flux:
         self._single_blocks = [_SingleBlock(b, fp8) for b in model.single_transformer_blocks]
         norms = [norm for b in model.transformer_blocks for norm in (b.norm1_context, b.norm1)]
         norms += [*(block.norm for block in model.single_transformer_blocks), model.norm_out]
-        self._modulations = modulations_of(norms)
+        self._modulations = modulations_of(norms, fp8)
 
     def __call__(
         self,

@@ -26,7 +26,7 @@ class Hunyuan:
         self._fp8 = fp8
         self._blocks = [_Block(block, fp8) for block in model.blocks]
         norms = [*(block.norm1 for block in model.blocks), model.norm_out]
-        self._modulations = modulations_of(norms)
+        self._modulations = modulations_of(norms, fp8)
 
     def __call__(
         self,

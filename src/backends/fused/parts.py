@@ -8,7 +8,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .dense import Dense, Fp8Dense
+from .dense import Dense, Fp8Dense, free_weights
 from .kernels import GroupedLinear, Quantised, Rotary, normalise_heads_, residual_norm
 from .stock import without_adapter
 
@@ -17,9 +17,13 @@ def dense_type(fp8: bool) -> type[Dense]:
     return Fp8Dense if fp8 else Dense
 
 
-def modulations_of(norms: Iterable[Any]) -> GroupedLinear:
+def modulations_of(norms: Iterable[Any], fp8: bool) -> GroupedLinear:
     """The linear layers of adaptive norms, which all read the timestep's embedding."""
-    return GroupedLinear([without_adapter(norm.linear) for norm in norms])
+    layers = [without_adapter(norm.linear) for norm in norms]
+    grouped = GroupedLinear(layers, int8=fp8)
+    if fp8:
+        free_weights(layers)
+    return grouped
 
 
 def to_rows(x: Tensor, batch: int) -> Tensor:

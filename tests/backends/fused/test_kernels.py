@@ -118,6 +118,20 @@ def test_grouped_linear_follows_its_layers(device, matrix, dtype, batch, inputs,
         assert_near(got, exact(layer)(x.double()), LIMITS[dtype])
 
 
+@each_dtype
+@pytest.mark.parametrize(("batch", "inputs", "widths"), [(3, 7, (10, 5, 15)), (1, 3072, (12, 6))])
+def test_grouped_linear_in_int8_is_off_by_its_rounding(
+    device, matrix, dtype, batch, inputs, widths
+):
+    layers = [drawn(nn.Linear(inputs, width), device, dtype) for width in widths]
+    layers[1].weight.data = matrix(widths[1], inputs, dtype) * 30
+    layers[1].weight[0] = 0
+    x = matrix(batch, inputs, dtype)
+    for layer, got in zip(layers, GroupedLinear(layers, int8=True)(x), strict=True):
+        expected = exact(layer)(x.double())
+        assert 1e-4 < (got - expected).norm() / expected.norm() < 0.02
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_float16_total_stops_at_the_largest_value_but_keeps_nan(device):
     x = torch.tensor([[6e4, -6e4, 1], [torch.nan, 1, 1]], dtype=torch.half, device=device)

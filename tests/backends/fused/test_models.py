@@ -68,6 +68,7 @@ def test_fp8_step_is_near_eager_and_frees_the_weights(step_of, name, depth):
     sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     linears = [key for key in sizes if ".attn" in key and ".to_" in key and "weight" in key]
     assert {sizes[key] for key in linears} == {0}
+    assert {sizes[key] for key in sizes if key.endswith(".norm1.linear.weight")} == {0}
 
 
 @pytest.mark.gpu

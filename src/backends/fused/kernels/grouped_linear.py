@@ -12,22 +12,30 @@ from torch import Tensor
 from .launching import launch
 from .tiles import Pointer, load_float, require_shape, strided
 
-_TILE_ELEMENTS = 8192
-_ELEMENTS_A_LOAD = 8
+_TILE_BYTES = 16384
+_ELEMENTS_A_LOAD = 8  # in int8 too: with more than the input has, the tile would be shuffled
 
 
 class GroupedLinear:
-    """It reads the weights where they lie: merging them would leave gigabytes of holes."""
+    """It reads the weights where they lie: merging them would leave gigabytes of holes.
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    Reading them is all its time, so with `int8` it reads a rounded copy of half the size instead.
+    """
+
+    def __init__(self, layers: Sequence[Any], int8: bool = False) -> None:
         self._widths = [layer.out_features for layer in layers]
         self._inputs = layers[0].in_features
         for layer in layers:
             require_shape("a weight", layer.weight, layer.out_features, self._inputs)
             layer.weight.data, layer.bias.data = layer.weight.contiguous(), layer.bias.contiguous()
+        weights, self._scales = [layer.weight.detach() for layer in layers], None
+        if int8:
+            rounded = [_in_int8(weight) for weight in weights]
+            weights = [values for values, _ in rounded]
+            self._scales = torch.cat([scales for _, scales in rounded])
         # In pieces of equal size, a program finds its own without a search.
         self._outputs = math.gcd(*self._widths)
-        self._weights = [w for layer in layers for w in layer.weight.detach().split(self._outputs)]
+        self._weights = [piece for weight in weights for piece in weight.split(self._outputs)]
         self._biases = [b for layer in layers for b in layer.bias.detach().split(self._outputs)]
         offsets = [_offsets(self._weights), _offsets(self._biases)]
         self._offsets = torch.tensor(offsets, device=self._weights[0].device)
@@ -38,12 +46,14 @@ class GroupedLinear:
         require_shape("x", x, len(x), self._inputs)
         out = x.new_empty(len(x), sum(self._widths))
         padded = triton.next_power_of_2(self._inputs)
-        tile_rows = min(triton.next_power_of_2(self._outputs), max(1, _TILE_ELEMENTS // padded))
+        row_bytes = padded * self._weights[0].element_size()
+        tile_rows = min(triton.next_power_of_2(self._outputs), max(1, _TILE_BYTES // row_bytes))
         launch(
             _grouped_linear,
             (triton.cdiv(self._outputs, tile_rows) * len(x), len(self._weights)),
             *strided(x),
             self._weights[0],
+            self._scales,
             self._biases[0],
             self._offsets,
             out,
@@ -57,6 +67,13 @@ class GroupedLinear:
         return out.split_with_sizes(self._widths, dim=1)
 
 
+def _in_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """With a scale for each output. For weights without outliers, it is finer than fp8."""
+    peaks = weight.abs().amax(dim=1).float()
+    scales = (peaks / torch.iinfo(torch.int8).max).clamp(min=torch.finfo(peaks.dtype).tiny)
+    return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:
     """From the first, in elements."""
     return [(each.data_ptr() - tensors[0].data_ptr()) // each.element_size() for each in tensors]
@@ -67,6 +84,7 @@ def _grouped_linear(
     x: Pointer,
     x_stride: tl.tensor,
     weight: Pointer,
+    scales: Pointer,
     bias: Pointer,
     offsets: Pointer,
     out: Pointer,
@@ -86,5 +104,8 @@ def _grouped_linear(
 
     products = load_float(weight, (row[:, None] < OUTPUTS) & (column < INPUTS))
     products *= load_float(x + sample * x_stride + column, column < INPUTS)
-    sums = tl.sum(products, axis=1) + load_float(bias, row < OUTPUTS)
+    sums = tl.sum(products, axis=1)
+    if scales is not None:
+        sums *= load_float(scales + piece * OUTPUTS + row, row < OUTPUTS)
+    sums += load_float(bias, row < OUTPUTS)
     tl.store(out + (sample * pieces + piece) * OUTPUTS + row, sums, row < OUTPUTS)
