@@ -47,22 +47,31 @@ def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:
 
 
 def incidents(rows: Sequence[Row], most: int) -> Iterator[str]:
-    """A sentence for each, up to `most` of a kind in a row."""
+    """A sentence for each, up to `most` of a kind in a row. Rows that share one share its line."""
+    labels: dict[str, list[str]] = {}
     for row in rows:
-        kinds: dict[str, Sequence[Incident]] = {}
-        if found := row.diagnosis:
-            kinds = {
-                "graph break": found.graph_breaks,
-                "recompile": found.recompiles,
-                "CUDA graphs skipped": found.cuda_graph_skips,
-            }
-        kinds["host-device sync"] = (row.profile and row.profile.syncs) or []
-        for kind, each in kinds.items():
-            yield from (printable(f"{row.label}: {_sentence(kind, one)}") for one in each[:most])
-            if len(each) > most:
-                yield printable(f"{row.label}: {kind} in {len(each) - most} more places")
+        for sentence in dict.fromkeys(_sentences(row, most)):
+            labels.setdefault(sentence, []).append(row.label)
+    for sentence, sharing in labels.items():
+        yield printable(f"{', '.join(sharing)}: {sentence}")
+    for row in rows:
         for resize in (resize for resize in row.resizes if resize.reason):
             yield printable(f"{row.label} at {resize.width}x{resize.height}: {resize.reason}")
+
+
+def _sentences(row: Row, most: int) -> Iterator[str]:
+    kinds: dict[str, Sequence[Incident]] = {}
+    if found := row.diagnosis:
+        kinds = {
+            "graph break": found.graph_breaks,
+            "recompile": found.recompiles,
+            "CUDA graphs skipped": found.cuda_graph_skips,
+        }
+    kinds["host-device sync"] = (row.profile and row.profile.syncs) or []
+    for kind, each in kinds.items():
+        yield from (_sentence(kind, one) for one in each[:most])
+        if len(each) > most:
+            yield f"{kind} in {len(each) - most} more places"
 
 
 def _sentence(kind: str, incident: Incident) -> str:

@@ -4,6 +4,8 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
+from bench_backends import Diagnosis
+from bench_backends.core.results.model import Incident
 from bench_backends.core.running.rows import break_even
 from bench_backends.reports import markdown, spreadsheet, terminal
 from support import row, run_of, timing
@@ -106,3 +108,16 @@ def test_csv_has_plain_numbers_and_no_formula():
     assert (first["backend"], first["reason"]) == ("'=cmd|'/c calc'!A0", '\'@a,"b" c')
     assert first["params.prompt"] == "' +1"
     assert (float(second["step_ms"]), float(second["speedup"]), second["energy_j"]) == (50, 2, "")
+
+
+def test_a_finding_that_rows_share_is_listed_once():
+    def breaking(name, *counts_by_line):
+        breaks = [Incident(reason="item", source=f"m.py:{n}", count=c) for n, c in counts_by_line]
+        return row(name, 90, diagnosis=Diagnosis(graph_breaks=breaks))
+
+    run = run_of(breaking("a", (1, 1)), breaking("b", (1, 1), (2, 1)), breaking("c", (1, 2)))
+    assert [line for line in shown(run, 200).splitlines() if "m.py" in line] == [
+        "a, b: graph break at m.py:1: item",
+        "b: graph break at m.py:2: item",
+        "c: graph break (2 times) at m.py:1: item",
+    ]
