@@ -1,5 +1,7 @@
 """Whether a model is as diffusers builds it. Fused code would run past anything added to it."""
 
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,15 +12,16 @@ from torch import nn
 from ...core.models.torch_private import forward_hooks
 
 HOOKED = "hooks, such as offloading and caching install"
-# People change these on a built model, as with circular padding for images that tile.
-_SETTINGS = ("padding_mode", "padding", "stride", "dilation", "output_scale_factor", "interpolate")
+# These change no output in inference. Fused projections show as added layers.
+_HARMLESS = ("training", "gradient_checkpointing", "fused_projections")
 
 
 class Stock:
-    """The layers and attention processors that a model's configuration gives it."""
+    """The layers, settings and attention processors that a model's configuration gives it."""
 
     def __init__(self, layers: dict[str, nn.Module]) -> None:
         self._layers = layers
+        self._settings = {path: _settings_of(layer) for path, layer in layers.items()}
 
     @classmethod
     def for_model(cls, model: Any) -> Self:
@@ -32,7 +35,8 @@ class Stock:
     def departure(self, layers: dict[str, nn.Module]) -> str | None:
         """The first thing among a model's layers that is not stock."""
         for path, layer in layers.items():
-            if difference := _difference(layer, self._layers.get(path)):
+            difference = _difference(layer, self._layers.get(path))
+            if difference := difference or _changed_setting(layer, self._settings[path]):
                 return f"{difference} (at {path})"
         missing = (path for path in self._layers if path not in layers)
         return next((f"a missing layer (at {path})" for path in missing), None)
@@ -53,8 +57,34 @@ def without_adapter(layer: Any) -> nn.Module:
 
 def has_replaced_forward(layer: nn.Module) -> bool:
     """accelerate's and diffusers' hooks work that way. Removing one leaves the bound method."""
-    forward = vars(layer).get("forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
+    return "forward" in vars(layer) and _is_replaced(layer, "forward")
+
+
+def _is_replaced(layer: nn.Module, method: str) -> bool:
+    return getattr(vars(layer)[method], "__func__", None) is not getattr(type(layer), method)
+
+
+@functools.cache
+def _own_methods(kind: type) -> frozenset[str]:
+    """Those that its `forward` may call, such as a convolution's `_conv_forward`."""
+    methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+    return methods.difference(dir(nn.Module))
+
+
+def _settings_of(layer: nn.Module) -> dict[str, object]:
+    """People change them on a built model, as with circular padding for images that tile."""
+    return {
+        key: value
+        for key, value in vars(layer).items()
+        if isinstance(value, int | float | str | tuple) and key[0] != "_" and key not in _HARMLESS
+    }
+
+
+def _changed_setting(layer: nn.Module, settings: dict[str, object]) -> str | None:
+    if settings.items() <= vars(layer).items():  # quick, since it runs for each layer in each call
+        return None
+    now = {key: getattr(layer, key, None) for key in settings}
+    return next((f"{key} = {now[key]!r}" for key in now if now[key] != settings[key]), None)
 
 
 def _is_adapter(layer: nn.Module) -> bool:
@@ -75,9 +105,9 @@ def _difference(layer: Any, stock: Any) -> str | None:
         return f"{type(layer).__name__} in place of {type(stock).__name__}"
     if has_replaced_forward(layer) or any(forward_hooks(layer)):
         return HOOKED
-    for key in _SETTINGS:
-        if key in vars(stock) and (value := getattr(layer, key)) != getattr(stock, key):
-            return f"{key} = {value!r}"
+    for method in _own_methods(layer.__class__).intersection(vars(layer)):
+        if _is_replaced(layer, method):
+            return f"a replaced method {method}"
     if "processor" in vars(stock):
         return _processor_difference(layer.processor, stock.processor)
     return None

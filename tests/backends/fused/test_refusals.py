@@ -52,6 +52,13 @@ CHANGES = {
     "ReLU in place of GELU": lambda m: setattr(
         m.single_transformer_blocks[0], "act_mlp", nn.ReLU()
     ),
+    "approximate = 'none'": lambda m: setattr(
+        m.transformer_blocks[0].ff.net[0], "approximate", "none"
+    ),
+    "p = 0.5": lambda m: setattr(m.transformer_blocks[0].ff.net[1], "p", 0.5),
+    "a replaced method gelu": lambda m: setattr(
+        m.transformer_blocks[0].ff.net[0], "gelu", torch.relu
+    ),
     "an added Linear layer .*to_qkv": lambda m: m.fuse_qkv_projections(),
     "a missing layer .*single_transformer_blocks.0": lambda m: m.single_transformer_blocks.pop(0),
 }
@@ -117,7 +124,15 @@ def test_what_the_decoder_would_otherwise_ignore(build, device):
         vae.decoder(latents, latents)
     with pytest.raises(Unsupported, match="float64"):
         vae.decode(latents.double())
-    vae.decoder.mid_block.resnets[0].conv2.padding_mode = "circular"
+    conv = vae.decoder.mid_block.resnets[0].conv2
+    expected, stock_method = vae.decode(latents).sample, conv._conv_forward
+    conv._conv_forward = lambda x, *weights: stock_method(x.roll(1, 3), *weights)
+    with pytest.raises(Unsupported, match="a replaced method _conv_forward"):
+        vae.decode(latents)
+    conv._conv_forward = stock_method
+    vae.train().enable_gradient_checkpointing()
+    torch.testing.assert_close(vae.decode(latents).sample, expected)
+    conv.padding_mode = "circular"
     with pytest.raises(Unsupported, match="padding_mode = 'circular'"):
         vae.decode(latents)
 
