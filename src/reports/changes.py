@@ -67,5 +67,8 @@ def _notes(changes: Changes, regressions: Sequence[str]) -> Iterator[str]:
     yield from (f"Differs: {difference}." for difference in changes.differences)
     yield from (f"Warning: {warning}." for warning in changes.warnings)
     if any(row.step and _finding(row.step) == "inconclusive" for row in changes.rows):
-        yield "Without repeats a small change cannot be told from drift; measure with --repeats 5."
+        yield (
+            "Without repeats on both sides a small change cannot be told from drift; "
+            "measure with --repeats 5, and raise any backend's own repeats."
+        )
     yield from (f"Regression: {regression}." for regression in regressions)
