@@ -73,9 +73,13 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
         yield printable(f"Warning: {warning}"), None
 
 
+def listed(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
+
+
 def _names(rows: Sequence[Row]) -> str:
-    names = [labelled(row.backend, row.swept | row.case) for row in rows[:_MOST_NAMED]]
-    return ", ".join(names) + f" and {len(rows) - _MOST_NAMED} more" * (len(rows) > _MOST_NAMED)
+    return listed([labelled(row.backend, row.swept | row.case) for row in rows])
 
 
 def _differs(rows: Sequence[Row], package: str) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from ..core.results.model import Run
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
-from .sheets import Sheet, diagnosis_sheets, incidents, sheet_of
+from .incidents import incidents
+from .sheets import Sheet, diagnosis_sheets, sheet_of
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+](?= )|(?<=^\d)[.)](?= )")
 _MOST_KERNELS = 5

@@ -1,9 +1,9 @@
 """The tables of a report, as plain text that each format escapes and lays out in its own way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.results.model import KERNEL_GROUPS, Incident, Resize, Row
+from ..core.results.model import KERNEL_GROUPS, Resize, Row
 from .content import (
     BACKEND,
     NOT_MEASURED,
@@ -44,43 +44,6 @@ def sheet(title: str, header: dict[str, bool], lines: Sequence[Sequence[str | No
 def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:
     sheets = [_counts(rows), _kernel_groups(rows), _kernels(rows, most_kernels), _resizes(rows)]
     return [each for each in sheets if each.lines]
-
-
-def incidents(rows: Sequence[Row], most: int) -> Iterator[str]:
-    """A sentence for each, up to `most` of a kind in a row. Rows that share one share its line."""
-    labels: dict[str, list[str]] = {}
-    for row in rows:
-        for sentence in dict.fromkeys(_sentences(row, most)):
-            labels.setdefault(sentence, []).append(row.label)
-    for sentence, sharing in labels.items():
-        yield printable(f"{', '.join(sharing)}: {sentence}")
-    for row in rows:
-        for resize in (resize for resize in row.resizes if resize.reason):
-            yield printable(f"{row.label} at {resize.width}x{resize.height}: {resize.reason}")
-
-
-def _sentences(row: Row, most: int) -> Iterator[str]:
-    kinds: dict[str, Sequence[Incident]] = {}
-    if found := row.diagnosis:
-        kinds = {
-            "graph break": found.graph_breaks,
-            "recompile": found.recompiles,
-            "CUDA graphs skipped": found.cuda_graph_skips,
-        }
-    kinds["host-device sync"] = (row.profile and row.profile.syncs) or []
-    for kind, each in kinds.items():
-        yield from (_sentence(kind, one) for one in each[:most])
-        if len(each) > most:
-            yield f"{kind} in {len(each) - most} more places"
-
-
-def _sentence(kind: str, incident: Incident) -> str:
-    remarks = " (intended)" * incident.intended + f" ({incident.count} times)" * (
-        incident.count > 1
-    )
-    place = f" at {incident.source}" if incident.source else ""
-    code = f" [{incident.code}]" if incident.code else ""
-    return f"{kind}{remarks}{place}{code}: {incident.reason}"
 
 
 def _counts(rows: Sequence[Row]) -> Sheet:

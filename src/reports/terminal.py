@@ -10,7 +10,8 @@ from ..core.results.model import Run
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .grid import laid_out
-from .sheets import diagnosis_sheets, incidents, sheet, sheet_of
+from .incidents import incidents
+from .sheets import diagnosis_sheets, sheet, sheet_of
 
 _MOST_KERNELS = 3
 _MOST_INCIDENTS = 3

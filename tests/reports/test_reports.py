@@ -110,14 +110,38 @@ def test_csv_has_plain_numbers_and_no_formula():
     assert (float(second["step_ms"]), float(second["speedup"]), second["energy_j"]) == (50, 2, "")
 
 
-def test_a_finding_that_rows_share_is_listed_once():
-    def breaking(name, *counts_by_line):
-        breaks = [Incident(reason="item", source=f"m.py:{n}", count=c) for n, c in counts_by_line]
-        return row(name, 90, diagnosis=Diagnosis(graph_breaks=breaks))
+def breaking(name, *lines, count=1):
+    breaks = [Incident(reason="item", source=f"m.py:{line}", count=count) for line in lines]
+    return row(name, 90, diagnosis=Diagnosis(graph_breaks=breaks))
 
-    run = run_of(breaking("a", (1, 1)), breaking("b", (1, 1), (2, 1)), breaking("c", (1, 2)))
-    assert [line for line in shown(run, 200).splitlines() if "m.py" in line] == [
+
+def breaks_listed(*rows):
+    return [line for line in shown(run_of(*rows), 200).splitlines() if ": graph break" in line]
+
+
+def test_a_finding_that_rows_share_is_listed_once():
+    assert breaks_listed(breaking("a", 1), breaking("b", 1, 2), breaking("c", 1, count=2)) == [
         "a, b: graph break at m.py:1: item",
         "b: graph break at m.py:2: item",
         "c: graph break (2 times) at m.py:1: item",
     ]
+
+
+def test_a_cut_list_keeps_what_sets_a_row_apart_and_names_all_who_share():
+    assert breaks_listed(breaking("a", 1, 2, 3, 4), breaking("b", 1, 2, 3, 4, 9)) == [
+        "a, b: graph break at m.py:1: item",
+        "a, b: graph break at m.py:2: item",
+        "a, b: graph break at m.py:3: item",
+        "b: graph break at m.py:9: item",
+        "a, b: graph break in 1 more place",
+    ]
+
+
+def test_findings_that_are_cut_are_not_called_shared():
+    lines = breaks_listed(breaking("a", 1, 2, 3, 4), breaking("b", 5, 6, 7, 8))
+    assert lines[-2:] == ["a: graph break in 1 more place", "b: graph break in 1 more place"]
+
+
+def test_a_finding_of_a_whole_sweep_names_only_some_rows():
+    [line] = breaks_listed(*(breaking(f"r{number}", 1) for number in range(30)))
+    assert line.endswith("r7 and 22 more: graph break at m.py:1: item")

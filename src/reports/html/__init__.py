@@ -13,7 +13,8 @@ from ...core.results.store import file_of
 from ...core.secrets import Secrets
 from ..commands import deploy_lines, repeat_command
 from ..content import COST, SPEED, heading, identity_columns, printable, remarks
-from ..sheets import Sheet, diagnosis_sheets, incidents, sheet, sheet_of
+from ..incidents import incidents
+from ..sheets import Sheet, diagnosis_sheets, sheet, sheet_of
 from . import charts
 from .pictures import Triptych, triptychs
 
