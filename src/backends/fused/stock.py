@@ -81,10 +81,10 @@ def _settings_of(layer: nn.Module) -> dict[str, object]:
 
 
 def _changed_setting(layer: nn.Module, settings: dict[str, object]) -> str | None:
-    if settings.items() <= vars(layer).items():  # quick, since it runs for each layer in each call
-        return None
-    now = {key: getattr(layer, key, None) for key in settings}
-    return next((f"{key} = {now[key]!r}" for key in now if now[key] != settings[key]), None)
+    for key, stock_value in settings.items():
+        if (value := getattr(layer, key, None)) != stock_value:
+            return f"{key} = {value!r}"
+    return None
 
 
 def _is_adapter(layer: nn.Module) -> bool:
