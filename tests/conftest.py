@@ -11,6 +11,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Inductor's C++ builds in two thirds of the time without vector intrinsics. See `vectorised`.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# AOTInductor's wrapper only calls the kernels, and optimising it is a sixth of a compile.
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
 
 import torch
 

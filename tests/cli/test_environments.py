@@ -137,7 +137,7 @@ def test_checkout_and_git_url(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would get flux-dev")
 def test_inductor_beside_the_real_nexfort(tmp_path, vectorised):
     _, *arguments = doc_blocks("docs/environments.md", "sh")[1].split()
-    run = bench(tmp_path, *arguments, "--samples", "3")
+    run = bench(tmp_path, *arguments, "--samples", "3", "--set", "workload.depth=1")
     (tmp_path / "example").mkdir()
     thorough = bench(tmp_path / "example", *example("flux-nexfort", "flux-tiny"), "--steps", "2")
     env(tmp_path, "remove", "nexfort")

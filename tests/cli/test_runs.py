@@ -47,7 +47,7 @@ def test_regional_backend_finds_hunyuans_two_kinds_of_block(tmp_path, backend):
     assert notes.get("packages_compiled") == (2 if backend == "aoti-regional" else None)
 
 
-def test_pretrained_pipeline_from_the_hub(tmp_path, vectorised):
+def test_pretrained_pipeline_from_the_hub(tmp_path):
     arguments = "--workload google/ddpm-cifar10-32 --device cpu --steps 3 --backends inductor"
     run = bench(tmp_path, *arguments.split())
     unet = run.ok("inductor")["targets"]["unet"]

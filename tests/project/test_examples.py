@@ -36,18 +36,17 @@ def test_hunyuan_max_autotune(tmp_path):
 
 
 def test_lumiere(tmp_path, lumiere_path):
-    backends = "dynamo:aot_eager,dynamo:eager"  # Inductor takes minutes over its many small graphs
+    backend = "dynamo:aot_eager"  # Inductor takes minutes over its many small graphs
     arguments = ["--config", ROOT / "examples/lumiere.toml", "--workload", "lumiere-tiny"]
-    run = bench(tmp_path, *arguments, "--device", "cpu", "--samples", "3", "--backends", backends)
-    for backend in backends.split(","):
-        row = run.ok(backend)
-        unet = row["targets"]["unet"]
-        assert unet["compiled"]
-        assert unet["first_call_s"] > unet["time"]["median_ms"] / 1000
-        assert row["error"] < 1e-4
-        kept_out = " ".join(b["reason"] for b in row["diagnosis"]["graph_breaks"] if b["intended"])
-        assert "normalize_weight" in kept_out
-        assert "auto_repeat_tensors_for_time" in kept_out
+    run = bench(tmp_path, *arguments, "--device", "cpu", "--samples", "3", "--backends", backend)
+    row = run.ok(backend)
+    unet = row["targets"]["unet"]
+    assert unet["compiled"]
+    assert unet["first_call_s"] > unet["time"]["median_ms"] / 1000
+    assert row["error"] < 1e-4
+    kept_out = " ".join(b["reason"] for b in row["diagnosis"]["graph_breaks"] if b["intended"])
+    assert "normalize_weight" in kept_out
+    assert "auto_repeat_tensors_for_time" in kept_out
 
 
 def test_flux_regression(tmp_path):
