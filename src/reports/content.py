@@ -133,7 +133,8 @@ def error_text(error: float | None) -> str | None:
 
 
 def _tflops(row: Row) -> str | None:
-    share = f" ({row.peak_share:.0%})" if row.peak_share else ""
+    # The peak is the 16-bit one, and a lossy backend may compute in 8 bits at twice that.
+    share = f" ({row.peak_share:.0%})" if row.peak_share and not row.lossy else ""
     return f"{figure(row.tflops)}{share}" if row.tflops else None
 
 

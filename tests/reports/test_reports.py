@@ -44,6 +44,12 @@ def test_no_figure_is_cut_at_any_width(width):
     assert "inductor-max-autotune  ok" in text
 
 
+def test_lossy_row_is_not_held_against_the_16_bit_peak():
+    text = shown(run_of(row("fp8", 81, lossy=True, **FULL)), 200)
+    assert "547" in text
+    assert "55%" not in text
+
+
 def test_tables_fit_eighty_columns():
     text = shown(run_of(row("inductor-max-autotune", 136.04, eager_ms=185, **FULL)), 80)
     tables = text.partition("Fastest")[0].splitlines()[1:]
