@@ -69,6 +69,11 @@ def doc_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def doc_commands(page):
+    blocks = doc_blocks(page, "sh")
+    return [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
+
+
 def pip_install_beside(folder, *requirements):
     """A new virtual environment that borrows this one's libraries. Returns its `bin` folder."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)

@@ -16,7 +16,7 @@ from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.reports import html, markdown
 from bench_backends.workloads import options as workload_options
-from support import ROOT, command, doc_blocks
+from support import ROOT, command, doc_blocks, doc_commands
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
@@ -24,9 +24,9 @@ RUN_COMMANDS = sorted(
     {
         line
         for page in PAGES
-        for block in doc_blocks(page, "sh")
-        for line in block.splitlines()
-        if line.startswith("bench-backends --") and page.name != "plugins.md"
+        for line in doc_commands(page)
+        # test_packaging.py has those that need a plugin.
+        if line.startswith("bench-backends --") and not re.search("blur|torchao", line)
     }
 )
 
@@ -64,8 +64,8 @@ def test_command_that_starts_a_run_is_valid(line):
 def test_readme_shows_the_stored_gpu_run():
     run = load_results(ROOT / "docs/figures/flux-dev")
     assert html.render_chart(run) == (run.folder / "chart.svg").read_text()
-    table = markdown.render(run)
-    assert table.partition("\n\n```")[0] in (ROOT / "README.md").read_text()
+    heading, table, *_, verdict = markdown.render(run).partition("\n\n```")[0].split("\n\n")
+    assert f"{heading}\n\n{table}\n\n{verdict}" in (ROOT / "README.md").read_text()
 
 
 def test_tutorial_shows_the_files_that_are_tested():

@@ -1,12 +1,14 @@
 """The distribution and its plugins, installed with pip outside the checkout."""
 
+import shlex
 import subprocess
 import sys
 import zipfile
 
 import pytest
 
-from support import ROOT, bench, copy_of_sources, doc_blocks, pip_install_beside
+from bench_backends import load_results
+from support import ROOT, bench, copy_of_sources, doc_commands, pip_install_beside
 
 pytestmark = pytest.mark.slow
 
@@ -65,9 +67,16 @@ class TestPlugins:
         assert ("torchao-int8", "bench-backends-torchao", "available") in lines
 
     def test_the_tutorials_command_runs(self, with_plugins, tmp_path):
-        _, *arguments = doc_blocks("docs/plugins.md", "sh")[0].splitlines()[1].split()
+        _, *arguments = doc_commands("docs/plugins.md")[1].split()
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
+
+    def test_the_command_of_the_figures_plans_the_stored_rows(self, with_plugins, tmp_path):
+        _, *arguments = shlex.split(doc_commands("docs/figures.md")[0])
+        run = bench(tmp_path, *arguments, "--dry-run", command=[with_plugins / "bench-backends"])
+        assert run.status == 0, run.stderr
+        planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
+        assert planned == [row.backend for row in load_results(ROOT / "docs/figures/flux-dev")]
 
     @pytest.mark.parametrize("plugin", ["example", "torchao"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
