@@ -73,7 +73,7 @@ def _backend_spec(name: str, variant: Variant, config: Config, registry: Registr
         problem = f"backends.{name}.use: {unknown('backend', use, registry.backends)}"
     elif name in config.backends:
         problem = f"backends.{name}: {unknown('backend', name, registry.backends)}"
-        problem += ' A new name needs use = "...".'
+        problem += ' Install its plugin, or define a new name with use = "...".'
     else:
         problem = (
             f"run.backends: {unknown('backend', name, [*registry.backends, *config.backends])}"
