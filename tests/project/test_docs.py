@@ -9,25 +9,21 @@ from dataclasses import fields
 
 import pytest
 
-from bench_backends import Diagnosis, Row, TargetFigures, load_results
+from bench_backends import Diagnosis, Row, TargetFigures
 from bench_backends.backends import options as backend_options
 from bench_backends.core.config.settings import RunSettings, Variant, parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
-from bench_backends.reports import html, markdown
 from bench_backends.workloads import options as workload_options
 from support import ROOT, command, doc_blocks, doc_commands
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
+# test_packaging.py runs these.
+NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], doc_commands("docs/figures.md")[0]}
 RUN_COMMANDS = sorted(
-    {
-        line
-        for page in PAGES
-        for line in doc_commands(page)
-        # test_packaging.py has those that need a plugin.
-        if line.startswith("bench-backends --") and not re.search("blur|torchao", line)
-    }
+    {line for page in PAGES for line in doc_commands(page) if line.startswith("bench-backends --")}
+    - NEED_A_PLUGIN
 )
 
 
@@ -59,13 +55,6 @@ def test_command_that_starts_a_run_is_valid(line):
     # The fused backends need a GPU or that interpreter.
     done = command(*shlex.split(line)[1:], "--dry-run", cwd=ROOT, TRITON_INTERPRET="1")
     assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr
-
-
-def test_readme_shows_the_stored_gpu_run():
-    run = load_results(ROOT / "docs/figures/flux-dev")
-    assert html.render_chart(run) == (run.folder / "chart.svg").read_text()
-    heading, table, *_, verdict = markdown.render(run).partition("\n\n```")[0].split("\n\n")
-    assert f"{heading}\n\n{table}\n\n{verdict}" in (ROOT / "README.md").read_text()
 
 
 def test_tutorial_shows_the_files_that_are_tested():

@@ -73,7 +73,8 @@ class TestPlugins:
 
     def test_the_command_of_the_figures_plans_the_stored_rows(self, with_plugins, tmp_path):
         _, *arguments = shlex.split(doc_commands("docs/figures.md")[0])
-        run = bench(tmp_path, *arguments, "--dry-run", command=[with_plugins / "bench-backends"])
+        arguments += ["--device", "cpu", "--dry-run"]
+        run = bench(tmp_path, *arguments, command=[with_plugins / "bench-backends"])
         assert "Nothing was run" in run.stdout, run.stderr
         planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
         assert planned == [row.backend for row in load_results(ROOT / "docs/figures/flux-dev")]
