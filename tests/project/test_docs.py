@@ -52,8 +52,9 @@ def test_configuration_example_is_valid(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", RUN_COMMANDS)
 def test_command_that_starts_a_run_is_valid(line):
+    arguments = shlex.split(line.replace("--device cuda", "--device cpu"))[1:]
     # The fused backends need a GPU or that interpreter.
-    done = command(*shlex.split(line)[1:], "--dry-run", cwd=ROOT, TRITON_INTERPRET="1")
+    done = command(*arguments, "--dry-run", cwd=ROOT, TRITON_INTERPRET="1")
     assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr
 
 

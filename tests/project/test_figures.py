@@ -1,4 +1,6 @@
-"""The figures in the README and the manual are those of the stored GPU run."""
+"""The figures in the README and the manual are those of the stored GPU runs."""
+
+import re
 
 import pytest
 
@@ -6,15 +8,27 @@ from bench_backends import load_results
 from bench_backends.core.results.stats import ratio
 from bench_backends.reports import html, markdown
 from bench_backends.reports.commands import repeat_command
-from bench_backends.reports.content import figure, speedup_text
+from bench_backends.reports.content import BACKEND, COST, SPEED, figure, speedup_text
+from bench_backends.reports.sheets import sheet_of
 from support import ROOT
 
-RUN = load_results(ROOT / "docs/figures/flux-dev")
+RUNS = {folder.name: load_results(folder) for folder in sorted(ROOT.glob("docs/figures/*/"))}
+RUN = RUNS["flux-dev"]
 HARNESS_PHASES = ("build", "capture", "reference", "checks", "save", "image", "exit")
 
 
 def prose(page):
     return " ".join((ROOT / page).read_text().split())
+
+
+def section_of(page, start):
+    return (ROOT / page).read_text().partition(start)[2].partition("\n## ")[0]
+
+
+def table_in(section):
+    lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("|")]
+    header, _, *body = ([cell.strip(" `") for cell in line] for line in lines)
+    return header, body
 
 
 def test_readme_shows_the_chart_the_table_and_the_verdict():
@@ -29,10 +43,25 @@ def test_readme_explains_each_row_with_a_fault_or_a_warning():
     assert [name for name in flawed if f"`{name}`" not in caveats] == RUN.warnings == []
 
 
-def test_figures_page_has_the_command():
+@pytest.mark.parametrize("name", RUNS)
+def test_figures_page_has_the_command(name):
     # A plugin's default options are spelt out only where it is not installed.
-    lines = [line for line in repeat_command(RUN).splitlines() if "torchao-fp8.options" not in line]
-    assert "\n".join(lines) in (ROOT / "docs/figures.md").read_text()
+    lines = repeat_command(RUNS[name]).splitlines()
+    command = "\n".join(line for line in lines if "torchao-fp8.options" not in line)
+    assert f"```sh\n{command}\n```" in (ROOT / "docs/figures.md").read_text()
+
+
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"flux-dev"}))
+def test_figures_page_has_the_table_of_a_run_that_the_readme_lacks(name):
+    section = section_of("docs/figures.md", f"`docs/figures/{name}`")
+    titles = ("step ms", "compile s", "peak GiB", "error")
+    columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in titles)]
+    measured = [row for row in RUNS[name] if row.status == "ok"]
+    assert markdown.table(sheet_of(columns, measured)) in section
+    for row in RUNS[name]:
+        assert row.status == "ok" or f"`{row.backend}`" in section
+    for warning in RUNS[name].warnings:
+        assert re.search(r"drifted by [\d.]+% between workers", warning)[0] in section
 
 
 def test_figures_page_quotes_the_run():
@@ -48,9 +77,40 @@ def test_figures_page_quotes_the_run():
         assert claim in prose("docs/figures.md")
 
 
-def speed_against(other, row):
-    speed = ratio(other.step.estimate, row.step.estimate)
-    return "-" if row is other else speedup_text(speed.value, speed.interval)
+def speed_against(other, timing):
+    speed = ratio(other.estimate, timing.estimate)
+    return speedup_text(speed.value, speed.interval)
+
+
+def test_fused_page_compares_it_with_each_rival_within_one_run():
+    rivals = [
+        ("flux-dev", "inductor-regional"),
+        ("flux-dev", "inductor"),
+        ("flux-dev-whole", "aoti"),
+        ("hunyuan-dit", "inductor-regional"),
+    ]
+    pairs = [(RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
+    section = section_of("docs/fused.md", "## How fast")
+    assert table_in(section)[1] == [
+        [
+            rival.workload,
+            rival.backend,
+            speed_against(rival.step, fused.step),
+            speed_against(rival.pipeline, fused.pipeline),
+        ]
+        for rival, fused in pairs
+    ]
+    fp8 = speed_against(RUN["inductor-regional"].step, RUN["fused-fp8"].step)
+    assert f"`fused-fp8` is {fp8} as fast as under `inductor-regional`" in section
+
+
+@pytest.mark.parametrize(
+    ("name", "rival", "model"),
+    [("flux-dev-whole", "aoti", "FLUX"), ("hunyuan-dit", "inductor-regional", "HunyuanDiT")],
+)
+def test_readme_quotes_the_other_runs(name, rival, model):
+    speed = RUNS[name][rival].step.median_ms / RUNS[name]["fused"].step.median_ms
+    assert f"{speed:.2f}x as fast as under `{rival}` on {model}" in prose("README.md")
 
 
 def peak_less_text_encoders(row):
@@ -61,17 +121,14 @@ def peak_less_text_encoders(row):
 
 @pytest.mark.parametrize("backend", ["fused", "fused-fp8", "inductor"])
 def test_fused_page_has_the_runs_column(backend):
-    table = (ROOT / "docs/fused.md").read_text().partition("## How fast")[2].partition("## ")[0]
-    header, _, *lines = (line.split("|") for line in table.splitlines() if line.startswith("|"))
-    column = header.index(f" `{backend}` ")
+    section = section_of("docs/fused.md", "## Where a step of FLUX goes")
+    header, lines = table_in(section)
     row, profile = RUN[backend], RUN[backend].profile
     floor_ms = profile.groups_ms["matmul"] + profile.groups_ms["attention"]
-    assert [cells[column].strip() for cells in lines] == [
-        speed_against(RUN["inductor-regional"], row),
-        speed_against(RUN["inductor"], row),
+    assert [cells[header.index(backend)] for cells in lines] == [
         *(figure(profile.groups_ms[group]) for group in ("matmul", "attention", "rest")),
         figure(profile.idle_ms),
         f"{profile.step_ms / floor_ms - 1:.1%}",
         peak_less_text_encoders(row),
     ]
-    assert f"(eager: {peak_less_text_encoders(RUN['eager'])})" in table
+    assert f"(eager: {peak_less_text_encoders(RUN['eager'])})" in section
