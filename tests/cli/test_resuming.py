@@ -68,6 +68,8 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
     ):
         refused = bench(tmp_path, "--resume", *change)
         assert (refused.status, words in refused.stderr) == (2, True), refused.stderr
+    refused = bench(tmp_path, "--resume", DIFFUSERS_ATTN_BACKEND="_native_math")
+    assert "DIFFUSERS_ATTN_BACKEND was unset" in refused.stderr
     stored = run.results
     stored["setup"]["torch"] = "1.0"
     (out / "results.json").write_text(json.dumps(stored))

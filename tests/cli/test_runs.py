@@ -113,3 +113,14 @@ def test_plain_module_has_no_generation(tmp_path):
 def test_workload_that_outputs_zero_is_blamed(tmp_path):
     run = bench(tmp_path, "--workload", "zero", "--device", "cpu", "--backends", "eager")
     assert "accuracy cannot be checked" in run.rows["eager"]["reason"]
+
+
+def test_env_that_reaches_eager_is_pointed_out(tmp_path):
+    config = """
+        run = { workload = "toy", device = "cpu", samples = 2, backends = ["honest"] }
+        backends.honest.env = { MKL_NUM_THREADS = "1", TORCHINDUCTOR_FREEZING = "1" }
+    """
+    run = bench(tmp_path, config=config)
+    assert run.ok("honest")["environment"]["eager_variables"] == ["MKL_NUM_THREADS"]
+    assert "eager_variables" not in run.ok("eager")["environment"]
+    assert "Warning (honest): its env sets MKL_NUM_THREADS for eager" in run.stdout

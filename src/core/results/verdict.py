@@ -158,7 +158,9 @@ def _step_ms(row: Row) -> float:
 
 def _software(row: Row) -> tuple[object, ...]:
     keys = ("torch", "diffusers", "device", "interpreter")
-    return tuple(row.environment.get(key) for key in keys)
+    # The values of a row's own variables are not stored, so no other row is known to share them.
+    owner = row.backend if "eager_variables" in row.environment else None
+    return (owner, *(row.environment.get(key) for key in keys))
 
 
 def _step_drift(baselines: Sequence[Figures]) -> str | None:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from ..machine import steering_variables
 from ..planning.plan import Plan
 from ..registry import Registry
 from ..results.differences import differences
@@ -32,7 +32,6 @@ _MAY_CHANGE = (
 )
 _MOST_NAMED = 5
 _AND = " and "
-_STEERS = re.compile(r"(TORCH(INDUCTOR|DYNAMO)_|TRITON_|CUBLAS|CUDNN_|NEXFORT_|OMP_NUM)(?!.*_DIR$)")
 
 
 def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dict[str, str]:
@@ -45,9 +44,7 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
         with suppress(PackageNotFoundError):
             setup[package] = version(package)
     setup["device"] = _AND.join(sorted({slot.kind for slot in slots}))
-    setup |= {
-        name: _disguised(name, os.environ[name]) for name in filter(_STEERS.match, os.environ)
-    }
+    setup |= {name: _disguised(name, os.environ[name]) for name in steering_variables()}
     for contender in {contender.name: contender for contender in plan.contenders}.values():
         if contender.pins:
             setup[f"packages of {contender.name}"] = _digest(repr(contender.pins).encode())

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from ..config.settings import RunSettings
+from ..machine import steers_eager
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
 from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
@@ -67,6 +68,12 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
             row.warnings.append(f"its repeats ran under different versions of {fact}")
     if shares_compiler_caches(cell.contender.env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
+    if own := sorted(filter(steers_eager, cell.contender.env)):
+        row.environment["eager_variables"] = own
+        row.warnings.append(
+            f"its env sets {', '.join(own)} for eager in its worker too, "
+            "so compare its time with other rows, not its speed-up"
+        )
     return row
 
 

@@ -1,8 +1,6 @@
 """The software and hardware that a worker ran on."""
 
-import os
 import platform
-import re
 import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -10,10 +8,9 @@ from typing import Any
 
 import torch
 
-from ..machine import cpu_name
+from ..machine import cpu_name, steering_variables
 
 _PACKAGES = ("triton", "diffusers", "transformers")
-_COMPILER_VARIABLE = re.compile(r"TORCH(INDUCTOR|DYNAMO|_COMPILE)_|TRITON_|PYTORCH_|CUBLAS|CUDNN_")
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
@@ -24,12 +21,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "device": cpu_name(),
         "cpu": cpu_name(),
         "cpu_threads": torch.get_num_threads(),
-        # Names only: a value may be a secret.
-        "variables": sorted(
-            name
-            for name in os.environ
-            if _COMPILER_VARIABLE.match(name) and not name.endswith(("_CACHE_DIR", "_REMOTE_CACHE"))
-        ),
+        "variables": steering_variables(),  # names only: a value may be a secret
     }
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):

@@ -66,6 +66,15 @@ def test_another_torch_is_not_drift():
     assert (decide(rows).lossless.ties, run_warnings(rows)) == ([], [])
 
 
+def test_variable_that_speeds_eager_up_too_is_not_drift():
+    environment = {"eager_variables": ["DIFFUSERS_ATTN_BACKEND"]}
+    rows = [
+        row("cudnn", 72, eager_ms=90, environment=environment),
+        row("flash", 80, eager_ms=100, environment=environment),
+    ]
+    assert (decide(rows).lossless, run_warnings(rows)) == (Ranking(fastest="cudnn", ties=[]), [])
+
+
 def test_tie_with_eager_is_no_win():
     assert decide([EAGER, row("a", 99)]).text.startswith("No lossless backend clearly beats eager")
 
