@@ -7,7 +7,14 @@ from typing import Annotated
 import typer
 
 from . import env_commands, stored_commands
-from .arguments import EXIT_FAULT, ConfigFile, errors_as_exit_codes, flag, option
+from .arguments import (
+    EXIT_FAULT,
+    ConfigFile,
+    errors_as_exit_codes,
+    flag,
+    option,
+    refuse_flags_before_a_command,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -67,6 +74,7 @@ def run(
     With no command, runs the comparison. Flags override bench.toml.
     """
     if context.invoked_subcommand:
+        refuse_flags_before_a_command(context)
         return
     settings = {
         "backends": backends,

@@ -39,3 +39,14 @@ def errors_as_exit_codes() -> Iterator[None]:
         raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_FAULT) from None
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_INTERRUPTED) from None
+
+
+def refuse_flags_before_a_command(context: typer.Context) -> None:
+    """They belong to a run, and the command would never see them."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if source and source.name == "COMMANDLINE":
+            command = context.invoked_subcommand
+            context.fail(
+                f"{parameter.opts[0]} has no effect before {command}, whose flags follow it."
+            )

@@ -29,11 +29,11 @@ def run_comparison(
                 **settings,
             )
     except Interrupted as stop:
-        show(stop.run, Console(), stop.run.folder)
+        show(stop.run, Console())
         raise
     console = Console()
     if run.folder:
-        show(run, console, run.folder)
+        show(run, console)
     else:
         print(render_plan(run, console.width), end="")
     return run

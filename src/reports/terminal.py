@@ -2,11 +2,11 @@
 
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Console
 
-from ..core.results.model import Run
+from ..core.results.model import Row, Run
+from ..core.results.store import JOBS_FOLDER, file_of
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .grid import laid_out
@@ -19,14 +19,13 @@ _MOST_INCIDENTS = 3
 Styled = tuple[str, str | None]
 
 
-def show(run: Run, console: Console, folder: Path | None = None) -> None:
-    """`folder` is where the run is stored, if its logs are to be pointed to."""
-    for text, style in _paragraphs(run, console.width, folder):
+def show(run: Run, console: Console) -> None:
+    for text, style in _paragraphs(run, console.width):
         console.out(text, style=style, highlight=False)
 
 
 def render(run: Run) -> str:
-    paragraphs = _paragraphs(run, shutil.get_terminal_size().columns, run.folder)
+    paragraphs = _paragraphs(run, shutil.get_terminal_size().columns)
     return "".join(f"{text}\n" for text, _ in paragraphs)
 
 
@@ -44,7 +43,7 @@ def render_plan(run: Run, width: int) -> str:
     return "\n".join([*table, "", f"{len(lines)} rows, {workers} workers. Nothing was run.", ""])
 
 
-def _paragraphs(run: Run, width: int, folder: Path | None) -> Iterator[Styled]:
+def _paragraphs(run: Run, width: int) -> Iterator[Styled]:
     verdicts = run.verdict.cases if run.verdict else {}
     for label, rows in run.by_case().items():
         lines = [heading(rows)]
@@ -57,12 +56,19 @@ def _paragraphs(run: Run, width: int, folder: Path | None) -> Iterator[Styled]:
         if label in verdicts:
             yield printable(verdicts[label].text) + "\n", "bold"
     for remark, row in remarks(run):
-        log = f" Log: {printable(str(folder / row.log))}" if folder and row and row.log else ""
+        log = _pointer_to_log(run, row) if row else ""
         stop = "" if remark.endswith((".", "?")) else "."
         yield remark + stop + log, "red" if row else "yellow"
-    if folder:
-        yield printable(f"Report, results, images and logs: {folder}"), None
+    if file_of(run, JOBS_FOLDER):
+        yield printable(f"Report, results, images and logs: {run.folder}"), None
     if run.verdict:
         yield printable(run.verdict.text), "bold"
         if code := deploy_lines(run.verdict, run.results):
             yield "\n" + code, None
+
+
+def _pointer_to_log(run: Run, row: Row) -> str:
+    """A result is often passed on without its logs."""
+    if run.folder and row.log and file_of(run, row.log):
+        return f" Log: {printable(str(run.folder / row.log))}"
+    return ""

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from support import COMMAND, bench, planted_environment
+from support import COMMAND, bench, command, planted_environment
 
 TINY = ["--workload", "flux-tiny", "--device", "cpu"]
 
@@ -56,6 +56,12 @@ def test_mistake_is_named(tmp_path, arguments, words):
     assert run.status == 2
     assert [word for word in words if word not in run.stderr] == [], run.stderr
     assert not run.out.exists()
+
+
+@pytest.mark.parametrize("line", ["--config my.toml env create eager", "--strict list"])
+def test_flag_before_a_command_is_not_ignored(line):
+    done = command(*line.split())
+    assert (done.returncode, f"{line.split()[0]} has no effect before" in done.stderr) == (2, True)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

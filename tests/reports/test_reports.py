@@ -151,3 +151,11 @@ def test_findings_that_are_cut_are_not_called_shared():
 def test_a_finding_of_a_whole_sweep_names_only_some_rows():
     [line] = breaks_listed(*(breaking(f"r{number}", 1) for number in range(30)))
     assert line.endswith("r7 and 22 more: graph break at m.py:1: item")
+
+
+def test_only_files_that_exist_are_pointed_to(tmp_path):
+    run = run_of(row("a", 1, status="failed", reason="broke", log="jobs/a.log"), folder=tmp_path)
+    assert str(tmp_path) not in terminal.render(run)
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/a.log").touch()
+    assert f"broke. Log: {tmp_path}/jobs/a.log\nReport, results" in terminal.render(run)

@@ -18,7 +18,7 @@ from ..secrets import Secrets
 from .attempts import Attempt, read_attempt, read_ticket
 from .rows import add_warm_start, build_row, empty_row
 
-_NOT_REACHED = "the run did not get this far"
+_UNFINISHED = "the run ended before this row did"
 
 
 class Ledger:
@@ -29,7 +29,7 @@ class Ledger:
         self._warm_starts: dict[str, Attempt] = {}
         self._kinds: dict[int, str] = {}
         self._jobs = 0
-        self._rows = {row.id: row for row in planned_rows(plan, "interrupted", _NOT_REACHED)}
+        self._rows = {row.id: row for row in planned_rows(plan, "interrupted", _UNFINISHED)}
         self._run = Run(
             version=version(DISTRIBUTION),
             started=started,

@@ -60,5 +60,5 @@ def nothing_compiles(what: str) -> Iterator[None]:
     if compiler_activity() != before:
         raise BenchError(
             f"Dynamo compiled again while {what} was being timed, so its time means nothing; "
-            "the row's diagnosis has the cause"
+            "a row's diagnosis, or TORCH_LOGS=recompiles, gives the cause"
         )
