@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import BackendSpec, Environment, hookimpl
+from .defaults import fused_is_a_default
 from .options import (
     AotiOptions,
     CompilerOptions,
@@ -45,7 +46,6 @@ _AOTI = BackendSpec(
     obstacle=aoti_obstacle,
     compile_cost=_cost(80, 300),
 )
-_FUSED_WORKLOADS = ("flux-dev", "flux-schnell", "flux-tiny", "hunyuan-dit", "hunyuan-dit-tiny")
 _FUSED = BackendSpec(
     "fused",
     f"{__name__}.fused.backend:Fused",
@@ -54,7 +54,7 @@ _FUSED = BackendSpec(
     fixed={"fp8": False},
     requires=("triton",),
     obstacle=triton_obstacle,
-    default=lambda workload, device: device == "cuda" and workload in _FUSED_WORKLOADS,
+    default=fused_is_a_default,
     compile_cost=10,
 )
 _NEXFORT = BackendSpec(

@@ -99,6 +99,27 @@ def test_fused_is_a_default_only_for_its_models():
     is_default = registry.backends["fused"].default
     others = [name for name in registry.workloads if not is_default(name, "cuda")]
     assert others == ["lumiere", "lumiere-tiny"]
+    repositories = {spec.defaults.get("repository") for spec in registry.workloads.values()}
+    assert [is_default(name, "cuda") for name in repositories - {None}] == [True] * 3
+    assert not is_default("google/ddpm-cifar10-32", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("index", "has_fused"),
+    [
+        ('{"_class_name": "FluxPipeline"}', True),
+        ('\ufeff{"_class_name": "HunyuanDiTPipeline"}', True),
+        ('{"_class_name": "FluxControlNetPipeline"}', False),
+        ("[]", False),
+        ("{", False),
+    ],
+)
+def test_fused_is_a_default_for_a_folder_of_its_models(plan, tmp_path, index, has_fused):
+    (tmp_path / "model_index.json").write_text(index)
+    tables = {"run": {"workload": str(tmp_path)}}
+    on_gpu, on_cpu = plan(tables, Gpu("large", 79 * 2**30)), plan(tables)
+    assert ("fused" in [contender.name for contender in on_gpu.contenders]) == has_fused
+    assert "fused" not in [contender.name for contender in on_cpu.contenders]
 
 
 def test_eager_runs_first_and_once(plan):
