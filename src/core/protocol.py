@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,6 +25,12 @@ BUILT_FOR_FILE = "built-for.json"
 WORKER_MODULE = f"{__package__}.worker"
 FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
+
+
+def log_phase(folder: Path, phase: str) -> None:
+    """Say that a phase begins. Parent and worker write the same monotonic clock."""
+    with (folder / EVENTS_FILE).open("a", encoding="utf-8") as events:
+        events.write(json.dumps({"phase": phase, "time": time.monotonic()}) + "\n")
 
 
 @dataclass(frozen=True)

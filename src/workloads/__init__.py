@@ -1,6 +1,7 @@
 """The built-in workloads: known models, anything on the Hub, and the user's own."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +16,13 @@ _FULL_SIZE = {"height": 1024, "width": 1024}
 _TINY = {"height": 64, "width": 64, "steps": 4}
 
 
-def _flux(name: str, model: str, **fields: Any) -> WorkloadSpec:
-    factory, check = f"{__name__}.flux:{model}", f"{__name__}.checks:check_family"
-    return WorkloadSpec(
-        name,
-        factory,
-        options=FluxOptions,
-        check=check,
-        requires=_REQUIRES,
-        resizable=True,
-        **fields,
-    )
+def _family(module: str, name: str, model: str, **fields: Any) -> WorkloadSpec:
+    factory, check = f"{__name__}.{module}:{model}", f"{__name__}.checks:check_family"
+    return WorkloadSpec(name, factory, check=check, requires=_REQUIRES, resizable=True, **fields)
 
 
-def _hunyuan(name: str, model: str, **fields: Any) -> WorkloadSpec:
-    factory, check = f"{__name__}.hunyuan:{model}", f"{__name__}.checks:check_family"
-    return WorkloadSpec(
-        name,
-        factory,
-        options=HunyuanOptions,
-        check=check,
-        requires=_REQUIRES,
-        resizable=True,
-        cuda_dtype="float16",
-        **fields,
-    )
+_flux = partial(_family, "flux", options=FluxOptions)
+_hunyuan = partial(_family, "hunyuan", options=HunyuanOptions, cuda_dtype="float16")
 
 
 def _lumiere(name: str, **fields: Any) -> WorkloadSpec:

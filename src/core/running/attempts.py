@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -63,15 +62,11 @@ def read_attempt(folder: Path, secrets: Secrets, outcome: Outcome | None = None)
 
 
 class EventLog:
-    """When each phase began. Parent and worker write the same monotonic clock to it."""
+    """When each phase began."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / EVENTS_FILE
         self._reported = 0
-
-    def add(self, phase: str) -> None:
-        with self._path.open("a", encoding="utf-8") as events:
-            events.write(json.dumps({"phase": phase, "time": time.monotonic()}) + "\n")
 
     def new_phases(self) -> list[str]:
         phases = [phase for phase, _ in self._starts()[self._reported :]]

@@ -18,6 +18,7 @@ from ..protocol import (
     WORKER_MODULE,
     Job,
     Outcome,
+    log_phase,
 )
 from ..results.model import Status
 from .attempts import Attempt, EventLog, Ticket, read_attempt
@@ -45,7 +46,7 @@ def launch(
         write_json(draft / TICKET_FILE, asdict(ticket))
         draft.rename(folder)
     events = EventLog(folder)
-    events.add(FIRST_PHASE)
+    log_phase(folder, FIRST_PHASE)
 
     def tick() -> None:
         for phase in events.new_phases():
@@ -64,7 +65,7 @@ def launch(
             return read_attempt(folder, box.secrets, outcome)
     except (FileNotFoundError, PermissionError) as error:
         fault = Outcome(status="failed", reason=f"the worker could not be run: {error}")
-    events.add("")
+    log_phase(folder, "")
     if not (folder / OUTCOME_FILE).exists():
         write_json(folder / OUTCOME_FILE, asdict(fault))
     attempt = read_attempt(folder, box.secrets)

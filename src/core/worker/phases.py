@@ -1,10 +1,8 @@
 """Tell the parent what the worker is doing."""
 
-import json
-import time
 from pathlib import Path
 
-from ..protocol import EVENTS_FILE, FIRST_PHASE
+from ..protocol import FIRST_PHASE, log_phase
 
 
 class Phases:
@@ -12,10 +10,9 @@ class Phases:
 
     def __init__(self, folder: Path) -> None:
         self.current = FIRST_PHASE
-        self._path = folder / EVENTS_FILE
+        self._folder = folder
 
     def begin(self, phase: str) -> None:
         if phase != self.current:
             self.current = phase
-            with self._path.open("a", encoding="utf-8") as events:
-                events.write(json.dumps({"phase": phase, "time": time.monotonic()}) + "\n")
+            log_phase(self._folder, phase)
