@@ -46,7 +46,5 @@ def refuse_flags_before_a_command(context: typer.Context) -> None:
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
         if source and source.name == "COMMANDLINE":
-            command = context.invoked_subcommand
-            context.fail(
-                f"{parameter.opts[0]} has no effect before {command}, whose flags follow it."
-            )
+            name, command = parameter.opts[0], context.invoked_subcommand
+            context.fail(f"{name} has no effect before {command}; see {command} --help.")

@@ -1,9 +1,13 @@
 """Keep tokens and passwords out of all that a run stores."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, TypeVar
+
+from .steering import steers
 
 T = TypeVar("T")
 
@@ -12,9 +16,7 @@ HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|KEY(?![A-RT-Z])|AUTH(?!OR_)|COOKIE", re.I
 )
-_SETTING_NAME = re.compile(
-    r"(PY)?TORCH|TRITON|CUDA|CUBLAS|CUDNN|NEXFORT|OMP_|MKL_|CC$|CXX$|.*PATH$"
-)
+_SETTING_NAME = re.compile(r"(PY)?TORCH|TRITON|CUDA|CC$|CXX$|.*PATH$")
 _SECRET_FORM = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST = 6  # anything shorter would blank out ordinary words and numbers
 _NEVER_FREE_TEXT = ("status", "timer", "group", "environment")
@@ -26,7 +28,7 @@ def has_secret_name(name: str) -> bool:
 
 def _is_setting(name: str) -> bool:
     """A variable that steers a compiler. Any other in an `env` table may be a secret."""
-    return bool(_SETTING_NAME.match(name)) and not has_secret_name(name)
+    return (steers(name) or bool(_SETTING_NAME.match(name))) and not has_secret_name(name)
 
 
 class Secrets:
@@ -53,6 +55,16 @@ class Secrets:
 
 def without_credentials(text: str) -> str:
     return _SECRET_FORM.sub(HIDDEN, text)
+
+
+@cache
+def disguised(name: str, value: str) -> str:
+    """Tells values apart, and is slow to guess from: a secret may have a harmless name."""
+    return digest(hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 100_000))
+
+
+def digest(data: bytes) -> str:
+    return "digest " + hashlib.sha256(data).hexdigest()[:8]
 
 
 def _longest_first(values: Iterable[str]) -> list[str]:

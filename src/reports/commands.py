@@ -106,7 +106,7 @@ def _variant_words(name: str, variant: Mapping[str, Any], shared_targets: Any) -
     yield from (_assignment([*key, field], value) for field, value in given.items() if value)
     for variable in (each for each in variant["env"] if each.isidentifier()):
         start = shlex.quote(f"{_dotted([*key, 'env', variable])}=")
-        yield f"--set {start}\"'${variable}'\""
+        yield f"--set {start}\"'${{{variable}?}}'\""  # an unset one stops the shell
 
 
 def _assignment(key: Sequence[str], value: Any) -> str:

@@ -9,6 +9,7 @@ from ..core.results.verdict import may_pay_off, ties_with_baseline
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8
+_WIDEST = 10  # two samples can give an interval of any width
 _PACKAGES = ("torch", "diffusers", "transformers")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -105,13 +106,15 @@ def time_text(timing: Timing | None, unit_ms: float = 1, unit: str = "") -> str 
         return None
     width = timing.estimate.relative_half_width
     spread = f"{max(width, 0.001):.1%}" if width < 0.1 else f"{width:.0%}"
+    spread = spread if width < _WIDEST else f">{_WIDEST:.0%}"
     return f"{figure(timing.median_ms / unit_ms, 4)}{unit} ±{spread}"
 
 
 def speedup_text(speedup: float | None, interval: tuple[float, float] | None) -> str | None:
     if speedup is None or interval is None:
         return None
-    return f"{speedup:.2f}x ±{max((interval[1] - interval[0]) / 2, 0.01):.2f}"
+    width = max((interval[1] - interval[0]) / 2, 0.01)
+    return f"{speedup:.2f}x ±" + (f"{width:.2f}" if width < _WIDEST else f">{_WIDEST}")
 
 
 def _speedup(row: Row) -> str | None:

@@ -40,7 +40,8 @@ def render_plan(run: Run, width: int) -> str:
         for row in run
         if row.status != "unavailable"
     )
-    return "\n".join([*table, "", f"{len(lines)} rows, {workers} workers. Nothing was run.", ""])
+    total = f"{len(lines)} row{'s' * (len(lines) != 1)}, {workers} worker{'s' * (workers != 1)}"
+    return "\n".join([*table, "", f"{total}. Nothing was run.", ""])
 
 
 def _paragraphs(run: Run, width: int) -> Iterator[Styled]:

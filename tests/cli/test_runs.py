@@ -118,9 +118,11 @@ def test_workload_that_outputs_zero_is_blamed(tmp_path):
 def test_env_that_reaches_eager_is_pointed_out(tmp_path):
     config = """
         run = { workload = "toy", device = "cpu", samples = 2, backends = ["honest"] }
-        backends.honest.env = { MKL_NUM_THREADS = "1", TORCHINDUCTOR_FREEZING = "1" }
+        backends.honest.env = { MKL_NUM_THREADS = 1, TORCHINDUCTOR_FREEZING = "1" }
     """
     run = bench(tmp_path, config=config)
-    assert run.ok("honest")["environment"]["eager_variables"] == ["MKL_NUM_THREADS"]
-    assert "eager_variables" not in run.ok("eager")["environment"]
+    own = run.ok("honest")["environment"]["own_variables"]
+    assert list(own) == ["MKL_NUM_THREADS", "TORCHINDUCTOR_FREEZING"]
+    assert all(value.startswith("digest ") for value in own.values())
+    assert "own_variables" not in run.ok("eager")["environment"]
     assert "Warning (honest): its env sets MKL_NUM_THREADS for eager" in run.stdout

@@ -68,6 +68,8 @@ def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
     )
     assert json.loads(ids) == [each.id for each in planned]
     assert ".repeats=1" in line
+    unset = subprocess.run(["sh", "-c", line], cwd=tmp_path, capture_output=True, text=True)
+    assert (unset.returncode > 0, unset.stdout, "FLAG" in unset.stderr) == (True, "", True)
 
 
 @pytest.mark.parametrize("name", ["text", "html", "markdown", "csv", "json", "svg"])

@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 from io import StringIO
 
 import pytest
@@ -8,6 +9,7 @@ from bench_backends import Diagnosis
 from bench_backends.core.results.model import Incident
 from bench_backends.core.running.rows import break_even
 from bench_backends.reports import markdown, spreadsheet, terminal
+from bench_backends.reports.content import speedup_text, time_text
 from support import row, run_of, timing
 
 
@@ -159,3 +161,8 @@ def test_only_files_that_exist_are_pointed_to(tmp_path):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.log").touch()
     assert f"broke. Log: {tmp_path}/jobs/a.log\nReport, results" in terminal.render(run)
+
+
+def test_interval_that_says_nothing_is_not_spelt_out():
+    assert time_text(replace(timing(5), ci95_ms=(1e-9, 1e9))) == "5.000 ±>1000%"
+    assert speedup_text(0.04, (1e-9, 1e9)) == "0.04x ±>10"

@@ -152,11 +152,21 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
         run=validate(RunSettings, run, "run"),
         workload=tables.get("workload", {}),
         backends={
-            name: validate(Variant, table, f"backends.{name}")
+            name: _variant(table, f"backends.{name}")
             for name, table in tables.get("backends", {}).items()
         },
         sweep=tables.get("sweep", {}),
     )
+
+
+def _variant(table: Any, where: str) -> Variant:
+    if isinstance(table, Mapping) and isinstance(env := table.get("env"), Mapping):
+        for name, value in env.items():
+            # TOML forgets how a boolean or a fraction was spelt, and programs care.
+            if type(value) not in (str, int):
+                raise ConfigError(f"{where}.env.{name}: put the value in quotes, got {value!r}")
+        table = {**table, "env": {name: str(value) for name, value in env.items()}}
+    return validate(Variant, table, where)
 
 
 def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:

@@ -177,7 +177,9 @@ def _warnings(old: Row, new: Row, same_run: bool) -> Iterator[str]:
     if not (old.step and new.step):
         return
     if any(old.environment.get(key) != new.environment.get(key) for key in _HARDWARE):
-        yield "the hardware differs, so these changes are not the software's alone"
+        yield "the hardware or thread count differs, so these changes are not the software's alone"
+    elif old.environment.get("gpu") != new.environment.get("gpu"):
+        yield "the rows ran on two cards of one kind, which can differ in speed, as can their hosts"
     if old.step.timer != new.step.timer:
         yield "a time by do_bench is compared with one by the clock"
     inputs = [{name: t.inputs for name, t in row.targets.items()} for row in (old, new)]

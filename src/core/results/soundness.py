@@ -58,6 +58,7 @@ class _Environment:
     diffusers: str = ""
     transformers: str = ""
     variables: list[str] = field(default_factory=list)
+    own_variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

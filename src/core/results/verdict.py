@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ..steering import steers_eager
 from .model import Figures, Ranking, Row, Run, Verdict
 from .stats import Estimate, differ, spread
 
@@ -12,7 +13,6 @@ SINGLE_PROCESS_FLOOR = 0.02
 
 DRIFT_WARNING = 0.03
 
-_NO_WINNER = "No backend finished with a correct result."
 _MOST_NAMED = 6
 
 
@@ -67,9 +67,13 @@ def judge(run: Run) -> None:
         run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
         return
     verdicts = {label: decide(rows) for label, rows in cases.items()}
-    wins = Counter(verdict.lossless.fastest for verdict in verdicts.values() if verdict.lossless)
+    wins = Counter(
+        _credited(verdict.lossless, cases[label])
+        for label, verdict in verdicts.items()
+        if verdict.lossless
+    )
     tied = sum(bool(verdict.lossless and verdict.lossless.ties) for verdict in verdicts.values())
-    text = _NO_WINNER
+    text = _no_winner(run.results)
     if wins:
         tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
         text = (
@@ -92,7 +96,7 @@ def decide(rows: Sequence[Row]) -> Verdict:
     if lossy:
         error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
         sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
-    text = " ".join(sentences) or _NO_WINNER
+    text = " ".join(sentences) or _no_winner(rows)
     return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
 
 
@@ -105,6 +109,19 @@ def run_warnings(rows: Sequence[Row]) -> list[str]:
     if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
         warnings.append("the workers built different weights, so their errors and images differ")
     return warnings
+
+
+def _no_winner(rows: Sequence[Row]) -> str:
+    if all(row.status in ("skipped", "interrupted") for row in rows):
+        return "The run ended before any row was measured."
+    return "No backend finished with a correct result."
+
+
+def _credited(ranking: Ranking, rows: Sequence[Row]) -> str:
+    """A tie with the baseline is no win."""
+    leaders = {ranking.fastest, *ranking.ties}
+    baselines = (row.label for row in rows if row.is_baseline and row.label in leaders)
+    return next(baselines, ranking.fastest)
 
 
 def _leaders(fastest_first: list[Row]) -> list[Row]:
@@ -158,9 +175,9 @@ def _step_ms(row: Row) -> float:
 
 def _software(row: Row) -> tuple[object, ...]:
     keys = ("torch", "diffusers", "device", "interpreter")
-    # The values of a row's own variables are not stored, so no other row is known to share them.
-    owner = row.backend if "eager_variables" in row.environment else None
-    return (owner, *(row.environment.get(key) for key in keys))
+    own = row.environment.get("own_variables", {})
+    variables = frozenset(item for item in own.items() if steers_eager(item[0]))
+    return (variables, *(row.environment.get(key) for key in keys))
 
 
 def _step_drift(baselines: Sequence[Figures]) -> str | None:

@@ -1,6 +1,5 @@
 """Whether a stored run may be continued: only by the same configuration and the same software."""
 
-import hashlib
 import json
 import os
 import platform
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
-from ..machine import steering_variables
 from ..planning.plan import Plan
 from ..registry import Registry
 from ..results.differences import differences
 from ..results.model import Run
-from ..secrets import has_secret_name
+from ..secrets import digest, disguised, has_secret_name
+from ..steering import steering_variables
 from .slots import Slot
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers")
@@ -44,17 +43,17 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
         with suppress(PackageNotFoundError):
             setup[package] = version(package)
     setup["device"] = _AND.join(sorted({slot.kind for slot in slots}))
-    setup |= {name: _disguised(name, os.environ[name]) for name in steering_variables()}
+    setup |= {name: disguised(name, os.environ[name]) for name in steering_variables()}
     for contender in {contender.name: contender for contender in plan.contenders}.values():
         if contender.pins:
-            setup[f"packages of {contender.name}"] = _digest(repr(contender.pins).encode())
+            setup[f"packages of {contender.name}"] = digest(repr(contender.pins).encode())
         for name, value in contender.variant.env.items():
             if not has_secret_name(name):  # a token may be renewed
-                setup[f"{name} of {contender.name}"] = _disguised(name, value)
+                setup[f"{name} of {contender.name}"] = disguised(name, value)
     for name in dict.fromkeys(cell.case.workload.spec.name for cell in plan.cells):
         place = name.rpartition(":")[0]
         for file in filter(Path.is_file, map(Path, (place, f"{place.replace('.', '/')}.py"))):
-            setup[f"the code in {file.name}"] = _digest(file.read_bytes())
+            setup[f"the code in {file.name}"] = digest(file.read_bytes())
     return setup
 
 
@@ -74,12 +73,3 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
 
 def _pick(table: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: table[key] for key in keys}
-
-
-def _disguised(name: str, value: str) -> str:
-    """Slow to guess from, since the value may be a secret under a harmless name."""
-    return _digest(hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 100_000))
-
-
-def _digest(data: bytes) -> str:
-    return "digest " + hashlib.sha256(data).hexdigest()[:8]

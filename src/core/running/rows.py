@@ -1,13 +1,12 @@
 """Build a backend's row out of what its workers found."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 from ..config.settings import RunSettings
-from ..machine import steers_eager
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
 from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
@@ -16,6 +15,8 @@ from ..results.model import Row, Status
 from ..results.peaks import peak_tflops
 from ..results.stats import Estimate, across_processes, differ, ratio
 from ..results.verdict import noise_floor
+from ..secrets import disguised, has_secret_name
+from ..steering import steers, steers_eager
 from .attempts import Attempt
 
 
@@ -66,14 +67,7 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     for fact in ("torch", "diffusers"):
         if len({attempt.outcome.environment.get(fact) for attempt in attempts}) > 1:
             row.warnings.append(f"its repeats ran under different versions of {fact}")
-    if shares_compiler_caches(cell.contender.env):
-        row.warnings.append("its env names a cache folder, so the compile time may not be cold")
-    if own := sorted(filter(steers_eager, cell.contender.env)):
-        row.environment["eager_variables"] = own
-        row.warnings.append(
-            f"its env sets {', '.join(own)} for eager in its worker too, "
-            "so compare its time with other rows, not its speed-up"
-        )
+    _note_own_variables(row, cell.contender.env)
     return row
 
 
@@ -119,6 +113,18 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
         row.tflops = row.flops / row.step.median_ms / 1e9
         peak = peak_tflops(row.environment.get("device", ""), row.params["dtype"])
         row.peak_share = row.tflops / peak if peak else None
+
+
+def _note_own_variables(row: Row, env: Mapping[str, str]) -> None:
+    if own := sorted(name for name in env if steers(name) and not has_secret_name(name)):
+        row.environment["own_variables"] = {name: disguised(name, env[name]) for name in own}
+    if shares_compiler_caches(env):
+        row.warnings.append("its env names a cache folder, so the compile time may not be cold")
+    if not row.is_baseline and (shared := [name for name in own if steers_eager(name)]):
+        row.warnings.append(
+            f"its env sets {', '.join(shared)} for eager in its worker too, "
+            "so compare its time with other rows, not its speed-up"
+        )
 
 
 def _relative(file: Path, out: Path) -> str | None:

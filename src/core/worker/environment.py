@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..machine import cpu_name, steering_variables
+from ..machine import cpu_name
+from ..steering import steering_variables
 
 _PACKAGES = ("triton", "diffusers", "transformers")
 

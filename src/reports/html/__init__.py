@@ -109,7 +109,8 @@ def _environment(run: Run) -> Sheet:
     facts: dict[str, dict[str, None]] = {}
     for row in run.results:
         for name, value in row.environment.items():
-            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+            is_several = isinstance(value, list | dict)
+            text = ", ".join(map(str, value)) if is_several else str(value or "")
             facts.setdefault(name.replace("_", " "), {})[text] = None
     lines = [[name, "; ".join(filter(None, values))] for name, values in facts.items()]
     lines += [["bench-backends", run.version], ["started", run.started]]

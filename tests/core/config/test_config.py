@@ -69,7 +69,7 @@ def test_assignment(text, tables):
         ({"run": {"samples": True}}, "run.samples: expected a valid integer"),
         ({"run": {"timeout": float("inf")}}, "timeout"),
         ({"backends": {"x": 3}}, "backends.x: expected a table"),
-        ({"backends": {"x": {"env": {"A": 1}}}}, "backends.x.env"),
+        ({"backends": {"x": {"env": {"A": 1.5}}}}, "backends.x.env"),
     ],
 )
 def test_mistake(tables, message):

@@ -71,6 +71,7 @@ def test_utf16_without_a_byte_order_mark(planned, encoding):
         ("1024", '"1,024"', 8, "expected a valid integer"),
         ("2.5", '"2,5"', 9, "expected a valid number"),
         ("true", '"yes"', 12, "expected a valid boolean"),
+        ("options = { fullgraph = true }", "env.A = 1\nenv.B = true", 13, "env.B: .* in quotes"),
         ("backends.inductor", "backends.Inductr", 11, "Did you mean 'inductor'"),
     ],
 )

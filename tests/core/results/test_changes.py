@@ -124,6 +124,16 @@ def test_other_hardware_shapes_and_versions_are_pointed_out():
     assert compare_runs(run_of(old), run_of(old)).warnings == []
 
 
+def test_another_card_and_another_value_of_a_variable_are_pointed_out():
+    old, new = (
+        run_of(row("a", 100, environment={"gpu": n, "own_variables": {"TRITON_X": n}}))
+        for n in "12"
+    )
+    changes = compare_runs(old, new)
+    assert changes.differences == ["own_variables.TRITON_X was '1', and is now '2'"]
+    assert ["two cards" in warning for warning in changes.warnings] == [True]
+
+
 def test_rows_of_a_sweep_meet_their_own_case():
     old = [row("a", 10 * batch, case={"batch": batch}) for batch in (1, 2)]
     new = [replace(each, id=f"new {each.id}") for each in reversed(old)]

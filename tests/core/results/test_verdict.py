@@ -1,8 +1,10 @@
+import pytest
+
 from bench_backends.core.results.model import Ranking
 from bench_backends.core.results.peaks import peak_tflops
 from bench_backends.core.results.verdict import decide, run_warnings
 from bench_backends.core.running.rows import break_even
-from support import row, timing
+from support import row, run_of, timing
 
 EAGER = row("eager", 100)
 
@@ -66,13 +68,33 @@ def test_another_torch_is_not_drift():
     assert (decide(rows).lossless.ties, run_warnings(rows)) == ([], [])
 
 
-def test_variable_that_speeds_eager_up_too_is_not_drift():
-    environment = {"eager_variables": ["DIFFUSERS_ATTN_BACKEND"]}
+@pytest.mark.parametrize(
+    ("variable", "values", "is_drift"),
+    [
+        ("DIFFUSERS_ATTN_BACKEND", ("one", "another"), False),
+        ("DIFFUSERS_ATTN_BACKEND", ("one", "one"), True),
+        ("TORCHINDUCTOR_FREEZING", ("one", "another"), True),
+    ],
+)
+def test_only_variables_that_change_eager_explain_its_change(variable, values, is_drift):
+    first, second = ({"own_variables": {variable: value}} for value in values)
+    rows = [row("a", 72, eager_ms=90, environment=first), row("b", 80, environment=second)]
+    assert decide(rows).lossless == Ranking(fastest="a", ties=["b"] * is_drift)
+    assert bool(run_warnings(rows)) == is_drift
+
+
+def test_sweep_credits_a_tie_with_eager_to_eager():
     rows = [
-        row("cudnn", 72, eager_ms=90, environment=environment),
-        row("flash", 80, eager_ms=100, environment=environment),
+        row(name, step_ms, case={"batch": batch})
+        for batch, compiled_ms in ((1, 99), (2, 80))
+        for name, step_ms in (("eager", 100), ("a", compiled_ms))
     ]
-    assert (decide(rows).lossless, run_warnings(rows)) == (Ranking(fastest="cudnn", ties=[]), [])
+    assert "of 2 cases: eager in 1, a in 1; ties in 1" in run_of(*rows).verdict.text
+
+
+def test_run_that_measured_nothing_blames_no_backend():
+    assert "before any row" in decide([row("a", 1, status="skipped")]).text
+    assert "correct result" in decide([row("a", 1, status="inaccurate")]).text
 
 
 def test_tie_with_eager_is_no_win():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bench_backends.core.secrets import Secrets
 from bench_backends.core.worker.environment import describe_environment
 
 
@@ -17,7 +18,9 @@ from bench_backends.core.worker.environment import describe_environment
         ("DIFFUSERS_ATTN_BACKEND", True),
         ("NEXFORT_GRAPH_CACHE", True),
         ("MKL_NUM_THREADS", True),
+        ("ATEN_CPU_CAPABILITY", True),
         ("TRITON_CACHE_DIR", False),
+        ("PYTORCH_TRANSFORMERS_CACHE", False),
         ("PYTORCH_VERSION", False),
         ("TORCH_HOME", False),
         ("CUDA_VISIBLE_DEVICES", False),
@@ -26,3 +29,8 @@ from bench_backends.core.worker.environment import describe_environment
 def test_row_names_the_variables_that_change_figures(monkeypatch, name, changes_figures):
     monkeypatch.setenv(name, "1")
     assert (name in describe_environment(torch.device("cpu"))["variables"]) == changes_figures
+
+
+def test_value_of_a_setting_is_no_secret():
+    secrets = Secrets({"DIFFUSERS_ATTN_BACKEND": "flash_attn", "LICENCE": "0ne-of-a-kind"})
+    assert secrets.hidden_in("flash_attn 0ne-of-a-kind") == "flash_attn ***"

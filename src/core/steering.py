@@ -1,0 +1,29 @@
+"""The environment variables that are known to change a figure."""
+
+import os
+import re
+
+_OF_COMPILERS = re.compile(r"TORCH(INDUCTOR|DYNAMO|_COMPILE)_|AOT_INDUCTOR_|TRITON_|NEXFORT_")
+_OF_EAGER_TOO = re.compile(
+    r"PYTORCH_(?!.*CACHE$)|TORCH_(CUDNN|BLAS|ALLOW_TF32)_|DIFFUSERS_ATTN_"
+    r"|CUBLAS|CUDNN_|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_|(ATEN|OMP|MKL|ONEDNN|DNNL)_"
+)
+# A worker has caches of its own, and container images state versions.
+_WITHOUT_EFFECT = ("_DIR", "_HOME", "_REMOTE_CACHE", "_VERSION")
+
+
+def steering_variables() -> list[str]:
+    """The names of those that are set."""
+    return sorted(filter(steers, os.environ))
+
+
+def steers(variable: str) -> bool:
+    return _is(_OF_COMPILERS, variable) or steers_eager(variable)
+
+
+def steers_eager(variable: str) -> bool:
+    return _is(_OF_EAGER_TOO, variable)
+
+
+def _is(kind: re.Pattern[str], variable: str) -> bool:
+    return bool(kind.match(variable)) and not variable.endswith(_WITHOUT_EFFECT)
