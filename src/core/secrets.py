@@ -27,7 +27,7 @@ def has_secret_name(name: str) -> bool:
 
 
 def _is_setting(name: str) -> bool:
-    """A variable that steers a compiler. Any other in an `env` table may be a secret."""
+    """A variable of torch or its tools. Any other in an `env` table may be a secret."""
     return (steers(name) or bool(_SETTING_NAME.match(name))) and not has_secret_name(name)
 
 

@@ -14,6 +14,7 @@ from ..core.contract.specs import BackendSpec, WorkloadSpec
 from ..core.errors import BenchError
 from ..core.registry import Registry
 from ..core.results.model import Ranking, Row, Run, Verdict
+from ..core.results.verdict import leading_baseline
 from .content import printable
 
 _FLAGS = {
@@ -65,8 +66,7 @@ def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
 
 
 def _winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
-    leaders = {ranking.fastest, *ranking.ties} if ranking else set()
-    if not ranking or any(row.is_baseline and row.label in leaders for row in rows):
+    if not ranking or leading_baseline(ranking, rows):
         return None
     winner = next((row for row in rows if row.label == ranking.fastest), None)
     return winner if winner and (winner.speedup or 0) > 1 else None

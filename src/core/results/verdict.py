@@ -60,6 +60,12 @@ def share_eager(first: Row, second: Row) -> bool:
     return one == other
 
 
+def leading_baseline(ranking: Ranking, rows: Sequence[Row]) -> str | None:
+    """Its label, if it is the fastest or ties with that. Then no backend has won."""
+    leaders = {ranking.fastest, *ranking.ties}
+    return next((row.label for row in rows if row.is_baseline and row.label in leaders), None)
+
+
 def judge(run: Run) -> None:
     """Fill in the run's verdict and warnings."""
     cases = run.by_case()
@@ -68,7 +74,7 @@ def judge(run: Run) -> None:
         return
     verdicts = {label: decide(rows) for label, rows in cases.items()}
     wins = Counter(
-        _credited(verdict.lossless, cases[label])
+        leading_baseline(verdict.lossless, cases[label]) or verdict.lossless.fastest
         for label, verdict in verdicts.items()
         if verdict.lossless
     )
@@ -115,13 +121,6 @@ def _no_winner(rows: Sequence[Row]) -> str:
     if all(row.status in ("skipped", "interrupted") for row in rows):
         return "The run ended before any row was measured."
     return "No backend finished with a correct result."
-
-
-def _credited(ranking: Ranking, rows: Sequence[Row]) -> str:
-    """A tie with the baseline is no win."""
-    leaders = {ranking.fastest, *ranking.ties}
-    baselines = (row.label for row in rows if row.is_baseline and row.label in leaders)
-    return next(baselines, ranking.fastest)
 
 
 def _leaders(fastest_first: list[Row]) -> list[Row]:
