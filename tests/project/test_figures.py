@@ -87,6 +87,7 @@ def test_fused_page_compares_it_with_each_rival_within_one_run():
         ("flux-dev", "inductor-regional"),
         ("flux-dev", "inductor"),
         ("flux-dev-whole", "aoti"),
+        ("flux-dev-tuned", "inductor-max-autotune"),
         ("hunyuan-dit", "inductor-regional"),
     ]
     pairs = [(RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
@@ -106,7 +107,11 @@ def test_fused_page_compares_it_with_each_rival_within_one_run():
 
 @pytest.mark.parametrize(
     ("name", "rival", "model"),
-    [("flux-dev-whole", "aoti", "FLUX"), ("hunyuan-dit", "inductor-regional", "HunyuanDiT")],
+    [
+        ("flux-dev-whole", "aoti", "FLUX"),
+        ("flux-dev-tuned", "inductor-max-autotune", "FLUX"),
+        ("hunyuan-dit", "inductor-regional", "HunyuanDiT"),
+    ],
 )
 def test_readme_quotes_the_other_runs(name, rival, model):
     speed = RUNS[name][rival].step.median_ms / RUNS[name]["fused"].step.median_ms
