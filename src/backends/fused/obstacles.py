@@ -22,7 +22,7 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
     if has_replaced_forward(model):
         return HOOKED
     layers = dict(layers_in(model))
-    return stock.departure(layers) or _weight_obstacle(layers)
+    return stock.departure(layers) or stock.other_weight(layers) or _weight_obstacle(layers)
 
 
 def fp8_obstacle(model: Any, device: torch.device) -> str | None:

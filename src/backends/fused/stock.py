@@ -10,6 +10,7 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
 
 from ...core.models.torch_private import forward_hooks
+from .patches import patch_to
 
 HOOKED = "hooks, such as offloading and caching install"
 # These change no output in inference. Fused projections show as added layers.
@@ -19,27 +20,43 @@ _HARMLESS = ("training", "gradient_checkpointing", "fused_projections")
 class Stock:
     """The layers, settings and attention processors that a model's configuration gives it."""
 
-    def __init__(self, layers: dict[str, nn.Module]) -> None:
-        self._layers = layers
+    def __init__(self, model: nn.Module) -> None:
+        layers = self._layers = dict(layers_in(model))
         self._settings = {path: _settings_of(layer) for path, layer in layers.items()}
+        processors = [layer.processor for layer in layers.values() if "processor" in vars(layer)]
+        self._classes = dict.fromkeys(map(type, (model, *layers.values(), *processors)))
 
     @classmethod
     def for_model(cls, model: Any) -> Self:
         with torch.device("meta"):
-            return cls(dict(layers_in(type(model).from_config(model.config))))
+            return cls(type(model).from_config(model.config))
 
     def of(self, path: str) -> Self:
         """What is below one of its layers."""
-        return type(self)(dict(layers_in(self._layers[path])))
+        return type(self)(self._layers[path])
 
     def departure(self, layers: dict[str, nn.Module]) -> str | None:
         """The first thing among a model's layers that is not stock."""
+        if patch := patch_to(self._classes):
+            return patch
         for path, layer in layers.items():
             difference = _difference(layer, self._layers.get(path))
             if difference := difference or _changed_setting(layer, self._settings[path]):
                 return f"{difference} (at {path})"
         missing = (path for path in self._layers if path not in layers)
         return next((f"a missing layer (at {path})" for path in missing), None)
+
+    def other_weight(self, layers: dict[str, nn.Module]) -> str | None:
+        """A weight that was added to or taken from layers that are otherwise stock."""
+        for path, layer in layers.items():
+            own, stock = (
+                dict(m.named_parameters(recurse=False)) for m in (layer, self._layers[path])
+            )
+            if others := own.keys() ^ stock.keys():
+                return (
+                    f"{'an added' if min(others) in own else 'a missing'} {min(others)} (at {path})"
+                )
+        return None
 
 
 def layers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -177,6 +177,11 @@ def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def has_global_forward_hooks() -> bool:
+    tables = torch.nn.modules.module
+    return bool(tables._global_forward_pre_hooks or tables._global_forward_hooks)
+
+
 def linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """The tanh form of GELU. On a GPU it is the product's epilogue; a CPU's is the erf form."""
     if x.is_cuda:

@@ -1,12 +1,18 @@
 """What the fused backends do not implement is refused by name, before or after fusing."""
 
+import functools
+
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, HunyuanDiT2DModel
 from diffusers.models.attention_dispatch import attention_backend
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.models.transformers.transformer_flux import (
+    FluxAttnProcessor,
+    FluxSingleTransformerBlock,
+)
 from peft import LoraConfig
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from bench_backends import Unsupported, optimize
 from support import bench
@@ -97,6 +103,47 @@ def test_model_changed_after_fusing(model, inputs, message):
     CHANGES[message](model)
     with pytest.raises(Unsupported, match=message):
         model(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        (FluxTransformer2DModel, "forward"),
+        (FluxSingleTransformerBlock, "forward"),
+        (FluxAttnProcessor, "__call__"),
+        (nn.Linear, "__init__"),
+    ],
+)
+def test_method_replaced_on_its_class(model, inputs, monkeypatch, kind, method):
+    fused = optimize(FluxTransformer2DModel(**CONFIG).to(model.device), "fused")
+    original = getattr(kind, method)
+    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    monkeypatch.setattr(kind, method, patch)
+    for use in (lambda: optimize(model, "fused"), lambda: fused(**inputs)):
+        with pytest.raises(Unsupported, match=f"a replaced method {kind.__name__}.{method}"):
+            use()
+    monkeypatch.undo()
+    assert fused(**inputs).sample.shape == (1, 2, 4)
+
+
+def test_decoder_class_changed_after_fusing(build, device, monkeypatch):
+    pipeline = build("flux-tiny", device=device, depth=1).pipeline
+    vae = optimize(pipeline, "fused", targets=["vae.decode"]).vae
+    monkeypatch.setattr(type(vae.decoder), "forward", lambda _, latents: latents)
+    with pytest.raises(Unsupported, match=r"a replaced method Decoder\.forward"):
+        vae.decode(torch.zeros(1, 16, 2, 2, device=device))
+
+
+def test_hooks_on_all_modules(model, inputs):
+    optimize(model, "fused")
+    with FlopCounterMode(display=False), pytest.raises(Unsupported, match="hooks on all modules"):
+        model(**inputs)
+
+
+def test_layer_without_its_bias(model):
+    model.transformer_blocks[0].attn.to_q.bias = None
+    with pytest.raises(Unsupported, match=r"a missing bias \(at transformer_blocks.0.attn.to_q"):
+        optimize(model, "fused")
 
 
 def test_decoder_with_other_blocks_or_changed_after_fusing(build, device):
