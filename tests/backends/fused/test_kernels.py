@@ -90,6 +90,13 @@ def test_gated_residual_and_modulated_norm(device, matrix, dtype, tokens, batch,
     assert_quantises(residual_norm(x, norm, update=update, fp8=True, **given)[1], expected)
 
 
+def test_modulation_whose_rows_lie_beyond_32_bits(device):
+    # FLUX's do from a batch of about 2000. Pages that are never touched cost no memory.
+    shift = torch.empty_strided((3, 8), (2**30 + 8, 1), dtype=torch.half, device=device).normal_()
+    x, norm = torch.randn_like(shift), nn.LayerNorm(8, elementwise_affine=False)
+    assert_near(residual_norm(x, norm, shift=shift)[1], norm(x.double()) + shift, LIMITS[x.dtype])
+
+
 def test_norm_alone_and_after_a_plain_sum(matrix):
     x, update = (matrix(5, 33, torch.float32) for _ in range(2))
     norm = nn.LayerNorm(33, elementwise_affine=False)

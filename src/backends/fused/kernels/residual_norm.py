@@ -56,10 +56,10 @@ def residual_norm(
         grid,
         *strided(x),
         *strided(update),
-        *strided(gate),
+        *_per_sample(gate),
         *strided(skip),
-        *strided(scale),
-        *strided(shift),
+        *_per_sample(scale),
+        *_per_sample(shift),
         packed(norm.weight),
         packed(norm.bias),
         total,
@@ -73,6 +73,12 @@ def residual_norm(
         **tiling,
     )
     return x if total is None else total, out
+
+
+def _per_sample(rows: Tensor | None) -> tuple[Tensor | None, int]:
+    """The kernel finds a sample's row with 32 bits, so rows that lie further apart are packed."""
+    is_too_far = rows is not None and (len(rows) - 1) * rows.stride(0) >= 2**31
+    return strided(packed(rows) if is_too_far else rows)
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
