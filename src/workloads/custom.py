@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -50,6 +50,8 @@ class _Builder:
         self.takes = signature.parameters.keys()
         offered = {name: getattr(options, name) for name in _OFFERED}
         offered |= {"device": device, "dtype": dtype}
+        if "batch" in self.takes and signature.parameters["batch"].default is signature.empty:
+            offered["batch"] = options.batch or 1
         self._arguments = {k: v for k, v in offered.items() if k in self.takes and v is not None}
         self._arguments |= options.arguments
         try:
@@ -82,7 +84,8 @@ class _Builder:
 class _OwnPipeline(DiffusersWorkload):
     def __init__(self, builder: _Builder, pipeline: Any) -> None:
         self._built = builder.placed(pipeline)
-        super().__init__(builder.options, builder.device, builder.dtype)
+        options = replace(builder.options, batch=builder.options.batch or 1)
+        super().__init__(options, builder.device, builder.dtype)
 
     def build_pipeline(self) -> Any:
         return self._built

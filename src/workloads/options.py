@@ -53,6 +53,8 @@ class PipelineOptions(WorkloadOptions):
 @dataclass(frozen=True, kw_only=True)
 class CustomOptions(PipelineOptions):
     source: str
+    batch: int | None = None  # type: ignore[assignment]
+    """Unset, the function's inputs have whichever batch it gives them."""
     arguments: dict[str, Any] = field(default_factory=dict)
 
 

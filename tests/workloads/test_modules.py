@@ -22,6 +22,9 @@ def plain(batch, depth=1):
     layers = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(depth)]
     return torch.nn.Sequential(*layers, torch.nn.Dropout()), torch.randn(batch, WIDTH)
 
+def batched(batch=8):
+    return plain(batch)
+
 def by_name():
     first, second = {"input": torch.tensor([1, 2])}, {"input": torch.tensor([3, 4])}
     return torch.nn.Embedding(9, 4), first, second
@@ -50,6 +53,13 @@ def test_function_gets_the_settings_that_it_asks_for(build, code):
     assert workload.describe()["parameters"] == {"model": 2 * 42}
     assert torch.equal(workload.generate(), output)
     assert not torch.equal(workload.generate_other(), output)
+
+
+@pytest.mark.parametrize(("options", "batch"), [({}, 8), ({"batch": 1}, 1)])
+def test_functions_own_batch_holds_unless_one_is_set(build, code, options, batch):
+    workload = build(f"{code}:batched", **options)
+    assert workload.generate().shape == (batch, 6)
+    assert workload.options.batch == options.get("batch")
 
 
 def test_keyword_inputs_and_a_second_set(build, code):
