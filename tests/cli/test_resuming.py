@@ -138,3 +138,16 @@ def test_resume_leaves_the_users_folders_alone_and_retries_a_row_on_request(tmp_
     (run.out / "jobs/02-wrong/outcome.json").unlink()
     assert bench(tmp_path, *arguments).rows["wrong"]["log"] == "jobs/08-wrong/worker.log"
     assert (mine / "data").exists()
+
+
+def test_resume_refuses_edited_code_in_one_of_two_files_of_the_same_name(tmp_path):
+    code = "import torch\ndef build(): return torch.nn.Linear(8, 8), torch.randn(8)\n"
+    for folder in (tmp_path / "v1", tmp_path / "v2"):
+        folder.mkdir()
+        (folder / "model.py").write_text(code)
+    config = 'sweep.workload = ["v1/model.py:build", "v2/model.py:build"]'
+    arguments = ["--device", "cpu", "--backends", "eager", "--budget", "0.1", "--resume"]
+    assert bench(tmp_path, *arguments, config=config).status == 0
+    (tmp_path / "v1/model.py").write_text(code.replace("8", "9"))
+    refused = bench(tmp_path, *arguments)
+    assert (refused.status, "the code in model.py" in refused.stderr) == (2, True)

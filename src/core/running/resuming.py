@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -50,11 +51,16 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
         for name, value in contender.variant.env.items():
             if not has_secret_name(name):  # a token may be renewed
                 setup[f"{name} of {contender.name}"] = disguised(name, value)
-    for name in dict.fromkeys(cell.case.workload.spec.name for cell in plan.cells):
-        place = name.rpartition(":")[0]
+    return setup | _own_code(cell.case.workload.spec.name for cell in plan.cells)
+
+
+def _own_code(workloads: Iterable[str]) -> dict[str, str]:
+    """Files that share a name, as in `v1/model.py` and `v2/model.py`, share a digest."""
+    code: dict[str, bytes] = defaultdict(bytes)
+    for place in dict.fromkeys(name.rpartition(":")[0] for name in workloads):
         for file in filter(Path.is_file, map(Path, (place, f"{place.replace('.', '/')}.py"))):
-            setup[f"the code in {file.name}"] = digest(file.read_bytes())
-    return setup
+            code[file.name] += file.read_bytes()
+    return {f"the code in {name}": digest(content) for name, content in code.items()}
 
 
 def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
