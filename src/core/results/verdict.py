@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..steering import steers_eager
 from .model import Figures, Ranking, Row, Run, Verdict
@@ -73,20 +73,7 @@ def judge(run: Run) -> None:
         run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
         return
     verdicts = {label: decide(rows) for label, rows in cases.items()}
-    wins = Counter(
-        leading_baseline(verdict.lossless, cases[label]) or verdict.lossless.fastest
-        for label, verdict in verdicts.items()
-        if verdict.lossless
-    )
-    tied = sum(bool(verdict.lossless and verdict.lossless.ties) for verdict in verdicts.values())
-    text = _no_winner(run.results)
-    if wins:
-        tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
-        text = (
-            f"Fastest lossless, of {len(cases)} cases: {tally}"
-            + f"; ties in {tied}" * (tied > 0)
-            + "."
-        )
+    text = _tally(cases, verdicts) or _no_winner(run.results)
     run.verdict = Verdict(text=text, cases=verdicts)
     run.warnings = [f"{label}: {w}" for label, rows in cases.items() for w in run_warnings(rows)]
 
@@ -117,9 +104,29 @@ def run_warnings(rows: Sequence[Row]) -> list[str]:
     return warnings
 
 
+def _tally(cases: Mapping[str, Sequence[Row]], verdicts: Mapping[str, Verdict]) -> str | None:
+    """Eager wins no case in which it is alone, as it often is when a budget ends."""
+    rankings = {label: verdict.lossless for label, verdict in verdicts.items() if verdict.lossless}
+    contested = {
+        label: ranking
+        for label, ranking in rankings.items()
+        if any(r.status == "ok" and not (r.lossy or r.is_baseline) for r in cases[label])
+    }
+    if not contested:
+        return "No case has a lossless result besides eager's." if rankings else None
+    wins = Counter(leading_baseline(r, cases[label]) or r.fastest for label, r in contested.items())
+    tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
+    others = {
+        "ties": sum(bool(ranking.ties) for ranking in contested.values()),
+        "nothing to compare": len(cases) - len(contested),
+    }
+    tally += "".join(f"; {what} in {count}" for what, count in others.items() if count)
+    return f"Fastest lossless, of {len(cases)} cases: {tally}."
+
+
 def _no_winner(rows: Sequence[Row]) -> str:
     if all(row.status in ("skipped", "interrupted") for row in rows):
-        return "The run ended before any row was measured."
+        return "The run ended before any row here was measured."
     return "No backend finished with a correct result."
 
 

@@ -92,6 +92,25 @@ def test_sweep_credits_a_tie_with_eager_to_eager():
     assert "of 2 cases: eager in 1, a in 1; ties in 1" in run_of(*rows).verdict.text
 
 
+@pytest.mark.parametrize(
+    ("first_status", "text"),
+    [
+        ("ok", "Fastest lossless, of 2 cases: a in 1; nothing to compare in 1."),
+        ("failed", "No case has a lossless result besides eager's."),
+    ],
+)
+def test_sweep_credits_eager_with_no_case_in_which_it_is_alone(first_status, text):
+    rows = [
+        each
+        for batch, status in ((1, first_status), (2, "skipped"))
+        for each in (
+            row("eager", 100, case={"batch": batch}),
+            row("a", 80, case={"batch": batch}, status=status),
+        )
+    ]
+    assert run_of(*rows).verdict.text == text
+
+
 def test_run_that_measured_nothing_blames_no_backend():
     assert "before any row" in decide([row("a", 1, status="skipped")]).text
     assert "correct result" in decide([row("a", 1, status="inaccurate")]).text
