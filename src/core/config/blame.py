@@ -36,7 +36,7 @@ def _key_named_in(message: str, tables: Mapping[str, Any]) -> list[str]:
         mentions = {
             name: found
             for name in node
-            if (found := re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", rest))
+            if (found := re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", rest, re.IGNORECASE))
         }
         if not mentions:
             # A whole table is at fault only if the message is about its name.

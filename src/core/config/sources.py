@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from .spelling import with_plain_keys
+from .syntax import explained
 
 DEFAULT_FILE = Path("bench.toml")
 LARGEST_FILE_BYTES = 2**20
@@ -33,14 +34,15 @@ def read_file(path: Path | None) -> dict[str, Any]:
             raw = file.read(LARGEST_FILE_BYTES + 1)
         if len(raw) > LARGEST_FILE_BYTES:
             raise ConfigError(f"{path} is larger than the limit of 1 MiB")
-        tables = FileTables(path, re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw))))
+        text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)))
+        tables = FileTables(path, text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {explained(error, text)}") from None
     except RecursionError:
         raise ConfigError(f"{path} nests its values too deeply") from None
     _anchor_paths(tables, path.absolute().parent)

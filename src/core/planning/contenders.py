@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.settings import Config, Variant
+from ..config.spelling import as_registered
 from ..config.sweeps import grid
 from ..config.validation import merge, validate
 from ..contract.specs import BackendSpec, WorkloadSpec
@@ -17,6 +18,20 @@ from ..secrets import Secrets
 from .plan import Contender
 
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
+
+
+def with_registered_names(
+    variants: Mapping[str, Variant], registry: Registry
+) -> dict[str, Variant]:
+    """So that `[backends.Inductor]` is the table of `inductor`."""
+    renamed = {}
+    for typed, variant in variants.items():
+        if (name := as_registered(typed, registry.backends)) in renamed:
+            raise ConfigError(f"backends.{typed}: {name} is given twice, in different spellings")
+        renamed[name] = replace(
+            variant, use=variant.use and as_registered(variant.use, registry.backends)
+        )
+    return renamed
 
 
 def make_contenders(name: str, config: Config, registry: Registry) -> list[Contender]:

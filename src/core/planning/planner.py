@@ -14,7 +14,7 @@ from ..protocol import Gpu
 from ..registry import Registry
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
-from .contenders import make_contenders
+from .contenders import make_contenders, with_registered_names
 from .plan import Cell, Contender, Plan
 
 _GIB = 2**30
@@ -24,6 +24,7 @@ class Planner:
     """Creating it finds the mistakes that show without torch, and without waiting for it."""
 
     def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
+        config = replace(config, backends=with_registered_names(config.backends, registry))
         self._config, self._registry, self._on_progress = config, registry, on_progress
         known = [*config.backends, *registry.backends]
         self._named = [as_registered(name, known) for name in config.run.backends or ()]
@@ -43,6 +44,10 @@ class Planner:
         names = {workload: self._backends_for(workload, device) for workload in workloads}
         everyone = list(dict.fromkeys(name for each in names.values() for name in each))
         self._require_few_enough(everyone)
+        for name, variant in self._config.backends.items():
+            if variant.sweep and name not in everyone:
+                message = f"The sweep of {name} is left out: it is not among the backends."
+                self._on_progress(Progress(message=message))
         contenders = {name: self._fit_contenders(name, device) for name in everyone}
 
         check_in_this_environment(cases, [c for each in contenders.values() for c in each])

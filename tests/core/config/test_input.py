@@ -47,6 +47,8 @@ def planned(tmp_path, monkeypatch):
         ('"cpu"', '"CPU"'),
         ("flux-tiny", "FLUX-tiny"),
         ('["inductor", "aoti"]', '"Inductor,  AOTI,"'),
+        ("backends.inductor", "backends.Inductor"),
+        ("options =", 'use = "INDUCTOR"\noptions ='),
         ("\n", "\r"),
     ],
 )
@@ -73,11 +75,33 @@ def test_utf16_without_a_byte_order_mark(planned, encoding):
         ("true", '"yes"', 12, "expected a valid boolean"),
         ("options = { fullgraph = true }", "env.A = 1\nenv.B = true", 13, "env.B: .* in quotes"),
         ("backends.inductor", "backends.Inductr", 11, "Did you mean 'inductor'"),
+        ("inductor]\noptions = { fullgraph", "Inductor]\noptions = { full", 12, "'full'"),
+        ("[backends.inductor]", "[backends.AOTI]\nuse = 'eager'", 12, "under the name of aoti"),
     ],
 )
 def test_mistake_names_its_line(planned, clean, typed, line, cause):
     with pytest.raises(ConfigError, match=rf"bench.toml, line {line}: .*{cause}"):
         planned(CLEAN.replace(clean, typed))
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed", "line", "cause"),
+    [
+        ("true", "True", 12, "in lower case"),
+        ('"cpu"', "“cpu”", 5, "straight quotes"),
+        ('"cpu"', "cpu", 5, "text needs quotes"),
+        ("height =", "height\N{NO-BREAK SPACE}=", 8, "special space"),
+        ("flux-tiny", r"C:\models\flux", 2, "single quotes"),
+    ],
+)
+def test_what_is_not_toml_names_its_cause(planned, clean, typed, line, cause):
+    with pytest.raises(ConfigError, match=rf"at line {line}, .*{cause}"):
+        planned(CLEAN.replace(clean, typed))
+
+
+def test_one_backends_table_in_two_spellings(planned):
+    with pytest.raises(ConfigError, match="inductor is given twice"):
+        planned(CLEAN + "[backends.Inductor]")
 
 
 def test_the_file_is_not_blamed_for_a_flag(planned):

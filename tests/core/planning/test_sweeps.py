@@ -35,6 +35,15 @@ def test_each_cell_is_a_row_and_each_case_has_its_eager():
     assert planned[3].label == "eager [workload=flux-tiny, batch=2]"
 
 
+def test_sweep_of_a_backend_that_does_not_run_is_mentioned():
+    config = parse_config({"run": RUN, "backends": {"aoti": {"sweep": {"regional": [True]}}}})
+    said = []
+    Planner(config, Registry(), said.append).plan(None)
+    assert [each.message for each in said if each.message] == [
+        "The sweep of aoti is left out: it is not among the backends."
+    ]
+
+
 def test_resolutions_and_dtypes_are_swept_too():
     planned = cells({"sweep": {"resolution": ["32x64"], "dtype": ["BF16", "float32"]}})
     params = [cell.case.params for cell in planned[::2]]
