@@ -73,6 +73,12 @@ def test_skipped_cuda_graphs_and_the_profile(tmp_path):
     assert "matrix" in run.stdout
 
 
+def test_size_that_is_the_models_own_costs_only_that_size(tmp_path):
+    run = troubled(tmp_path, "", "--resolutions", "4x4,6x7", "--backends", "eager")
+    assert [resize["status"] for resize in run.ok("eager")["resizes"]] == ["failed", "ok"]
+    assert "at 4x4: the step has the shapes it already had" in run.stdout
+
+
 def test_what_a_new_shape_costs(tmp_path):
     config = """
         backends.static = { use = "dynamo:eager", options.dynamic = false }

@@ -78,9 +78,7 @@ def compare_with_eager(job: Job, folder: Path, phases: Phases, outcome: Outcome)
             outcome.profile = take_profile(meter, folder)
     for resolution in resolutions:  # last, since a new shape may change the compiled code
         phases.begin("resolutions")
-        outcome.resizes.append(
-            resolution.as_eager() if job.is_baseline else resolution.as_compiled()
-        )
+        outcome.resizes.append(resolution.outcome())
     outcome.reject("inaccurate", first_fault(outcome.resizes))
 
     outcome.baseline, outcome.measured = eager.figures, result.figures

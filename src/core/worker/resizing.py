@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..errors import BenchError, Unsupported, summarise
+from ..errors import Unsupported, summarise
 from ..models.capture import Recording, recording
 from ..models.tensors import shapes_in
 from ..models.torch_private import compiler_activity
@@ -29,19 +29,23 @@ class Resolution:
             Subject(s.pipeline, s.part, seen[s.part], Recording()) for s in meter.subjects
         ]
         [self._step] = [subject for subject in self._subjects if subject.name == workload.step]
-        if shapes_in(self._step.timed_call) == shapes_in(meter.step.timed_call):
-            raise BenchError(f"at {width}x{height} the step has the shapes that it already had")
+        self._is_new = shapes_in(self._step.timed_call) != shapes_in(meter.step.timed_call)
         self._gates = {
             s.name: Gate(s.name, s.module, s.invoke, s.checked_calls, workload.dtype)
             for s in self._subjects
         }
         self._eager = self._time_step()
 
-    def as_eager(self) -> Resize:
+    def outcome(self) -> Resize:
+        if not self._is_new:
+            return self._result(status="failed", reason="the step has the shapes it already had")
+        return self._as_eager() if self._meter.job.is_baseline else self._as_compiled()
+
+    def _as_eager(self) -> Resize:
         error = max(self._gates[self._step.name].eager_errors)
         return self._result(cost_s=0.0, recompiled=False, step=self._eager, error=error)
 
-    def as_compiled(self) -> Resize:
+    def _as_compiled(self) -> Resize:
         try:
             return self._try()
         except Exception as error:  # costs this resolution, not the row
