@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any, ClassVar, NamedTuple
 
 from ...core.results.model import Row, labelled
@@ -20,6 +21,8 @@ _MOST_TICKS = 6
 _IMAGES_WITHOUT_BREAK_EVEN = 100
 
 Point = tuple[float, float]
+_Lines = dict[str, list[tuple[Any, float | None]]]
+"""For each backend, a swept value and the step's time there, if the row is `ok`."""
 
 
 class Bar(NamedTuple):
@@ -43,7 +46,7 @@ class Series:
     style: int
     """Picks a colour, a marker and a dash together, so that colour alone tells nothing."""
     markers: list[Point]
-    line: list[Point] = field(default_factory=list)
+    segments: list[tuple[Point, Point]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -84,32 +87,43 @@ def latency(rows: Sequence[Row]) -> Bars:
 
 def scaling(rows: Sequence[Row]) -> list[Plot]:
     """For each swept value, one plot for each setting of the case's other values."""
-    groups: dict[tuple[str, str], dict[str, list[tuple[Any, float]]]] = {}
-    for row in (row for row in rows if row.status == "ok"):
-        assert row.step
+    groups: dict[tuple[str, str], _Lines] = {}
+    for row in rows:
+        step_ms = row.step.median_ms if row.step and row.status == "ok" else None
         for key, value in (row.case | row.swept).items():
             name = "" if key == "workload" else row.workload
             case = labelled(name, {k: v for k, v in row.case.items() if k not in (key, "workload")})
             line = labelled(row.backend, {k: v for k, v in row.swept.items() if k != key})
-            points = groups.setdefault((key, case.strip()), {}).setdefault(line, [])
-            points.append((value, row.step.median_ms))
-    by_key: dict[str, list[Plot]] = {key: [] for key, _ in groups}
+            lines = groups.setdefault((key, case.strip()), {})
+            lines.setdefault(line + " (lossy)" * row.lossy, []).append((value, step_ms))
+    by_key: dict[str, list[tuple[str, _Lines]]] = {}
     for (key, case), lines in groups.items():
-        is_wanted = len(by_key[key]) < max(1, _MOST_SCALING_PLOTS // len(by_key))
-        if is_wanted and max(map(len, lines.values())) > 1:
-            by_key[key].append(_scaling_plot(key, case, lines))
-    return [plot for plots in by_key.values() for plot in plots]
+        timed = {label: line for label, line in lines.items() if _count_timed(line)}
+        if any(_count_timed(line) > 1 for line in timed.values()):
+            by_key.setdefault(key, []).append((case, timed))
+    plots = []
+    for key, cases in by_key.items():
+        drawn = cases[: max(1, _MOST_SCALING_PLOTS // len(by_key))]
+        share = f". {len(drawn)} of {len(cases)} such plots are drawn" * (len(drawn) < len(cases))
+        plots += [_scaling_plot(key, case + share, lines) for case, lines in drawn]
+    return plots
 
 
-def _scaling_plot(key: str, case: str, lines: dict[str, list[tuple[Any, float]]]) -> Plot:
+def _count_timed(line: Sequence[tuple[Any, float | None]]) -> int:
+    return sum(step_ms is not None for _, step_ms in line)
+
+
+def _scaling_plot(key: str, case: str, lines: _Lines) -> Plot:
     values = [value for points in lines.values() for value, _ in points]
     is_numeric = all(type(value) in (int, float) and value >= 0 for value in values)
     names = [] if is_numeric else list(dict.fromkeys(map(_name, values)))
     places = {name: float(place) for place, name in enumerate(names)}
     series = []
     for style, (label, points) in enumerate(list(lines.items())[:MOST_SERIES]):
-        placed = sorted((v if is_numeric else places[_name(v)], ms) for v, ms in points)
-        series.append(Series(printable(label), style, placed, placed))
+        times = {v if is_numeric else places[_name(v)]: ms for v, ms in points}
+        placed = [(x, ms) if (ms := times[x]) else None for x in sorted(times)]
+        segments = [(start, end) for start, end in pairwise(placed) if start and end]
+        series.append(Series(printable(label), style, [*filter(None, placed)], segments))
     note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
     return _plot(f"Step time over {key}", note, (key, "ms a step"), series, names)
 
@@ -135,7 +149,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         slope = timing.median_ms / 1000 / batch
         markers: list[Point] = [(even, start + slope * even)] if even else []
         label = _label(row) + f", pays off after {even:,}" * bool(even)
-        series.append(Series(label, style, markers, [(0, start), (most, start + slope * most)]))
+        series.append(Series(label, style, markers, [((0, start), (most, start + slope * most))]))
     unit = "images" if is_pipeline else "calls"
     note = "Compiling included. A marker is where a backend overtakes its own worker's eager."
     axes = (unit, "total time, s")
@@ -168,7 +182,7 @@ def _plot(
     title: str, note: str, axes: tuple[str, str], series: list[Series], names: Sequence[str] = ()
 ) -> Plot:
     """Both axes start at zero. With `names`, x counts them."""
-    points = [point for each in series for point in (*each.markers, *each.line)]
+    points = [point for each in series for point in chain(each.markers, *each.segments)]
     xs, ys = (_ticks(max((point[axis] for point in points), default=0)) for axis in (0, 1))
 
     def across(x: float) -> float:
@@ -177,18 +191,24 @@ def _plot(
     def down(y: float) -> float:
         return round(100 - 100 * y / ys[-1], 2)
 
-    def placed(points: list[Point]) -> list[Point]:
-        return [(across(x), down(y)) for x, y in points]
+    def at(point: Point) -> Point:
+        return across(point[0]), down(point[1])
 
+    def placed(each: Series) -> Series:
+        segments = [(at(start), at(end)) for start, end in each.segments]
+        return Series(each.label, each.style, [*map(at, each.markers)], segments)
+
+    is_count = all(x % 1 == 0 for x, _ in points)
+    numbers = [(x, f"{x:,g}") for x in xs if not is_count or round(x, 9) % 1 == 0]
     labels = list(enumerate(names))[:: math.ceil(len(names) / _MOST_TICKS)] if names else []
     return Plot(
         printable(title),
         printable(note),
         printable(axes[0]),
         axes[1],
-        [(across(x), printable(name)) for x, name in labels or ((x, f"{x:,g}") for x in xs)],
+        [(across(x), printable(name)) for x, name in labels or numbers],
         [(down(y), f"{y:,g}") for y in ys],
-        [Series(s.label, s.style, placed(s.markers), placed(s.line)) for s in series],
+        [*map(placed, series)],
     )
 
 
