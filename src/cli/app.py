@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -68,6 +69,7 @@ def run(
     budget: Annotated[float | None, option("SECONDS", "Limit for the whole run.")] = None,
     resume: Annotated[bool, flag("--resume", "Run only what --out still lacks.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Print the plan, and run nothing.")] = False,
+    version: Annotated[bool, flag("--version", "Print the version, and exit.")] = False,
 ) -> None:
     """Which compiler makes a pipeline fastest, at what compile cost, and is it still right?
 
@@ -75,6 +77,11 @@ def run(
     """
     if context.invoked_subcommand:
         refuse_flags_before_a_command(context)
+        return
+    if version:
+        from ..core.registry import DISTRIBUTION
+
+        print(DISTRIBUTION, metadata.version(DISTRIBUTION))
         return
     settings = {
         "backends": backends,

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
 
-from support import COMMAND, bench, command, planted_environment
+from support import COMMAND, ROOT, bench, command, planted_environment
 
 TINY = ["--workload", "flux-tiny", "--device", "cpu"]
 
@@ -110,3 +111,8 @@ def test_the_parent_never_imports_torch(tmp_path, arguments):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "diffusers", "numpy"}
+
+
+def test_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert command("--version").stdout == f"bench-backends {project['version']}\n"
