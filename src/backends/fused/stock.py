@@ -49,13 +49,9 @@ class Stock:
     def other_weight(self, layers: dict[str, nn.Module]) -> str | None:
         """A weight that was added to or taken from layers that are otherwise stock."""
         for path, layer in layers.items():
-            own, stock = (
-                dict(m.named_parameters(recurse=False)) for m in (layer, self._layers[path])
-            )
-            if others := own.keys() ^ stock.keys():
-                return (
-                    f"{'an added' if min(others) in own else 'a missing'} {min(others)} (at {path})"
-                )
+            own, stock = _weight_names(layer), _weight_names(self._layers[path])
+            if name := min(own ^ stock, default=None):
+                return f"{'an added' if name in own else 'a missing'} {name} (at {path})"
         return None
 
 
@@ -86,6 +82,10 @@ def _own_methods(kind: type) -> frozenset[str]:
     """Those that its `forward` may call, such as a convolution's `_conv_forward`."""
     methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
     return methods.difference(dir(nn.Module))
+
+
+def _weight_names(layer: nn.Module) -> set[str]:
+    return {name for name, _ in layer.named_parameters(recurse=False)}
 
 
 def _settings_of(layer: nn.Module) -> dict[str, object]:
