@@ -66,7 +66,8 @@ class Fused(Backend):
                 raise refusal(target.name, "the argument latent_embeds")
             if sample.dtype == torch.float64:
                 raise refusal(target.name, "float64")
-            if departure := stock.departure(dict(layers_in(decoder))):
+            layers = dict(layers_in(decoder))
+            if departure := stock.departure(layers) or stock.other_weight(layers):
                 raise refusal(target.name, departure)
             return fused(sample)
 

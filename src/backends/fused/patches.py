@@ -1,23 +1,53 @@
 """Changes to a whole class or to every module. A stock model has them too, so it cannot tell."""
 
-from collections.abc import Iterable
+import functools
+import inspect
 from typing import Any
+
+from torch import nn
 
 from ...core.models.torch_private import has_global_forward_hooks
 
-# Step caches replace `forward`. Patches for images that tile replace `__init__` or the last.
-_METHODS = ("__init__", "__call__", "forward", "_conv_forward")
+# Step caches replace `forward`, and some patches for images that tile replace `__init__`.
+_ENTRIES = ("__init__", "__call__", "forward")
 _LIBRARIES = ("torch", "diffusers")
 
 
-def patch_to(classes: Iterable[type]) -> str | None:
-    if has_global_forward_hooks():
-        return "hooks on all modules, such as FlopCounterMode installs"
-    for kind in classes:
-        for name in _METHODS:
-            if not _is_the_librarys(getattr(kind, name, None)):
-                return f"a replaced method {kind.__name__}.{name}"
-    return None
+class Classes:
+    """A model's, its layers' and their attention processors'."""
+
+    def __init__(self, model: nn.Module, layers: list[nn.Module]) -> None:
+        processors = [layer.processor for layer in layers if "processor" in vars(layer)]
+        self._methods = {
+            # The model's other methods load and save it, or still run around the fused code.
+            type(model): _ENTRIES,
+            **{kind: (*_ENTRIES, *own_methods(kind)) for kind in map(type, layers + processors)},
+        }
+
+    def patch(self) -> str | None:
+        if has_global_forward_hooks():
+            return "hooks on all modules, such as FlopCounterMode installs"
+        for kind, names in self._methods.items():
+            for name in names:
+                if not _is_original(kind, name):
+                    return f"a replaced method {kind.__name__}.{name}"
+        return None
+
+
+@functools.cache
+def own_methods(kind: type) -> frozenset[str]:
+    """Those that its `forward` may call, such as a convolution's `_conv_forward`."""
+    methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+    return methods.difference(dir(nn.Module), ["reset_parameters"])
+
+
+def _is_original(kind: type, name: str) -> bool:
+    method = getattr(kind, name, None)
+    if name == "forward" and method not in (None, nn.Module.forward):
+        owner = getattr(method, "__qualname__", "").partition(".")[0]
+        if owner not in (base.__name__ for base in kind.__mro__):
+            return False
+    return _is_the_librarys(method)
 
 
 def _is_the_librarys(method: Any) -> bool:

@@ -1,7 +1,5 @@
 """Whether a model is as diffusers builds it. Fused code would run past anything added to it."""
 
-import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,7 +8,7 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
 
 from ...core.models.torch_private import forward_hooks
-from .patches import patch_to
+from .patches import Classes, own_methods
 
 HOOKED = "hooks, such as offloading and caching install"
 # These change no output in inference. Fused projections show as added layers.
@@ -23,8 +21,7 @@ class Stock:
     def __init__(self, model: nn.Module) -> None:
         layers = self._layers = dict(layers_in(model))
         self._settings = {path: _settings_of(layer) for path, layer in layers.items()}
-        processors = [layer.processor for layer in layers.values() if "processor" in vars(layer)]
-        self._classes = dict.fromkeys(map(type, (model, *layers.values(), *processors)))
+        self._classes = Classes(model, list(layers.values()))
 
     @classmethod
     def for_model(cls, model: Any) -> Self:
@@ -37,7 +34,7 @@ class Stock:
 
     def departure(self, layers: dict[str, nn.Module]) -> str | None:
         """The first thing among a model's layers that is not stock."""
-        if patch := patch_to(self._classes):
+        if patch := self._classes.patch():
             return patch
         for path, layer in layers.items():
             difference = _difference(layer, self._layers.get(path))
@@ -75,13 +72,6 @@ def has_replaced_forward(layer: nn.Module) -> bool:
 
 def _is_replaced(layer: nn.Module, method: str) -> bool:
     return getattr(vars(layer)[method], "__func__", None) is not getattr(type(layer), method)
-
-
-@functools.cache
-def _own_methods(kind: type) -> frozenset[str]:
-    """Those that its `forward` may call, such as a convolution's `_conv_forward`."""
-    methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
-    return methods.difference(dir(nn.Module))
 
 
 def _weight_names(layer: nn.Module) -> set[str]:
@@ -122,7 +112,7 @@ def _difference(layer: Any, stock: Any) -> str | None:
         return f"{type(layer).__name__} in place of {type(stock).__name__}"
     if has_replaced_forward(layer) or any(forward_hooks(layer)):
         return HOOKED
-    for method in _own_methods(layer.__class__).intersection(vars(layer)):
+    for method in own_methods(layer.__class__).intersection(vars(layer)):
         if _is_replaced(layer, method):
             return f"a replaced method {method}"
     if "processor" in vars(stock):

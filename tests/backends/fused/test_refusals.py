@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers.models.activations import GELU
 from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers.transformer_flux import (
     FluxAttnProcessor,
@@ -112,6 +113,7 @@ def test_model_changed_after_fusing(model, inputs, message):
         (FluxSingleTransformerBlock, "forward"),
         (FluxAttnProcessor, "__call__"),
         (nn.Linear, "__init__"),
+        (GELU, "gelu"),
     ],
 )
 def test_method_replaced_on_its_class(model, inputs, monkeypatch, kind, method):
@@ -126,11 +128,27 @@ def test_method_replaced_on_its_class(model, inputs, monkeypatch, kind, method):
     assert fused(**inputs).sample.shape == (1, 2, 4)
 
 
-def test_decoder_class_changed_after_fusing(build, device, monkeypatch):
+def test_skipping_initialisation_is_no_change(model, inputs, monkeypatch):
+    expected = model(**inputs).sample
+    monkeypatch.setattr(nn.Linear, "reset_parameters", lambda _: None)
+    torch.testing.assert_close(optimize(model, "fused")(**inputs).sample, expected)
+
+
+def test_forward_taken_from_another_layer(model, monkeypatch):
+    monkeypatch.setattr(nn.SiLU, "forward", nn.Tanh.forward)
+    with pytest.raises(Unsupported, match=r"a replaced method SiLU\.forward"):
+        optimize(model, "fused")
+
+
+def test_decoder_class_or_weight_changed_after_fusing(build, device, monkeypatch):
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
     vae = optimize(pipeline, "fused", targets=["vae.decode"]).vae
     monkeypatch.setattr(type(vae.decoder), "forward", lambda _, latents: latents)
     with pytest.raises(Unsupported, match=r"a replaced method Decoder\.forward"):
+        vae.decode(torch.zeros(1, 16, 2, 2, device=device))
+    monkeypatch.undo()
+    vae.decoder.conv_norm_out.bias = None
+    with pytest.raises(Unsupported, match=r"a missing bias \(at conv_norm_out"):
         vae.decode(torch.zeros(1, 16, 2, 2, device=device))
 
 
