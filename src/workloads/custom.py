@@ -17,10 +17,8 @@ from .. import Call, ConfigError, Workload
 from ..core.errors import summarise, unknown
 from ..core.models.torch_private import tree_map_only
 from .module import ModuleWorkload
-from .options import CustomOptions
+from .options import OFFERED_TO_FUNCTIONS, CustomOptions
 from .pipeline import DiffusersWorkload
-
-_OFFERED = ("height", "width", "batch", "steps", "seed", "prompt", "guidance")
 
 
 def load(options: CustomOptions, device: torch.device, dtype: torch.dtype) -> Workload:
@@ -48,7 +46,7 @@ class _Builder:
         self._function = _function_at(options.source)
         signature = inspect.signature(self._function)
         self.takes = signature.parameters.keys()
-        offered = {name: getattr(options, name) for name in _OFFERED}
+        offered = {name: getattr(options, name) for name in OFFERED_TO_FUNCTIONS}
         offered |= {"device": device, "dtype": dtype}
         if "batch" in self.takes and signature.parameters["batch"].default is signature.empty:
             offered["batch"] = options.batch or 1
@@ -112,7 +110,7 @@ class _OwnModule(ModuleWorkload):
         return self.run(self._builder.as_call(self._builder.build(height=height, width=width)[1]))
 
     def _require_parameter(self, name: str) -> None:
-        if name not in _OFFERED or name not in self._builder.takes:
+        if name not in OFFERED_TO_FUNCTIONS or name not in self._builder.takes:
             raise ConfigError(f"{self.options.source} gives a plain module, and takes no {name}")
 
 

@@ -15,6 +15,7 @@ ARGUMENT_OF_OPTION = {
     "guidance": "guidance_scale",
     "prompt": "prompt",
 }
+OFFERED_TO_FUNCTIONS = ("height", "width", "batch", "steps", "seed", "prompt", "guidance")
 _OPTION_OF_ARGUMENT = {argument: option for option, argument in ARGUMENT_OF_OPTION.items()} | {
     "generator": "seed",
     "batch_size": "batch",
@@ -56,6 +57,15 @@ class CustomOptions(PipelineOptions):
     batch: int | None = None  # type: ignore[assignment]
     """Unset, the function's inputs have whichever batch it gives them."""
     arguments: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # The result would name one value, and the function would get the other.
+        for name in self.arguments.keys() & {"device", "dtype"}:
+            raise ValueError(f"arguments.{name}: set run.{name}")
+        for name in self.arguments.keys() & OFFERED_TO_FUNCTIONS:
+            if getattr(self, name) != getattr(CustomOptions, name):
+                raise ValueError(f"arguments.{name}: workload.{name} is set too; give one of them")
 
 
 @dataclass(frozen=True, kw_only=True)

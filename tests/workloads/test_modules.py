@@ -93,6 +93,19 @@ def test_mistake_in_own_code(build, code, function, options, message):
         build(f"{code}:{function}", **options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch": 2, "arguments": {"batch": 3}}, "workload.batch is set too"),
+        ({"arguments": {"dtype": "float16"}}, "set run.dtype"),
+    ],
+)
+def test_argument_cannot_contradict_what_the_result_would_say(options, message):
+    assert CustomOptions(source="m:f", arguments={"batch": 3, "seed": 1}).batch is None
+    with pytest.raises(ValueError, match=message):
+        CustomOptions(source="m:f", **options)
+
+
 def test_code_that_cannot_be_imported_is_found_before_the_run(tmp_path):
     (tmp_path / "broken.py").write_text("def build(:")
     with pytest.raises(ConfigError, match=r"SyntaxError.*line 1"):
