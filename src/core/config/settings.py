@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..contract.backend import TargetChoice
 from ..errors import ConfigError, require_choice, require_positive, unknown
-from .spelling import plain_setting, with_plain_keys
+from .spelling import as_registered, plain_setting, with_plain_keys
 from .sweeps import without
 from .validation import merge, validate
 
@@ -143,6 +143,7 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
             raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
     tables: dict[str, Any] = {}
     for layer in layers:
+        layer = _with_earlier_spelling(layer, tables.get("backends", {}))
         tables = merge(_without_sweeps_over(layer, tables), layer)
     run = {key: plain_setting(key, value) for key, value in tables.get("run", {}).items()}
     if key := next((key for key in run if key in _WORKLOAD_KEYS), None):
@@ -167,6 +168,14 @@ def _variant(table: Any, where: str) -> Variant:
                 raise ConfigError(f"{where}.env.{name}: put the value in quotes, got {value!r}")
         table = {**table, "env": {name: str(value) for name, value in env.items()}}
     return validate(Variant, table, where)
+
+
+def _with_earlier_spelling(layer: Mapping[str, Any], earlier: Iterable[str]) -> Mapping[str, Any]:
+    """`--set backends.inductor...` overrides the file's `[backends.Inductor]`."""
+    variants: dict[str, Any] = {}
+    for name, table in layer.get("backends", {}).items():
+        variants = merge(variants, {as_registered(name, earlier): table})
+    return {**layer, "backends": variants}
 
 
 def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:

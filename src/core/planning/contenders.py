@@ -20,17 +20,22 @@ from .plan import Contender
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
 
 
+def registered_name(name: str, registry: Registry) -> str:
+    """Also of a backend that a plugin makes from its name, such as `dynamo:eager`."""
+    name = as_registered(name, registry.backends)
+    is_miscased = not registry.find_backend(name) and registry.find_backend(name.lower())
+    return name.lower() if is_miscased else name
+
+
 def with_registered_names(
     variants: Mapping[str, Variant], registry: Registry
 ) -> dict[str, Variant]:
     """So that `[backends.Inductor]` is the table of `inductor`."""
     renamed = {}
     for typed, variant in variants.items():
-        if (name := as_registered(typed, registry.backends)) in renamed:
+        if (name := registered_name(typed, registry)) in renamed:
             raise ConfigError(f"backends.{typed}: {name} is given twice, in different spellings")
-        renamed[name] = replace(
-            variant, use=variant.use and as_registered(variant.use, registry.backends)
-        )
+        renamed[name] = replace(variant, use=variant.use and registered_name(variant.use, registry))
     return renamed
 
 

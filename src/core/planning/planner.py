@@ -14,7 +14,7 @@ from ..protocol import Gpu
 from ..registry import Registry
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
-from .contenders import make_contenders, with_registered_names
+from .contenders import make_contenders, registered_name, with_registered_names
 from .plan import Cell, Contender, Plan
 
 _GIB = 2**30
@@ -26,8 +26,10 @@ class Planner:
     def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
         config = replace(config, backends=with_registered_names(config.backends, registry))
         self._config, self._registry, self._on_progress = config, registry, on_progress
-        known = [*config.backends, *registry.backends]
-        self._named = [as_registered(name, known) for name in config.run.backends or ()]
+        self._named = [
+            registered_name(as_registered(name, config.backends), registry)
+            for name in config.run.backends or ()
+        ]
         self._require_few_enough(self._named)
         self._contenders = {
             name: make_contenders(name, config, registry)

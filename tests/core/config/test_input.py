@@ -3,6 +3,7 @@
 import pytest
 
 from bench_backends import ConfigError, compare
+from bench_backends.core.config.settings import parse_config
 from bench_backends.core.config.sources import read_file
 from bench_backends.core.planning import checking
 from bench_backends.core.protocol import ProbeReport
@@ -89,6 +90,7 @@ def test_mistake_names_its_line(planned, clean, typed, line, cause):
     [
         ("true", "True", 12, "in lower case"),
         ('"cpu"', "“cpu”", 5, "straight quotes"),
+        ('"cpu"', '"cpu”', 5, "straight quotes"),
         ('"cpu"', "cpu", 5, "text needs quotes"),
         ("height =", "height\N{NO-BREAK SPACE}=", 8, "special space"),
         ("flux-tiny", r"C:\models\flux", 2, "single quotes"),
@@ -97,6 +99,25 @@ def test_mistake_names_its_line(planned, clean, typed, line, cause):
 def test_what_is_not_toml_names_its_cause(planned, clean, typed, line, cause):
     with pytest.raises(ConfigError, match=rf"at line {line}, .*{cause}"):
         planned(CLEAN.replace(clean, typed))
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["a = .5", "a == 5", "a = # later", "a = [1,\n[run]", "a true", 'a = 1\na = "c\\n"'],
+)
+def test_no_advice_where_the_cause_is_another(planned, typed):
+    with pytest.raises(ConfigError, match=r"not valid TOML: .*column \d+\)$"):
+        planned(f"{typed}\n")
+
+
+def test_made_backend_in_another_letter_case(planned):
+    clean = CLEAN.replace('"inductor"', '"dynamo:eager"').replace(".inductor", '."dynamo:eager"')
+    assert planned(clean.replace("dynamo", "Dynamo")) == planned(clean)
+
+
+def test_flag_overrides_a_table_in_another_letter_case():
+    file, flag = ({"backends": {name: {"repeats": n}}} for name, n in (("Aoti", 2), ("aoti", 3)))
+    assert [variant.repeats for variant in parse_config(file, flag).backends.values()] == [3]
 
 
 def test_one_backends_table_in_two_spellings(planned):
