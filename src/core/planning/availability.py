@@ -18,7 +18,8 @@ def why_unavailable(spec: RunnableSpec) -> str | None:
 
 def missing_requirements(modules: tuple[str, ...]) -> str | None:
     missing = [module for module in modules if find_spec(module.split(".")[0]) is None]
-    return f"needs {', '.join(missing)}, which is not installed" if missing else None
+    verb = "is" if len(missing) == 1 else "are"
+    return f"needs {' and '.join(missing)}, which {verb} not installed" if missing else None
 
 
 @cache
