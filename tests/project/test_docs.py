@@ -20,7 +20,7 @@ from support import ROOT, command, doc_blocks, doc_commands
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
 # test_packaging.py runs these.
-NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], doc_commands("docs/figures.md")[0]}
+NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], *doc_commands("docs/figures.md")[:2]}
 RUN_COMMANDS = sorted(
     {line for page in PAGES for line in doc_commands(page) if line.startswith("bench-backends --")}
     - NEED_A_PLUGIN

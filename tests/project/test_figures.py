@@ -14,6 +14,13 @@ from support import ROOT
 
 RUNS = {folder.name: load_results(folder) for folder in sorted(ROOT.glob("docs/figures/*/"))}
 RUN = RUNS["flux-dev"]
+PROFILED = ["fused", "fused-fp8", "inductor-regional"]
+SLOW_COMPILERS = [
+    ("flux-dev-inductor", "aoti-regional"),
+    ("flux-dev-inductor", "inductor"),
+    ("flux-dev-whole", "aoti"),
+    ("flux-dev-tuned", "inductor-max-autotune"),
+]
 HARNESS_PHASES = ("build", "capture", "reference", "checks", "save", "image", "exit")
 
 
@@ -64,15 +71,16 @@ def test_figures_page_has_the_table_of_a_run_that_the_readme_lacks(name):
         assert re.search(r"drifted by [\d.]+% between workers", warning)[0] in section
 
 
-def test_figures_page_quotes_the_run():
+def test_figures_page_quotes_the_runs():
     rows = [row for row in RUN if row.status == "ok"]
     harness_s = [sum(row.phases_s.get(phase, 0) for phase in HARNESS_PHASES) for row in rows]
-    torchao_ms = RUN["torchao-fp8"].step.samples_ms
+    wider = RUNS["flux-dev-inductor"]
+    torchao_ms = wider["torchao-fp8"].step.samples_ms
     for claim in (
         f"took {min(harness_s):.1f} to {max(harness_s):.1f} s",
         f"{RUN['eager'].clock_mhz:.0f} MHz for eager, and {RUN['fused'].clock_mhz:.0f} MHz for",
         f"from {min(torchao_ms):.0f} to {max(torchao_ms):.0f} ms",
-        f"`aoti` had compiled for {RUN['aoti'].phases_s['compile']:.0f} s",
+        f"`aoti` had compiled for {wider['aoti'].phases_s['compile']:.0f} s",
     ):
         assert claim in prose("docs/figures.md")
 
@@ -85,9 +93,7 @@ def speed_against(other, timing):
 def test_fused_page_compares_it_with_each_rival_within_one_run():
     rivals = [
         ("flux-dev", "inductor-regional"),
-        ("flux-dev", "inductor"),
-        ("flux-dev-whole", "aoti"),
-        ("flux-dev-tuned", "inductor-max-autotune"),
+        *SLOW_COMPILERS,
         ("hunyuan-dit", "inductor-regional"),
     ]
     pairs = [(RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
@@ -101,21 +107,25 @@ def test_fused_page_compares_it_with_each_rival_within_one_run():
         ]
         for rival, fused in pairs
     ]
-    fp8 = speed_against(RUN["inductor-regional"].step, RUN["fused-fp8"].step)
-    assert f"`fused-fp8` is {fp8} as fast as under `inductor-regional`" in section
+    for name, rival, own, claim in [
+        ("flux-dev-inductor", "inductor-regional", "fused", "on FLUX was {}."),
+        ("flux-dev", "inductor-regional", "fused-fp8", "{} as fast as under `inductor-regional`"),
+        ("flux-dev", "torchao-fp8", "fused-fp8", "{} as fast as under `torchao-fp8`"),
+    ]:
+        speed = speed_against(RUNS[name][rival].step, RUNS[name][own].step)
+        assert claim.format(speed) in prose("docs/fused.md")
 
 
-@pytest.mark.parametrize(
-    ("name", "rival", "model"),
-    [
-        ("flux-dev-whole", "aoti", "FLUX"),
-        ("flux-dev-tuned", "inductor-max-autotune", "FLUX"),
-        ("hunyuan-dit", "inductor-regional", "HunyuanDiT"),
-    ],
-)
-def test_readme_quotes_the_other_runs(name, rival, model):
-    speed = RUNS[name][rival].step.median_ms / RUNS[name]["fused"].step.median_ms
-    assert f"{speed:.2f}x as fast as under `{rival}` on {model}" in prose("README.md")
+def test_readme_quotes_the_other_runs():
+    def speed(name, rival):
+        return f"{RUNS[name][rival].step.median_ms / RUNS[name]['fused'].step.median_ms:.2f}x"
+
+    assert table_in(section_of("README.md", "in its own run:"))[1] == [
+        [rival, figure(RUNS[name][rival].compile_s), speed(name, rival)]
+        for name, rival in SLOW_COMPILERS
+    ]
+    hunyuan = speed("hunyuan-dit", "inductor-regional")
+    assert f"HunyuanDiT, a step under `fused` is {hunyuan} as fast" in prose("README.md")
 
 
 def peak_less_text_encoders(row):
@@ -124,7 +134,7 @@ def peak_less_text_encoders(row):
     return figure((row.peak_memory_bytes - bfloat16_bytes) / 2**30)
 
 
-@pytest.mark.parametrize("backend", ["fused", "fused-fp8", "inductor"])
+@pytest.mark.parametrize("backend", PROFILED)
 def test_fused_page_has_the_runs_column(backend):
     section = section_of("docs/fused.md", "## Where a step of FLUX goes")
     header, lines = table_in(section)
@@ -137,3 +147,8 @@ def test_fused_page_has_the_runs_column(backend):
         peak_less_text_encoders(row),
     ]
     assert f"(eager: {peak_less_text_encoders(RUN['eager'])})" in section
+
+
+def test_fused_page_says_how_far_a_trace_is_from_the_timed_step():
+    gap = max(abs(RUN[name].profile.step_ms / RUN[name].step.median_ms - 1) for name in PROFILED)
+    assert f"the timed step by up to {gap:.1%}" in prose("docs/fused.md")

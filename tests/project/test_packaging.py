@@ -71,13 +71,14 @@ class TestPlugins:
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
 
-    def test_the_command_of_the_figures_plans_the_stored_rows(self, with_plugins, tmp_path):
-        _, *arguments = shlex.split(doc_commands("docs/figures.md")[0])
+    @pytest.mark.parametrize(("number", "name"), [(0, "flux-dev"), (1, "flux-dev-inductor")])
+    def test_figures_command_plans_the_stored_rows(self, with_plugins, tmp_path, number, name):
+        _, *arguments = shlex.split(doc_commands("docs/figures.md")[number])
         arguments += ["--device", "cpu", "--dry-run"]
         run = bench(tmp_path, *arguments, command=[with_plugins / "bench-backends"])
         assert "Nothing was run" in run.stdout, run.stderr
         planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
-        assert planned == [row.backend for row in load_results(ROOT / "docs/figures/flux-dev")]
+        assert planned == [row.backend for row in load_results(ROOT / "docs/figures" / name)]
 
     @pytest.mark.parametrize("plugin", ["example", "torchao"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):

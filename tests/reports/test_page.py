@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not BROWSER, reason="needs Chromium"),
 ]
 
-GPU_RUN = ROOT / "docs/figures/flux-dev"
+GPU_RUN = ROOT / "docs/figures/flux-dev-inductor"
 HOSTILE = "</pre></title></svg><script>document.title='x'</script><img src=x onerror=alert(1)>"
 
 
