@@ -66,7 +66,7 @@ def test_figures_page_has_the_table_of_a_run_that_the_readme_lacks(name):
     measured = [row for row in RUNS[name] if row.status == "ok"]
     assert markdown.table(sheet_of(columns, measured)) in section
     for row in RUNS[name]:
-        assert row.status == "ok" or f"`{row.backend}`" in section
+        assert (row.status == "ok" and not row.warnings) or f"`{row.backend}`" in section
     for warning in RUNS[name].warnings:
         assert re.search(r"drifted by [\d.]+% between workers", warning)[0] in section
 
@@ -80,6 +80,7 @@ def test_figures_page_quotes_the_runs():
         f"took {min(harness_s):.1f} to {max(harness_s):.1f} s",
         f"{RUN['eager'].clock_mhz:.0f} MHz for eager, and {RUN['fused'].clock_mhz:.0f} MHz for",
         f"from {min(torchao_ms):.0f} to {max(torchao_ms):.0f} ms",
+        f"finished in {RUNS['flux-dev-whole']['aoti'].compile_s:.0f} s",
         f"`aoti` had compiled for {wider['aoti'].phases_s['compile']:.0f} s",
     ):
         assert claim in prose("docs/figures.md")
@@ -93,27 +94,24 @@ def speed_against(other, timing):
 def test_fused_page_compares_it_with_each_rival_within_one_run():
     rivals = [
         ("flux-dev", "inductor-regional"),
+        ("flux-dev-inductor", "inductor-regional"),
         *SLOW_COMPILERS,
         ("hunyuan-dit", "inductor-regional"),
     ]
-    pairs = [(RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
+    pairs = [(name, RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
     section = section_of("docs/fused.md", "## How fast")
     assert table_in(section)[1] == [
         [
-            rival.workload,
+            name,
             rival.backend,
             speed_against(rival.step, fused.step),
             speed_against(rival.pipeline, fused.pipeline),
         ]
-        for rival, fused in pairs
+        for name, rival, fused in pairs
     ]
-    for name, rival, own, claim in [
-        ("flux-dev-inductor", "inductor-regional", "fused", "on FLUX was {}."),
-        ("flux-dev", "inductor-regional", "fused-fp8", "{} as fast as under `inductor-regional`"),
-        ("flux-dev", "torchao-fp8", "fused-fp8", "{} as fast as under `torchao-fp8`"),
-    ]:
-        speed = speed_against(RUNS[name][rival].step, RUNS[name][own].step)
-        assert claim.format(speed) in prose("docs/fused.md")
+    for rival in ("inductor-regional", "torchao-fp8"):
+        speed = speed_against(RUN[rival].step, RUN["fused-fp8"].step)
+        assert f"{speed} as fast as under `{rival}`" in prose("docs/fused.md")
 
 
 def test_readme_quotes_the_other_runs():
