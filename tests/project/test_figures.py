@@ -109,9 +109,14 @@ def test_fused_page_compares_it_with_each_rival_within_one_run():
         ]
         for name, rival, fused in pairs
     ]
-    for rival in ("inductor-regional", "torchao-fp8"):
-        speed = speed_against(RUN[rival].step, RUN["fused-fp8"].step)
-        assert f"{speed} as fast as under `{rival}`" in prose("docs/fused.md")
+    regional, torchao = (
+        speed_against(RUN[rival].step, RUN["fused-fp8"].step)
+        for rival in ("inductor-regional", "torchao-fp8")
+    )
+    assert (
+        f"`fused-fp8` is {regional} as fast as under `inductor-regional`, "
+        f"and {torchao} as fast as under `torchao-fp8`"
+    ) in " ".join(section.split())
 
 
 def test_readme_quotes_the_other_runs():
