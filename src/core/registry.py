@@ -77,17 +77,19 @@ class Registry:
 
     def workload(self, name: str) -> WorkloadSpec:
         """A registered workload, or one that a plugin makes out of the name."""
-        spec: WorkloadSpec | None = self.workloads.get(name) or self._resolve("workload", name)
-        return spec or self.workloads[name]
+        return self._find(self.workloads, name) or self.workloads[name]
 
     def find_backend(self, name: str) -> BackendSpec | None:
-        spec: BackendSpec | None = self.backends.get(name) or self._resolve("backend", name)
-        return spec
+        return self._find(self.backends, name)
 
-    def _resolve(self, kind: str, name: str) -> Any:
+    def _find(self, catalogue: Catalogue[S], name: str) -> S | None:
+        if name in catalogue:
+            return catalogue[name]
         for origin, plugin in self._plugins:
             try:
-                if spec := getattr(plugin.hook, f"bench_resolve_{kind}")(name=name):
+                spec: S | None = getattr(plugin.hook, f"bench_resolve_{catalogue.kind}")(name=name)
+                if spec:
+                    catalogue.origins.setdefault(spec.name, origin)
                     return spec
             except Exception as error:
                 if (problem := f"{origin}: {summarise(error)}") not in self.problems:

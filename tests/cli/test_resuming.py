@@ -151,3 +151,45 @@ def test_resume_refuses_edited_code_in_one_of_two_files_of_the_same_name(tmp_pat
     (tmp_path / "v1/model.py").write_text(code.replace("8", "9"))
     refused = bench(tmp_path, *arguments)
     assert (refused.status, "the code in model.py" in refused.stderr) == (2, True)
+
+
+WRAPPER = """
+from bench_backends import BackendSpec, hookimpl
+
+@hookimpl
+def bench_resolve_backend(name):
+    if name == "wrapped":
+        return BackendSpec(name, "bench_backends.backends.eager:Eager", requires=("gemms",))
+"""
+
+
+def install(site, distribution, version, module, code="", entry_points=""):
+    (info := site / f"{distribution}.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
+    (info / "RECORD").write_text(f"{module}.py,,\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    (site / f"{module}.py").write_text(code)
+
+
+def test_resume_holds_a_plugin_and_the_library_that_it_wraps_to_their_versions(tmp_path):
+    site = tmp_path / "site"
+    plugin = {"code": WRAPPER, "entry_points": "[bench_backends]\nwrapper = wrapper"}
+
+    def resume():
+        arguments = [*TOY, "--backends", "wrapped", "--budget", "0.1", "--resume"]
+        return bench(tmp_path, *arguments, PYTHONPATH=f"{site}:{PLANTED}")
+
+    install(site, "wrapper", "1", "wrapper", **plugin)
+    assert "fast_gemms" not in resume().results["setup"]
+    # Installing what a row lacked mixes no figures.
+    install(site, "fast_gemms", "0.17", "gemms")
+    run = resume()
+    assert (run.status, run.results["setup"]["fast_gemms"]) == (0, "0.17")
+
+    install(site, "wrapper", "2", "wrapper", **plugin)
+    install(site, "fast_gemms", "0.18", "gemms")
+    refused = resume()
+    message = " ".join(refused.stderr.split())
+    assert refused.status == 2
+    assert "wrapper was '1', and is now '2'" in message
+    assert "fast_gemms was '0.17', and is now '0.18'" in message

@@ -6,7 +6,7 @@ import platform
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,9 @@ _AND = " and "
 def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dict[str, str]:
     """What shapes the figures and is not in the configuration."""
     setup = {"python": platform.python_version()}
-    origins = {*registry.backends.origins.values(), *registry.workloads.origins.values()}
-    used = {registry.backends.origins.get(c.spec.name) for c in plan.contenders}
-    used |= {registry.workloads.origins.get(cell.case.workload.spec.name) for cell in plan.cells}
-    for package in (*_PACKAGES, *sorted(origins & used)):
+    plugins = {registry.backends.origins[c.spec.name] for c in plan.contenders}
+    plugins |= {registry.workloads.origins[cell.case.workload.spec.name] for cell in plan.cells}
+    for package in (*_PACKAGES, *sorted(plugins | _required_libraries(plan))):
         with suppress(PackageNotFoundError):
             setup[package] = version(package)
     setup["device"] = _AND.join(sorted({slot.kind for slot in slots}))
@@ -52,6 +51,17 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
             if not has_secret_name(name):  # a token may be renewed
                 setup[f"{name} of {contender.name}"] = disguised(name, value)
     return setup | _own_code(cell.case.workload.spec.name for cell in plan.cells)
+
+
+def _required_libraries(plan: Plan) -> set[str]:
+    """The distributions that plugins wrap, such as torchao, for rows in this interpreter."""
+    modules: set[str] = set()
+    for cell in (cell for cell in plan.cells if not cell.contender.python):
+        backend = cell.contender.spec
+        modules.update(cell.case.workload.spec.requires, backend.requires)
+        modules.update(backend.environment.unless_importable if backend.environment else ())
+    providers = packages_distributions()
+    return {name for module in modules for name in providers.get(module.split(".")[0], ())}
 
 
 def _own_code(workloads: Iterable[str]) -> dict[str, str]:
@@ -69,6 +79,9 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
     # Some kinds of device may have left or joined: each case stays with the kind that it began on.
     if set(stored.setup.get("device", "").split(_AND)) & set(setup["device"].split(_AND)):
         setup = setup | {"device": stored.setup["device"]}
+    # No row was measured without a library that it requires, so one may be installed since.
+    added = _required_libraries(plan) - stored.setup.keys()
+    setup = {key: value for key, value in setup.items() if key not in added}
     changes = [*differences(then, now), *differences(stored.setup, setup)]
     if changes:
         more = f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
