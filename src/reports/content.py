@@ -34,7 +34,7 @@ def heading(rows: Sequence[Row]) -> str:
         f"{params['width']}x{params['height']}"
         if params.get("width") and params.get("height")
         else "",
-        f"{params['steps']} steps" if params.get("steps") else "",
+        counted(params["steps"], "step") if params.get("steps") else "",
         f"batch {params['batch']}" if params.get("batch") else "",
         params.get("dtype"),
         row.model.get("summary"),
@@ -72,6 +72,10 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
         yield printable(f"Warning ({_names(rows)}): {warning}"), None
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import ConfigError
 from ..core.errors import unknown
+from .declared import as_declared
 from .options import ARGUMENT_OF_OPTION, DEFAULT_PROMPT, PipelineOptions
 
 BATCH_ARGUMENTS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
@@ -54,7 +55,7 @@ def call_arguments(options: PipelineOptions, pipeline_class: type) -> dict[str, 
     if "use_resolution_binning" in parameters:
         arguments["use_resolution_binning"] = False  # or it runs a size of its own choosing
     require_taken("call", options.call, pipeline_class)
-    return arguments | options.call
+    return arguments | as_declared(options.call, parameters)
 
 
 def require_taken(where: str, arguments: Mapping[str, Any], pipeline_class: type) -> None:

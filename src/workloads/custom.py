@@ -16,6 +16,7 @@ from torch import nn
 from .. import Call, ConfigError, Workload
 from ..core.errors import summarise, unknown
 from ..core.models.torch_private import tree_map_only
+from .declared import as_declared
 from .module import ModuleWorkload
 from .options import OFFERED_TO_FUNCTIONS, CustomOptions
 from .pipeline import DiffusersWorkload
@@ -51,7 +52,7 @@ class _Builder:
         if "batch" in self.takes and signature.parameters["batch"].default is signature.empty:
             offered["batch"] = options.batch or 1
         self._arguments = {k: v for k, v in offered.items() if k in self.takes and v is not None}
-        self._arguments |= options.arguments
+        self._arguments |= as_declared(options.arguments, signature.parameters)
         try:
             signature.bind(**self._arguments)
         except TypeError as error:

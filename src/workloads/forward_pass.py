@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from .. import Call, ConfigError
+from .declared import as_declared
 from .module import ModuleWorkload
 from .options import HubOptions
 from .seeded import made_on, seed_weights, seeded_tensor
@@ -74,7 +75,7 @@ class ForwardPass(ModuleWorkload):
             inputs["decoder_input_ids"] = tokens(_DECODER_TOKENS)
         if "use_cache" in takes:
             inputs["use_cache"] = False
-        return Call((), inputs | options.call)
+        return Call((), inputs | as_declared(options.call, takes))
 
 
 def check(options: HubOptions) -> list[str]:

@@ -1,6 +1,7 @@
 """Sweeps that are killed, run out of disk or run out of time."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -103,6 +104,20 @@ def test_budget_ends_a_worker_and_says_what_it_left_out(tmp_path):
     assert "honest (skipped): left out to keep within the budget" in run.stdout
     assert run.status == 0
 
+    # As if it had had this budget to itself; how much eager left it depends on the machine.
+    stored, hangs = run.results, run.rows["hangs"]["id"]
+    assert 0 < stored["cut_short_s"][hangs] < 31
+    (run.out / "results.json").write_text(json.dumps(stored | {"cut_short_s": {hangs: 600}}))
+    resumed = [*COMMAND, *arguments, "--out", "out", "--budget", "600", "--resume"]
+    variables = planted_environment(PLANTED_PIDS=str(tmp_path / "pids"))
+    with subprocess.Popen(resumed, cwd=tmp_path, env=variables, stderr=subprocess.PIPE) as parent:
+        try:
+            wait_until(lambda: run.rows["honest"]["status"] == "ok")
+        finally:
+            parent.terminate()
+        assert b"hangs goes last: it was cut short after 600 s" in parent.stderr.read()
+    assert run.results["cut_short_s"] == {hangs: 600}
+
 
 def test_dry_run_prints_the_plan_and_touches_nothing(tmp_path):
     (tmp_path / "bench.toml").write_text(SWEEP)
@@ -138,6 +153,10 @@ def test_resume_leaves_the_users_folders_alone_and_retries_a_row_on_request(tmp_
     (run.out / "jobs/02-wrong/outcome.json").unlink()
     assert bench(tmp_path, *arguments).rows["wrong"]["log"] == "jobs/08-wrong/worker.log"
     assert (mine / "data").exists()
+
+    shutil.rmtree(run.out / "jobs/01-eager")
+    for flags in (["--dry-run"], []):
+        assert "the files of eager are gone" in bench(tmp_path, *arguments, *flags).stderr
 
 
 def test_resume_refuses_edited_code_in_one_of_two_files_of_the_same_name(tmp_path):

@@ -96,3 +96,10 @@ def test_images_logs_and_hostile_text(opened, tmp_path):
         return canvas.getImageData(0, 0, 1, 1).data[0];
     })"""
     assert page.locator("img").evaluate_all(red_of_each) == [100, 110, 8 * 10]
+
+
+def test_page_counts_rows_and_not_the_messages_that_they_share(opened):
+    left_out = {"status": "skipped", "reason": "left out to keep within the budget"}
+    rows = [row("eager", 100, warnings=["one", "two"]), *(row(n, 1, **left_out) for n in "abc")]
+    link = opened(run_of(*rows)).locator("a[href='#notes']")
+    assert link.inner_text() == "3 of 4 rows not ok, 2 warnings"

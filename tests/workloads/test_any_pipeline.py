@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 import torch
+from diffusers import HunyuanDiTPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from safetensors.torch import save_file
 
 import tiny_pipelines
 from bench_backends import ConfigError
+from bench_backends.workloads.call import call_arguments
 from bench_backends.workloads.hub import check
 from bench_backends.workloads.options import HubOptions
 from support import bench
@@ -172,3 +174,9 @@ def test_lora_changes_the_image_alike_whether_fused_or_not(tmp_path, build):
     torch.testing.assert_close(latents(**lora, fuse_lora=True), unfused, atol=1e-4, rtol=1e-4)
     assert (latents() - unfused).abs().max() > 0.01
     assert (latents(lora=str(tmp_path)) - unfused).abs().max() > 0.01
+
+
+def test_quoted_boolean_reaches_the_call_as_a_boolean():
+    options = HubOptions(source="any", call={"use_resolution_binning": "false", "eta": "0.5"})
+    arguments = call_arguments(options, HunyuanDiTPipeline)
+    assert (arguments["use_resolution_binning"], arguments["eta"]) == (False, 0.5)

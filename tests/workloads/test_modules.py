@@ -1,5 +1,6 @@
 """Plain modules: the user's own, transformers models, and Lumiere."""
 
+import inspect
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from bench_backends import Call, ConfigError
 from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.accuracy import Gate, relative_error
 from bench_backends.workloads import custom, hub
+from bench_backends.workloads.declared import as_declared
 from bench_backends.workloads.module import rearranged
 from bench_backends.workloads.options import CustomOptions, HubOptions
 from support import ROOT, bench, doc_blocks
@@ -53,6 +55,19 @@ def test_function_gets_the_settings_that_it_asks_for(build, code):
     assert workload.describe()["parameters"] == {"model": 2 * 42}
     assert torch.equal(workload.generate(), output)
     assert not torch.equal(workload.generate_other(), output)
+
+
+def test_function_gets_the_number_that_it_declares_even_from_quotes(build, code):
+    workload = build(f"{code}:plain", arguments={"depth": "2"})
+    assert workload.describe()["parameters"] == {"model": 2 * 42}
+
+
+def test_only_what_is_declared_a_number_or_boolean_loses_its_quotes():
+    def function(a: bool, b: "float | None", c: int | str, d, e="", f=True, g: int = 0): ...
+
+    typed = {"a": "False", "b": "0.5", "c": "1", "d": "1", "e": "1", "f": "false", "g": "x"}
+    converted = as_declared(typed, inspect.signature(function).parameters)
+    assert converted == typed | {"a": False, "b": 0.5, "f": False}
 
 
 @pytest.mark.parametrize(("options", "batch"), [({}, 8), ({"batch": 1}, 1)])

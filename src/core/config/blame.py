@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -20,7 +20,8 @@ def with_line(error: ConfigError, layers: Sequence[Mapping[str, Any]]) -> Config
         plain = [with_plain_keys(layer) for layer in layers]
     except ConfigError:
         return error
-    key = _key_named_in(str(error), reduce(merge, plain, {}))
+    message, merged = str(error), reduce(merge, plain, dict[str, Any]())
+    key = _key_named_in(message, merged) or _key_quoted_in(message, merged)
     setters = [layer for layer, tables in zip(layers, plain, strict=True) if _has(tables, key)]
     if key and isinstance(file := setters[-1], FileTables) and (line := _line_of(key, file.text)):
         return ConfigError(f"{file.path}, line {line}: {error}")
@@ -29,7 +30,7 @@ def with_line(error: ConfigError, layers: Sequence[Mapping[str, Any]]) -> Config
 
 def _key_named_in(message: str, tables: Mapping[str, Any]) -> list[str]:
     """Messages start with a table's dotted name, and name the key before any suggestion."""
-    rest = re.split(r"Did you mean|Choices:|That key belongs|To choose", message)[0]
+    rest = _before_advice(message)
     key: list[str] = []
     node: Any = tables
     while isinstance(node, Mapping):
@@ -45,6 +46,23 @@ def _key_named_in(message: str, tables: Mapping[str, Any]) -> list[str]:
         key.append(name)
         node, rest = node[name], rest[mentions[name].end() :]
     return key
+
+
+def _key_quoted_in(message: str, tables: Mapping[str, Any]) -> list[str]:
+    """A plugin's check knows a key's name, and not the table that it came from."""
+    quoted = re.findall(r"(?:setting|argument|argument of \w+) '([\w.]+)'", _before_advice(message))
+    keys = [k for k in _keys(tables) for name in quoted if f".{'.'.join(k)}".endswith(f".{name}")]
+    return keys[0] if len(keys) == 1 else []
+
+
+def _keys(tables: Mapping[str, Any]) -> Iterator[list[str]]:
+    for name, value in tables.items():
+        rests = _keys(value) if isinstance(value, Mapping) else [[]]
+        yield from ([str(name), *rest] for rest in rests)
+
+
+def _before_advice(message: str) -> str:
+    return re.split(r"Did you mean|Choices:|That key belongs|To choose", message)[0]
 
 
 def _has(tables: Any, key: Sequence[str]) -> bool:

@@ -10,7 +10,7 @@ from ..contract.backend import TargetChoice
 from ..errors import ConfigError, require_choice, require_positive, unknown
 from .spelling import as_registered, plain_setting, with_plain_keys
 from .sweeps import without
-from .validation import merge, validate
+from .validation import as_plain_data, merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
 _WORKLOAD_KEYS = ("height", "width", "steps", "batch", "prompt", "guidance", "seed", "weights")
@@ -151,12 +151,12 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
         raise ConfigError(f"run: unknown key {key!r}. {hint}")
     return Config(
         run=validate(RunSettings, run, "run"),
-        workload=tables.get("workload", {}),
+        workload=as_plain_data(tables.get("workload", {})),
         backends={
             name: _variant(table, f"backends.{name}")
             for name, table in tables.get("backends", {}).items()
         },
-        sweep=tables.get("sweep", {}),
+        sweep=as_plain_data(tables.get("sweep", {})),
     )
 
 

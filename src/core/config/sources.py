@@ -22,6 +22,7 @@ class FileTables(dict[str, Any]):
     def __init__(self, path: Path, text: str) -> None:
         super().__init__(with_plain_keys(tomllib.loads(text)))
         self.path, self.text = path, text
+        self.notes: list[str] = []
 
 
 def read_file(path: Path | None) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def _encoding(raw: bytes) -> str:
     return {0: "utf-16-be", 1: "utf-16-le"}.get(raw[:2].find(0), "utf-8-sig")
 
 
-def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
+def _anchor_paths(tables: FileTables, folder: Path) -> None:
     """Make the file's relative paths relative to the file."""
 
     def located(path: str) -> Path:
@@ -91,9 +92,15 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
             return value
         # A bare word stays a name even if a folder is called the same; "./word" is the folder.
         file = value.rpartition(":")[0] if ".py:" in value else value
-        is_there = ("/" in file or "." in file) and os.path.exists(located(file))  # noqa: PTH110
-        is_path = is_there or value.startswith(("./", "../", "~/")) or key == "out"
-        return str(located(value)) if is_path else value
+        may_be_path = "/" in file or "." in file
+        is_there = may_be_path and os.path.exists(located(file))  # noqa: PTH110
+        if is_there or value.startswith(("./", "../", "~/")) or key == "out":
+            return str(located(value))
+        if may_be_path and os.path.exists(file):  # noqa: PTH110
+            tables.notes.append(
+                f"{file} is not beside {tables.path}, so it is taken from the current folder."
+            )
+        return value
 
     def anchor(table: Any, keys: Iterable[str]) -> None:
         for key in table.keys() & keys if isinstance(table, dict) else ():

@@ -38,8 +38,8 @@ def validate(kind: type[T], values: object, where: str) -> T:
         built: T = adapter(kind).validate_json(json.dumps(values, default=str), strict=True)
     except ValidationError as error:
         refused = {str(problem["loc"][0]) for problem in error.errors() if problem["loc"]}
-        if unquoted := _unquoted({key: values.get(key) for key in refused}):
-            return validate(kind, {**values, **unquoted}, where)
+        if spelt := unquoted({key: values.get(key) for key in refused}):
+            return validate(kind, {**values, **spelt}, where)
         raise ConfigError(_explain(error.errors(), where)) from None
     return built
 
@@ -53,7 +53,16 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _unquoted(values: Mapping[str, Any]) -> dict[str, Any]:
+def as_plain_data(value: Any) -> Any:
+    """As it can be stored: a date or a path becomes text, as it does in `validate`."""
+    if isinstance(value, Mapping):
+        return {key: as_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain_data(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def unquoted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are a number or a boolean in quotes, such as "1024", as what they spell."""
     spelt = {}
     for key, text in values.items():

@@ -1,6 +1,6 @@
 """The workloads and shapes of a run: one case, or one for each point of `[sweep]`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,7 @@ def open_cases(config: Config, registry: Registry, default: str = "") -> Iterato
     specs: dict[str, WorkloadSpec] = {}
     secrets = Secrets()
     shared = {key: getattr(config.run, key) for key in _OF_THE_RUN}
+    _require_sweepable(config.sweep)
     for point, tables in grid(config.sweep, "sweep"):
         own = {key: plain_setting(key, tables.pop(key)) for key in _OF_THE_RUN if key in tables}
         settings = validate(RunSettings, shared | own, "sweep") if own else config.run
@@ -45,11 +46,18 @@ def open_cases(config: Config, registry: Registry, default: str = "") -> Iterato
         if name not in specs:
             specs[name] = _spec(name, registry, "sweep" if "workload" in own else "run")
         if "resolution" in tables:
-            size = parse_resolution(tables.pop("resolution"), "sweep.resolution")
-            tables |= dict(zip(("height", "width"), size, strict=True))
+            height, width = parse_resolution(tables.pop("resolution"), "sweep.resolution")
+            tables |= {"height": height, "width": width}
+            point["resolution"] = f"{width}x{height}"
         options = _options(specs[name], config, tables)
         swept = {key: own.get(key, options.get(key, value)) for key, value in point.items()}
         yield OpenCase(Configured(specs[name], options), settings, secrets.hidden_in(swept))
+
+
+def _require_sweepable(sweep: Mapping[str, Any]) -> None:
+    for side in ("height", "width") if "resolution" in sweep else ():
+        if side in sweep:
+            raise ConfigError(f"sweep.{side}: resolution is swept too; give one of them")
 
 
 def _spec(name: str, registry: Registry, table: str) -> WorkloadSpec:
@@ -66,9 +74,7 @@ def _options(spec: WorkloadSpec, config: Config, swept: dict[str, Any]) -> dict[
     try:
         options = checked_options(spec, merge(config.workload, swept), "workload")
     except ConfigError as error:
-        if any(key in str(error).partition("Choices")[0] for key in swept):
-            raise ConfigError(str(error).replace("workload", "sweep", 1)) from None
-        raise
+        raise _as_the_sweeps(error, config.sweep, swept) from None
     for height, width in config.run.further_sizes:
         if not spec.resizable:
             raise ConfigError(f"run.resolutions: {spec.name} is built for one resolution")
@@ -76,3 +82,15 @@ def _options(spec: WorkloadSpec, config: Config, swept: dict[str, Any]) -> dict[
             raise ConfigError(f"run.resolutions: {width}x{height} is the workload's own")
         checked_options(spec, options | {"height": height, "width": width}, "run.resolutions")
     return options
+
+
+def _as_the_sweeps(error: ConfigError, sweep: Mapping[str, Any], swept: Point) -> ConfigError:
+    """The same error, unless it is about a swept value."""
+    message = str(error)
+    if not (key := next((key for key in swept if key in message.partition("Choices")[0]), None)):
+        return error
+    if key in RunSettings.__annotations__ and "unknown key" in message:
+        others = ", ".join(("resolution", *_OF_THE_RUN))
+        return ConfigError(f"sweep.{key}: only the workload's options can be swept, and {others}")
+    where = "sweep" if key in sweep else "sweep.resolution"
+    return ConfigError(message.replace("workload", where, 1))

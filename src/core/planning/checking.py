@@ -33,7 +33,11 @@ def check_in_other_environments(contenders: Sequence[Contender]) -> None:
 
 def _of_backends(contenders: Iterable[Contender]) -> list[Check]:
     checked = (contender for contender in contenders if contender.spec.check)
-    return [Check(f"backends.{c.name}.options", c.recipe(c.spec.check)) for c in checked]
+    # Once merged, a swept option cannot be told from one that is given.
+    return [
+        Check(f"backends.{c.name}" + ".options" * (not c.swept), c.recipe(c.spec.check))
+        for c in checked
+    ]
 
 
 def _run(checks: list[Check], python: str | None) -> list[list[str] | None]:

@@ -57,14 +57,12 @@ def make_contenders(name: str, config: Config, registry: Registry) -> list[Conte
         packages=tuple(_absolute(name, package) for package in variant.packages),
     )
     where, secrets = f"backends.{name}.sweep", Secrets()
-    contenders = [
-        replace(
-            unswept,
-            options=checked_options(spec, merge(given, tables), where),
-            swept=secrets.hidden_in(point),
-        )
-        for point, tables in grid(variant.sweep, where)
-    ]
+    contenders = []
+    for point, tables in grid(variant.sweep, where):
+        options = checked_options(spec, merge(given, tables), where)
+        # A label shows the value that ran, not its spelling.
+        swept = {k: options.get(k, v) if isinstance(v, str) else v for k, v in point.items()}
+        contenders.append(replace(unswept, options=options, swept=secrets.hidden_in(swept)))
     if any(contender.options["targets"] == [] for contender in contenders):
         raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
     return contenders

@@ -129,6 +129,10 @@ class Plan:
         return self.config.run
 
     @property
+    def cases(self) -> list[Case]:
+        return list({id(cell.case): cell.case for cell in self.cells}.values())
+
+    @property
     def contenders(self) -> list[Contender]:
         return list({id(cell.contender): cell.contender for cell in self.cells}.values())
 

@@ -211,6 +211,8 @@ class Run:
     """The resolved `bench.toml`, without the values of `env` tables."""
     setup: dict[str, str] = field(default_factory=dict)
     """What else must be the same for the run to be resumed."""
+    cut_short_s: dict[str, float] = field(default_factory=dict)
+    """By row id, the longest that a worker ran before the budget ended it."""
     verdict: Verdict | None = None
     warnings: list[str] = field(default_factory=list)
     results: list[Row]

@@ -1,6 +1,8 @@
 """The output folder of a run, and `results.json` in it."""
 
+import errno
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -34,12 +36,21 @@ def require_unused(folder: Path) -> None:
         )
 
 
+def require_usable(out: Path, resume: bool) -> None:
+    """What `claimed_folder` would refuse, found without writing."""
+    if not (resume and _is_begun(out)):
+        require_unused(out)
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise ConfigError(f"cannot write to {out}: {os.strerror(errno.ENOTDIR)}")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ConfigError(f"cannot write to {out}: {os.strerror(errno.EACCES)}")
+
+
 @contextmanager
 def claimed_folder(out: Path | None, resume: bool) -> Iterator[Path]:
     """The folder of a run, which no other process may work in meanwhile."""
-    # An empty jobs folder is a run that was killed before its first save.
-    is_begun = out and ((out / RESULTS_FILE).exists() or _is_empty_folder(out / JOBS_FOLDER))
-    folder = out if out and resume and is_begun else claim_folder(out)
+    folder = out if out and resume and _is_begun(out) else claim_folder(out)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
@@ -133,8 +144,10 @@ def pick_row(run: Run, name: str) -> Row:
     return rows[0]
 
 
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
+def _is_begun(out: Path) -> bool:
+    jobs = out / JOBS_FOLDER
+    # An empty jobs folder is a run that was killed before its first save.
+    return (out / RESULTS_FILE).exists() or (jobs.is_dir() and not any(jobs.iterdir()))
 
 
 def _refuse_constant(name: str) -> NoReturn:

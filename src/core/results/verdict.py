@@ -13,6 +13,7 @@ SINGLE_PROCESS_FLOOR = 0.02
 
 DRIFT_WARNING = 0.03
 
+_DISTURBED = 2
 _MOST_NAMED = 6
 
 
@@ -74,6 +75,8 @@ def judge(run: Run) -> None:
         return
     verdicts = {label: decide(rows) for label, rows in cases.items()}
     text = _tally(cases, verdicts) or _no_winner(run.results)
+    if disturbed := sum(_eager_range(rows) > _DISTURBED for rows in cases.values()):
+        text += f" Do not rely on {disturbed} of them: eager's own step varied too much."
     run.verdict = Verdict(text=text, cases=verdicts)
     run.warnings = [f"{label}: {w}" for label, rows in cases.items() for w in run_warnings(rows)]
 
@@ -89,14 +92,18 @@ def decide(rows: Sequence[Row]) -> Verdict:
     if lossy:
         error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
         sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
+    if sentences and (times := _eager_range(rows)) > _DISTURBED:
+        sentences.append(
+            f"Do not rely on this: eager's own step was {times:.1f} times as slow in one worker "
+            "as in another."
+        )
     text = " ".join(sentences) or _no_winner(rows)
     return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
 
 
 def run_warnings(rows: Sequence[Row]) -> list[str]:
     warnings = []
-    for software in dict.fromkeys(map(_software, rows)):
-        baselines = [row.baseline for row in rows if row.baseline and _software(row) == software]
+    for baselines in _like_baselines(rows):
         if warning := _step_drift(baselines) or _generation_drift(baselines):
             warnings.append(warning)
     if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
@@ -116,11 +123,10 @@ def _tally(cases: Mapping[str, Sequence[Row]], verdicts: Mapping[str, Verdict]) 
         return "No case has a lossless result besides eager's." if rankings else None
     wins = Counter(leading_baseline(r, cases[label]) or r.fastest for label, r in contested.items())
     tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
-    others = {
-        "ties": sum(bool(ranking.ties) for ranking in contested.values()),
-        "nothing to compare": len(cases) - len(contested),
-    }
-    tally += "".join(f"; {what} in {count}" for what, count in others.items() if count)
+    if ties := sum(bool(ranking.ties) for ranking in contested.values()):
+        tally += f" ({ties} of these in a tie)"
+    if uncontested := len(cases) - len(contested):
+        tally += f"; nothing to compare in {uncontested}"
     return f"Fastest lossless, of {len(cases)} cases: {tally}."
 
 
@@ -186,8 +192,27 @@ def _software(row: Row) -> tuple[object, ...]:
     return (variables, *(row.environment.get(key) for key in keys))
 
 
+def _like_baselines(rows: Sequence[Row]) -> list[list[Figures]]:
+    """The workers' eager figures, in groups that should agree."""
+    groups: dict[tuple[object, ...], list[Figures]] = {}
+    for row in rows:
+        if row.baseline:
+            groups.setdefault(_software(row), []).append(row.baseline)
+    return list(groups.values())
+
+
+def _step_medians(baselines: Sequence[Figures]) -> list[float]:
+    return [median for b in baselines if b.step for median in b.step.repeat_medians_ms]
+
+
+def _eager_range(rows: Sequence[Row]) -> float:
+    """Eager's slowest step over its quickest."""
+    groups = filter(None, map(_step_medians, _like_baselines(rows)))
+    return max((max(medians) / min(medians) for medians in groups), default=1)
+
+
 def _step_drift(baselines: Sequence[Figures]) -> str | None:
-    medians = [median for b in baselines if b.step for median in b.step.repeat_medians_ms]
+    medians = _step_medians(baselines)
     if not medians or spread(*medians) <= DRIFT_WARNING:
         return None
     return _drifted(min(medians), max(medians), "step")

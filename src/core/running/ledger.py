@@ -2,7 +2,9 @@
 
 import errno
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,6 +43,8 @@ class Ledger:
 
     def adopt_finished_jobs(self, stored: Run) -> int:
         """Take up what an earlier parent left, and clear away what it did not finish."""
+        require_jobs_kept(stored, self._out)
+        self._run.cut_short_s = stored.cut_short_s
         jobs, unfinished = self._out / JOBS_FOLDER, []
         remove_partials(jobs)
         for folder in sorted(jobs.glob("*")):
@@ -49,12 +53,6 @@ class Ledger:
             self._jobs = max(self._jobs, int(number[1]))
             if not self._adopt(folder) and (folder / JOB_FILE).exists():
                 unfinished.append(folder)
-        # Rows are rebuilt from their jobs' folders, so saving would drop one that has none.
-        for row in (row for row in stored if row.status == "ok"):
-            if row.repeats > len(self._attempts[row.id]):
-                raise ConfigError(
-                    f"cannot resume: the files of {row.label} are gone from {self._out}"
-                )
         for folder in unfinished:
             remove_folder(folder)
         return sum(map(len, self._attempts.values()))
@@ -63,15 +61,13 @@ class Ledger:
         """Returns whether it held a finished job."""
         if not (folder / OUTCOME_FILE).exists():
             return False
-        try:
+        with _as_damage_to(folder):
             cell = self._cells[read_ticket(folder).row]
             remove_partials(folder)
             attempt = read_attempt(folder, Secrets(cell.contender.variant.env))
             if attempt.met_a_full_disk:
                 return False
             self.record(attempt)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"cannot resume: {folder} is damaged: {summarise(error)}") from None
         return True
 
     def new_folder(self, name: str) -> Path:
@@ -104,6 +100,12 @@ class Ledger:
             if self._plan.settings.warm_start and row.status == "ok" and not row.is_baseline:
                 add_warm_start(row, self._warm_starts.get(cell.id))
 
+    def cut_short_s(self, cell: Cell) -> float:
+        return self._run.cut_short_s.get(cell.id, 0)
+
+    def note_cut_short(self, cell: Cell, seconds: float) -> None:
+        self._run.cut_short_s[cell.id] = max(self.cut_short_s(cell), round(seconds, 1))
+
     def leave_out(self, cell: Cell, status: Status, reason: str) -> None:
         if not self._attempts[cell.id]:
             self._rows[cell.id] = empty_row(cell, status, reason)
@@ -116,6 +118,26 @@ class Ledger:
         except OSError as error:
             raise unwritable(error, self._out) from None
         return self._run
+
+
+def require_jobs_kept(stored: Run, out: Path) -> None:
+    """Rows are rebuilt from their jobs' folders, so resuming would drop one that has none."""
+    finished: Counter[str] = Counter()
+    for outcome in (out / JOBS_FOLDER).glob(f"[0-9]*-*/{OUTCOME_FILE}"):
+        with _as_damage_to(outcome.parent):
+            ticket = read_ticket(outcome.parent)
+            finished[ticket.row] += not ticket.is_warm_start
+    for row in stored:
+        if row.status == "ok" and row.repeats > finished[row.id]:
+            raise ConfigError(f"cannot resume: the files of {row.label} are gone from {out}")
+
+
+@contextmanager
+def _as_damage_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"cannot resume: {folder} is damaged: {summarise(error)}") from None
 
 
 def planned_rows(plan: Plan, status: Status, reason: str) -> list[Row]:

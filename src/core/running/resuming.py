@@ -1,13 +1,11 @@
-"""Whether a stored run may be continued: only by the same configuration and the same software."""
+"""Whether a stored run may be continued: only by the same configuration, software and files."""
 
 import json
 import os
 import platform
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
-from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
@@ -15,8 +13,9 @@ from ..planning.plan import Plan
 from ..registry import Registry
 from ..results.differences import differences
 from ..results.model import Run
-from ..secrets import digest, disguised, has_secret_name
+from ..secrets import Secrets, digest, disguised, has_secret_name
 from ..steering import steering_variables
+from .inputs import INPUT_KEYS, code_digests, entry_files, input_digests
 from .slots import Slot
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers")
@@ -50,7 +49,7 @@ def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dic
         for name, value in contender.variant.env.items():
             if not has_secret_name(name):  # a token may be renewed
                 setup[f"{name} of {contender.name}"] = disguised(name, value)
-    return setup | _own_code(cell.case.workload.spec.name for cell in plan.cells)
+    return setup | _input_digests(plan)
 
 
 def _required_libraries(plan: Plan) -> set[str]:
@@ -64,13 +63,11 @@ def _required_libraries(plan: Plan) -> set[str]:
     return {name for module in modules for name in providers.get(module.split(".")[0], ())}
 
 
-def _own_code(workloads: Iterable[str]) -> dict[str, str]:
-    """Files that share a name, as in `v1/model.py` and `v2/model.py`, share a digest."""
-    code: dict[str, bytes] = defaultdict(bytes)
-    for place in dict.fromkeys(name.rpartition(":")[0] for name in workloads):
-        for file in filter(Path.is_file, map(Path, (place, f"{place.replace('.', '/')}.py"))):
-            code[file.name] += file.read_bytes()
-    return {f"the code in {name}": digest(content) for name, content in code.items()}
+def _input_digests(plan: Plan) -> dict[str, str]:
+    workloads = [case.workload for case in plan.cases]
+    entries = entry_files(workload.spec.name for workload in workloads)
+    digests, secrets = input_digests(entries, (w.options for w in workloads)), Secrets()
+    return code_digests(entries) | {secrets.hidden_in(key): v for key, v in digests.items()}
 
 
 def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
@@ -80,7 +77,9 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
     if set(stored.setup.get("device", "").split(_AND)) & set(setup["device"].split(_AND)):
         setup = setup | {"device": stored.setup["device"]}
     # No row was measured without a library that it requires, so one may be installed since.
-    added = _required_libraries(plan) - stored.setup.keys()
+    # Nor was one made from a file that was not there.
+    may_be_added = _required_libraries(plan) | {key for key in setup if key.startswith(INPUT_KEYS)}
+    added = may_be_added - stored.setup.keys()
     setup = {key: value for key, value in setup.items() if key not in added}
     changes = [*differences(then, now), *differences(stored.setup, setup)]
     if changes:

@@ -28,6 +28,7 @@ _OUT_OF_TIME = Stopped("skipped", "the budget ran out")
 class _Running(NamedTuple):
     turn: Turn
     slot: Slot
+    start: float
 
 
 class Runner:
@@ -57,6 +58,7 @@ class Runner:
     def run(self, deadline: float = math.inf) -> Run:
         """`deadline` is a reading of `time.monotonic`."""
         self._deadline = deadline
+        self._put_overlong_last()
         self._ledger.save()
         with ThreadPoolExecutor(len(self._slots)) as pool:
             try:
@@ -71,6 +73,22 @@ class Runner:
             else:
                 self._ledger.leave_out(cell, "interrupted", "no machine of its kind is left")
         return self._ledger.save()
+
+    def _put_overlong_last(self) -> None:
+        """Or a row that no budget of this size can finish would use up each one in turn."""
+        ledger, half_s = self._ledger, (self._deadline - time.monotonic()) / 2
+        overlong = {
+            cell.id: cell
+            for cell, repeat in self._waiting
+            if ledger.cut_short_s(cell) > max(half_s, 0) and ledger.is_due(cell, repeat)
+        }
+        self._waiting.sort(key=lambda t: ledger.cut_short_s(t.cell) if t.cell.id in overlong else 0)
+        for cell in overlong.values():
+            message = (
+                f"{cell.label} goes last: it was cut short after {ledger.cut_short_s(cell):.0f} s, "
+                "and may need a larger --budget."
+            )
+            self._on_progress(Progress(message=message))
 
     def _advance(self, pool: ThreadPoolExecutor) -> bool:
         """Returns whether there is more to wait for."""
@@ -125,10 +143,10 @@ class Runner:
         future = pool.submit(
             slot.run, order, lambda news: self._news.put(self._about(turn, news)), self._check
         )
-        self._running[future] = _Running(turn, slot)
+        self._running[future] = _Running(turn, slot, time.monotonic())
 
     def _finish(self, future: Future[list[Attempt]]) -> None:
-        turn, slot = self._running[future]
+        turn, slot, start = self._running[future]
         try:
             attempts = future.result()
         except Stopped as stop:
@@ -143,6 +161,8 @@ class Runner:
                 self._ledger.record(attempt)
             self._note_duration(turn, attempts[0])
             news = Progress(status=attempts[0].outcome.status)
+        if news.status == _OUT_OF_TIME.status:
+            self._ledger.note_cut_short(turn.cell, time.monotonic() - start)
         del self._running[future]
         self._ledger.save()
         self._on_progress(self._about(turn, news))

@@ -9,14 +9,15 @@ from typing import Any
 
 from ..config.blame import with_line
 from ..config.settings import Config, parse_config
+from ..config.sources import FileTables
 from ..errors import ConfigError
 from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import Run
-from ..results.store import RESULTS_FILE, claimed_folder, load_run, require_unused
-from .ledger import Ledger, planned_rows
+from ..results.store import RESULTS_FILE, claimed_folder, load_run, require_usable
+from .ledger import Ledger, planned_rows, require_jobs_kept
 from .resuming import describe_setup, require_same
 from .runner import Runner
 from .slots import Slot, open_slots
@@ -24,6 +25,8 @@ from .slots import Slot, open_slots
 
 def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
+    for note in (n for layer in layers if isinstance(layer, FileTables) for n in layer.notes):
+        on_progress(Progress(message=note))
     try:
         return _plan_and_run(parse_config(*layers), on_progress)
     except ConfigError as error:
@@ -34,14 +37,16 @@ def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
     settings, registry = config.run, Registry()
     deadline = time.monotonic() + (settings.budget or math.inf)
     out = Path(settings.out) if settings.out else None
-    if out and not settings.resume:
-        require_unused(out)
+    if out:
+        require_usable(out, settings.resume)
     planner = Planner(config, registry, on_progress)
     with open_slots(settings) as slots:
         plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
         if settings.dry_run:
             if out and (out / RESULTS_FILE).exists():
-                require_same(load_run(out), plan, describe_setup(plan, registry, slots))
+                stored = load_run(out)
+                require_same(stored, plan, describe_setup(plan, registry, slots))
+                require_jobs_kept(stored, out)
                 note = f"This is the whole plan; resuming skips the jobs that {out} has finished."
                 on_progress(Progress(message=note))
             rows = planned_rows(plan, "skipped", "this is a dry run")

@@ -12,7 +12,7 @@ from ...core.results.model import Row, Run, Verdict
 from ...core.results.store import file_of
 from ...core.secrets import Secrets
 from ..commands import deploy_lines, repeat_command
-from ..content import COST, SPEED, heading, identity_columns, printable, remarks
+from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
 from ..incidents import incidents
 from ..sheets import Sheet, diagnosis_sheets, sheet, sheet_of
 from . import charts
@@ -65,6 +65,7 @@ def render(run: Run) -> str:
                 for number, (text, row) in enumerate(failures)
             ],
             warnings=[text for text, row in notes if not row],
+            trouble=_trouble(run, len(notes) - len(failures)),
             environment=_environment(run),
             command=repeat_command(run),
         )
@@ -96,6 +97,15 @@ def _case(run: Run, label: str, rows: list[Row], verdict: Verdict, is_drawn: boo
         charts=charts.of_case(rows) if is_drawn else [],
         pictures=triptychs(run, rows) if is_drawn else [],
     )
+
+
+def _trouble(run: Run, warnings: int) -> str:
+    not_ok = sum(row.status != "ok" for row in run)
+    counts = {
+        f"{not_ok} of {counted(len(run.results), 'row')} not ok": not_ok,
+        counted(warnings, "warning"): warnings,
+    }
+    return ", ".join(text for text, count in counts.items() if count)
 
 
 def _log_end(run: Run, row: Row) -> str:

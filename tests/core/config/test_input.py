@@ -7,6 +7,7 @@ from bench_backends.core.config.settings import parse_config
 from bench_backends.core.config.sources import read_file
 from bench_backends.core.planning import checking
 from bench_backends.core.protocol import ProbeReport
+from support import PLANTED
 
 CLEAN = """\
 [run]
@@ -153,3 +154,41 @@ def test_every_path_is_relative_to_the_file_and_a_prompt_is_no_path(tmp_path):
             "call": {"image": f"{folder}/a b.png"},
         },
     }
+
+
+def test_path_that_is_only_in_the_current_folder_is_mentioned(planned, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/m.py").touch()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    said = []
+    planned(CLEAN.replace("flux-tiny", "m.py:build"), on_progress=said.append)
+    assert [each.message for each in said] == [
+        f"m.py is not beside {tmp_path}/bench.toml, so it is taken from the current folder."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "cause"),
+    [
+        ('height = [128]\nresolution = ["64x32"]', "resolution is swept too"),
+        ('resolution = ["64x64", "65x65"]', "multiple of 16"),
+        ("repeats = [1, 2]", "only the workload's options can be swept"),
+    ],
+)
+def test_mistake_in_a_sweep_names_its_line(planned, sweep, cause):
+    with pytest.raises(ConfigError, match=rf"bench.toml, line 14: .*{cause}"):
+        planned(f"{CLEAN}[sweep]\n{sweep}")
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ('[backends.inductor.sweep]\nconfig.triton.cudagraphs = ["yes"]', "must be bool"),
+        ("[sweep]\narguments.truoble = [1]", "unexpected keyword argument 'truoble'"),
+    ],
+)
+def test_what_a_plugins_own_check_refuses_names_its_line(tmp_path, table, cause):
+    (tmp_path / "bench.toml").write_text(table)
+    workload = f"{PLANTED}/troubled.py:build"
+    with pytest.raises(ConfigError, match=rf"bench.toml, line 2: .*{cause}"):
+        compare("inductor", workload, config=tmp_path / "bench.toml", device="cpu", dry_run=True)

@@ -1,4 +1,6 @@
 import sys
+from datetime import date
+from pathlib import Path
 
 import pytest
 
@@ -162,3 +164,17 @@ def test_swept_secrets_are_hidden(monkeypatch):
 def test_half_a_resolution_cannot_override_its_sweep():
     with pytest.raises(ConfigError, match="both height and width"):
         cells({"sweep": {"resolution": ["32x32"]}}, {"workload": {"height": 64}})
+
+
+def test_labels_show_the_value_that_runs_however_it_was_typed():
+    variant = {"sweep": {"fullgraph": ["False"]}}
+    planned = cells({"sweep": {"resolution": ["32 X 64"]}, "backends": {"inductor": variant}})
+    assert planned[1].label == "inductor [fullgraph=false, resolution=32x64]"
+
+
+def test_swept_date_or_path_is_text():
+    planned = cells({"sweep": {"call": {"prompt_2": [date(2024, 1, 1), Path("a")]}}})
+    assert [cell.label for cell in planned[::2]] == [
+        "eager [call.prompt_2=2024-01-01]",
+        "eager [call.prompt_2=a]",
+    ]

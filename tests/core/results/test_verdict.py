@@ -89,7 +89,7 @@ def test_sweep_credits_a_tie_with_eager_to_eager():
         for batch, compiled_ms in ((1, 99), (2, 80))
         for name, step_ms in (("eager", 100), ("a", compiled_ms))
     ]
-    assert "of 2 cases: eager in 1, a in 1; ties in 1" in run_of(*rows).verdict.text
+    assert "of 2 cases: eager in 1, a in 1 (1 of these in a tie)." in run_of(*rows).verdict.text
 
 
 @pytest.mark.parametrize(
@@ -141,3 +141,13 @@ def test_peak_is_never_guessed():
     assert peak_tflops("NVIDIA H200", "bfloat16") == 989
     assert peak_tflops("NVIDIA H200 NVL", "bfloat16") is None
     assert peak_tflops("NVIDIA H200", "float32") is None
+
+
+@pytest.mark.parametrize(("eager_ms", "is_doubted"), [(190, False), (30_000, True)])
+def test_verdict_from_a_disturbed_machine_says_so(eager_ms, is_doubted):
+    def rows(**case):
+        return [row("eager", 100, case=case), row("a", eager_ms, eager_ms=eager_ms, case=case)]
+
+    assert ("was 300.0 times as slow in one worker" in decide(rows()).text) == is_doubted
+    sweep = run_of(*rows(batch=1), row("eager", 5, eager_ms=5, case={"batch": 2}))
+    assert ("Do not rely on 1 of them" in sweep.verdict.text) == is_doubted
