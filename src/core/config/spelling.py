@@ -1,6 +1,8 @@
 """The other ways in which people write keys and values."""
 
+import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..errors import ConfigError
@@ -39,6 +41,17 @@ def plain_setting(key: str, value: Any) -> Any:
         word = value.strip().lower().removeprefix("torch.")
         return _DTYPES.get(word, word) if key == "dtype" else word
     return value
+
+
+def unquoted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are a number or a boolean in quotes, such as "1024", as what they spell."""
+    spelt = {}
+    for key, text in values.items():
+        with suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {text.lower()}")["value"] if type(text) is str else None
+            if isinstance(value, int | float):
+                spelt[key] = value
+    return spelt
 
 
 def as_registered(name: str, names: Iterable[str]) -> str:

@@ -1,9 +1,7 @@
 """Check plain data against a dataclass, with errors that name the key and the nearest choice."""
 
 import json
-import tomllib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import fields
 from functools import cache
 from typing import Any, TypeVar
@@ -12,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError, unknown
-from .spelling import folded
+from .spelling import folded, unquoted
 
 T = TypeVar("T")
 
@@ -60,17 +58,6 @@ def as_plain_data(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_plain_data(item) for item in value]
     return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def unquoted(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are a number or a boolean in quotes, such as "1024", as what they spell."""
-    spelt = {}
-    for key, text in values.items():
-        with suppress(tomllib.TOMLDecodeError):
-            value = tomllib.loads(f"value = {text.lower()}")["value"] if type(text) is str else None
-            if isinstance(value, int | float):
-                spelt[key] = value
-    return spelt
 
 
 def _explain(problems: list[ErrorDetails], where: str) -> str:
