@@ -15,10 +15,9 @@ from support import ROOT
 RUNS = {folder.name: load_results(folder) for folder in sorted(ROOT.glob("docs/figures/*/"))}
 RUN = RUNS["flux-dev"]
 PROFILED = ["fused", "fused-fp8", "inductor-regional"]
-SLOW_COMPILERS = [
+BEYOND_THE_HEADLINE = [
     ("flux-dev-inductor", "aoti-regional"),
     ("flux-dev-inductor", "inductor"),
-    ("flux-dev-whole", "aoti"),
     ("flux-dev-tuned", "inductor-max-autotune"),
 ]
 HARNESS_PHASES = ("build", "capture", "reference", "checks", "save", "image", "exit")
@@ -38,10 +37,15 @@ def table_in(section):
     return header, body
 
 
+def card_of(run):
+    return run.setup["device"].split()[1]
+
+
 def test_readme_shows_the_chart_the_table_and_the_verdict():
     assert html.render_chart(RUN) == (RUN.folder / "chart.svg").read_text()
     heading, table, *_, verdict = markdown.render(RUN).partition("\n\n```")[0].split("\n\n")
-    assert f"{heading}\n\n{table}\n\n{verdict}" in (ROOT / "README.md").read_text()
+    section = section_of("README.md", f"## FLUX.1-dev on an {card_of(RUN)}")
+    assert f"{heading}\n\n{table}\n\n{verdict}" in section
 
 
 def test_readme_explains_each_row_with_a_fault_or_a_warning():
@@ -80,7 +84,7 @@ def test_figures_page_quotes_the_runs():
         f"took {min(harness_s):.1f} to {max(harness_s):.1f} s",
         f"{RUN['eager'].clock_mhz:.0f} MHz for eager, and {RUN['fused'].clock_mhz:.0f} MHz for",
         f"from {min(torchao_ms):.0f} to {max(torchao_ms):.0f} ms",
-        f"finished in {RUNS['flux-dev-whole']['aoti'].compile_s:.0f} s",
+        f"finished in {RUN['aoti'].compile_s:.0f} s",
         f"`aoti` had compiled for {wider['aoti'].phases_s['compile']:.0f} s",
     ):
         assert claim in prose("docs/figures.md")
@@ -94,15 +98,18 @@ def speed_against(other, timing):
 def test_fused_page_compares_it_with_each_rival_within_one_run():
     rivals = [
         ("flux-dev", "inductor-regional"),
-        ("flux-dev-inductor", "inductor-regional"),
-        *SLOW_COMPILERS,
+        ("flux-dev", "aoti"),
         ("hunyuan-dit", "inductor-regional"),
+        ("flux-dev-h200", "inductor-regional"),
+        ("flux-dev-inductor", "inductor-regional"),
+        *BEYOND_THE_HEADLINE,
     ]
     pairs = [(name, RUNS[name][backend], RUNS[name]["fused"]) for name, backend in rivals]
     section = section_of("docs/fused.md", "## How fast")
     assert table_in(section)[1] == [
         [
             name,
+            card_of(RUNS[name]),
             rival.backend,
             speed_against(rival.step, fused.step),
             speed_against(rival.pipeline, fused.pipeline),
@@ -125,7 +132,7 @@ def test_readme_quotes_the_other_runs():
 
     assert table_in(section_of("README.md", "in its own run:"))[1] == [
         [rival, figure(RUNS[name][rival].compile_s), speed(name, rival)]
-        for name, rival in SLOW_COMPILERS
+        for name, rival in BEYOND_THE_HEADLINE
     ]
     hunyuan = speed("hunyuan-dit", "inductor-regional")
     assert f"HunyuanDiT, a step under `fused` is {hunyuan} as fast" in prose("README.md")

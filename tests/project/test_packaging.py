@@ -71,7 +71,7 @@ class TestPlugins:
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
 
-    @pytest.mark.parametrize(("number", "name"), [(0, "flux-dev"), (1, "flux-dev-inductor")])
+    @pytest.mark.parametrize(("number", "name"), [(0, "flux-dev"), (2, "flux-dev-inductor")])
     def test_figures_command_plans_the_stored_rows(self, with_plugins, tmp_path, number, name):
         _, *arguments = shlex.split(doc_commands("docs/figures.md")[number])
         arguments += ["--device", "cpu", "--dry-run"]
