@@ -15,12 +15,12 @@ from bench_backends.core.config.settings import RunSettings, Variant, parse_conf
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.workloads import options as workload_options
-from support import ROOT, command, doc_blocks, doc_commands
+from support import ROOT, command, doc_blocks, doc_commands, figures_commands_with_torchao
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
 # test_packaging.py runs these.
-NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], *doc_commands("docs/figures.md")[:2]}
+NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], *figures_commands_with_torchao()}
 RUN_COMMANDS = sorted(
     {line for page in PAGES for line in doc_commands(page) if line.startswith("bench-backends --")}
     - NEED_A_PLUGIN

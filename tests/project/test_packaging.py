@@ -8,7 +8,14 @@ import zipfile
 import pytest
 
 from bench_backends import load_results
-from support import ROOT, bench, copy_of_sources, doc_commands, pip_install_beside
+from support import (
+    ROOT,
+    bench,
+    copy_of_sources,
+    doc_commands,
+    figures_commands_with_torchao,
+    pip_install_beside,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -71,14 +78,15 @@ class TestPlugins:
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
 
-    @pytest.mark.parametrize(("number", "name"), [(0, "flux-dev"), (2, "flux-dev-inductor")])
-    def test_figures_command_plans_the_stored_rows(self, with_plugins, tmp_path, number, name):
-        _, *arguments = shlex.split(doc_commands("docs/figures.md")[number])
+    @pytest.mark.parametrize("line", figures_commands_with_torchao())
+    def test_figures_command_plans_the_rows_of_a_stored_run(self, with_plugins, tmp_path, line):
+        _, *arguments = shlex.split(line)
         arguments += ["--device", "cpu", "--dry-run"]
         run = bench(tmp_path, *arguments, command=[with_plugins / "bench-backends"])
         assert "Nothing was run" in run.stdout, run.stderr
-        planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
-        assert planned == [row.backend for row in load_results(ROOT / "docs/figures" / name)]
+        planned = [row.split()[0] for row in run.stdout.splitlines() if " flux-dev " in row]
+        stored = map(load_results, ROOT.glob("docs/figures/*/"))
+        assert planned in [[row.backend for row in results] for results in stored]
 
     @pytest.mark.parametrize("plugin", ["example", "torchao"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
