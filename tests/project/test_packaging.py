@@ -19,6 +19,8 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
+RUNS_WITH_TORCHAO = ["flux-dev", "flux-dev-h200", "flux-dev-inductor"]
+
 QUICK = [
     "--workload",
     "flux-tiny",
@@ -78,15 +80,15 @@ class TestPlugins:
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
 
-    @pytest.mark.parametrize("line", figures_commands_with_torchao())
-    def test_figures_command_plans_the_rows_of_a_stored_run(self, with_plugins, tmp_path, line):
-        _, *arguments = shlex.split(line)
+    @pytest.mark.parametrize("name", RUNS_WITH_TORCHAO)
+    def test_figures_command_plans_the_stored_rows(self, with_plugins, tmp_path, name):
+        commands = dict(zip(RUNS_WITH_TORCHAO, figures_commands_with_torchao(), strict=True))
+        _, *arguments = shlex.split(commands[name])
         arguments += ["--device", "cpu", "--dry-run"]
         run = bench(tmp_path, *arguments, command=[with_plugins / "bench-backends"])
         assert "Nothing was run" in run.stdout, run.stderr
-        planned = [row.split()[0] for row in run.stdout.splitlines() if " flux-dev " in row]
-        stored = map(load_results, ROOT.glob("docs/figures/*/"))
-        assert planned in [[row.backend for row in results] for results in stored]
+        planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
+        assert planned == [row.backend for row in load_results(ROOT / "docs/figures" / name)]
 
     @pytest.mark.parametrize("plugin", ["example", "torchao"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
