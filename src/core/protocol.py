@@ -18,6 +18,7 @@ EVENTS_FILE = "events.jsonl"
 OUTCOME_FILE = "outcome.json"
 LOG_FILE = "worker.log"
 IMAGE_FILE = "image.png"
+VIDEO_FILE = "video.webp"
 TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
 SAVED_FOLDER = "compiled"
 BUILT_FOR_FILE = "built-for.json"
@@ -93,6 +94,7 @@ class Outcome:
     measured: Figures | None = None
     compile_s: float | None = None
     flops: int | None = None
+    pipeline_flops: int | None = None
     psnr_db: float | None = None
     image_identical: bool | None = None
     diagnosis: Diagnosis | None = None

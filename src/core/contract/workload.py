@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -22,7 +23,7 @@ class Part:
     """Dotted attributes from `Workload.pipeline` to the module."""
     method: str = "forward"
     default: bool = True
-    """Whether backends compile it without being asked to."""
+    """Whether backends compile it unasked. They also do if it runs between two steps."""
 
     def module(self, pipeline: Any) -> Any:
         return reduce(getattr, self.path.split("."), pipeline)
@@ -42,7 +43,7 @@ class Workload(ABC):
     """The object that holds the modules, and that `Backend.compile_pipeline` is given."""
     parts: Sequence[Part]
     step: str
-    """The name of the part whose time ranks the backends."""
+    """The name of the part whose call is a step."""
 
     is_pipeline: ClassVar[bool] = True
     """False when `generate` is just one step, so that there is no generation to time."""
@@ -63,6 +64,10 @@ class Workload(ABC):
         Backends never see these inputs before their accuracy is checked on them.
         """
 
+    def generate_with_seed(self, seed: int) -> Any:
+        """As `generate`, from other noise, so that no timed generation repeats an earlier one."""
+        return self.generate()
+
     def generate_resized(self, height: int, width: int) -> Any:
         """Run it, as briefly as possible, at another resolution. For a `resizable` spec."""
         raise NotImplementedError(f"{type(self).__name__} does not define generate_resized()")
@@ -70,6 +75,14 @@ class Workload(ABC):
     def image(self, output: Any) -> Image | None:
         """A picture of what `generate` returned."""
         return None
+
+    def frames(self, output: Any) -> Sequence[Image]:
+        """Every frame of the video that `generate` returned, if it is one."""
+        return ()
+
+    def reference_settings(self) -> AbstractContextManager[object]:
+        """Held while a part runs in float32. Switch off here any kernel that needs 16 bits."""
+        return nullcontext()
 
     def describe(self) -> dict[str, Any]:
         """JSON values to store with the result. A `summary` among them is shown with the table."""

@@ -11,6 +11,8 @@ from .stats import Estimate
 SCHEMA = 1
 
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
+Timer = Literal["do_bench", "wall", "generation"]
+"""`generation` times the calls that a pipeline itself makes: by CUDA events, on a GPU."""
 KernelGroup = Literal["matmul", "attention", "convolution", "rest"]
 KERNEL_GROUPS: tuple[KernelGroup, ...] = get_args(KernelGroup)
 
@@ -26,7 +28,7 @@ class Timing:
     median_ms: float
     ci95_ms: tuple[float, float]
     samples_ms: list[float]
-    timer: Literal["do_bench", "wall"]
+    timer: Timer
     wall_ms: float | None = None
     """The cross-check: back-to-back calls under a synchronised wall clock."""
     mean_ms: float | None = None
@@ -40,11 +42,16 @@ class Timing:
 @dataclass(kw_only=True)
 class TargetFigures:
     time: Timing | None = None
+    """Of one call."""
+    in_generation: Timing | None = None
+    """Of all its calls in a generation. None for a target that runs inside another."""
     compiled: bool = False
+    left_eager: str | None = None
+    """Why the backend could not take this default target."""
     compile_s: float | None = None
     first_call_s: float | None = None
     error: float | None = None
-    """The worst over `inputs_checked` inputs, before and after timing."""
+    """The worst distance from float32, over the calls that have a reference."""
     error_limit: float | None = None
     inputs_checked: int | None = None
     flops: int | None = None
@@ -62,6 +69,8 @@ class Figures:
 
     step: Timing | None = None
     pipeline: Timing | None = None
+    outside_targets_ms: float | None = None
+    """What a generation spends outside all targets."""
     targets: dict[str, TargetFigures] = field(default_factory=dict)
     error: float | None = None
     peak_memory_bytes: int | None = None
@@ -157,10 +166,14 @@ class Row(Figures):
     baseline: Figures | None = None
     speedup: float | None = None
     speedup_ci95: tuple[float, float] | None = None
+    pipeline_speedup: float | None = None
+    pipeline_speedup_ci95: tuple[float, float] | None = None
     flops: int | None = None
+    pipeline_flops: int | None = None
     tflops: float | None = None
     peak_share: float | None = None
     image: str | None = None
+    video: str | None = None
     psnr_db: float | None = None
     """None also when the image equals eager's."""
     image_identical: bool | None = None
