@@ -111,7 +111,7 @@ def _choose_backend(
 def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:
     import torch
 
-    from ..workloads.parts import find_parts, modules_of
+    from ..workloads.parts import find_parts
 
     if isinstance(pipeline, torch.nn.Module):
         return SimpleNamespace(model=pipeline), [Part(name_of_a_module, "model")]
@@ -119,7 +119,7 @@ def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]
         raise ConfigError(
             f"expected a diffusers pipeline or a module, got {type(pipeline).__name__}"
         )
-    return pipeline, find_parts(modules_of(pipeline))
+    return pipeline, find_parts(pipeline)
 
 
 def _device_of(module: Any) -> Any:

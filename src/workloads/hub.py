@@ -10,7 +10,7 @@ from . import forward_pass
 from .checks import check_call, read_model_index
 from .from_config import random_pipeline
 from .options import HubOptions
-from .parts import find_parts, text_components
+from .parts import possible_targets, text_components
 from .pipeline import DiffusersWorkload
 
 
@@ -64,4 +64,4 @@ def check(options: HubOptions) -> list[str]:
         )
     components = {name for name, entry in index.items() if isinstance(entry, list) and any(entry)}
     components -= set(text_components(index) if options.embeddings else ())
-    return [part.name for part in find_parts(components)]
+    return possible_targets(components)

@@ -1,5 +1,6 @@
 """Which components of a diffusers pipeline are its targets."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -7,8 +8,10 @@ from torch import nn
 
 from .. import ConfigError, Part
 
-_DENOISERS = ("transformer", "unet")
-_DECODERS = ("vae", "vqvae", "movq")
+_DENOISER = re.compile(r"transformer|unet")
+_AUTOENCODER = re.compile(r"vae|movq|vqgan")
+_NO_MODULE = re.compile(r"scheduler|tokenizer|processor|feature_extractor|guider")
+_OUTSIDE_THE_LOOP = re.compile(r"encoder|safety_checker")
 
 
 def modules_of(pipeline: Any) -> dict[str, nn.Module]:
@@ -20,14 +23,32 @@ def text_components(components: Collection[str]) -> list[str]:
     return [name for name in components if name.startswith(("text_encoder", "tokenizer"))]
 
 
-def find_parts(components: Collection[str]) -> list[Part]:
-    """The denoiser first, then the decoder, then the text encoders, which are not defaults."""
-    denoisers = [name for name in _DENOISERS if name in components]
-    if not denoisers:
-        raise ConfigError(f"the pipeline has no denoiser: no {' or '.join(_DENOISERS)}")
-    encoders = sorted(name for name in components if name.startswith("text_encoder"))
-    return [
-        *(Part(name, name) for name in denoisers),
-        *(Part(f"{name}.decode", name, "decode") for name in _DECODERS if name in components),
-        *(Part(name, name, default=False) for name in encoders),
-    ]
+def find_parts(pipeline: Any) -> list[Part]:
+    """Every module, with the denoiser first. A run drops those that it never calls."""
+    attached = {name: each for name, each in vars(pipeline).items() if isinstance(each, nn.Module)}
+    parts: dict[nn.Module, Part] = {}
+    for name, module in (modules_of(pipeline) | attached).items():
+        is_decoder = hasattr(module, "decode")
+        # Of the rest, a run finds out for itself which are called in the denoising loop.
+        is_model = hasattr(module, "register_to_config") or hasattr(module, "nets")
+        is_default = bool(is_model or _DENOISER.match(name)) and not _OUTSIDE_THE_LOOP.search(name)
+        part = _decoder(name) if is_decoder else Part(name, name, default=is_default)
+        parts.setdefault(module, part)
+    ordered = sorted(parts.values(), key=_order)
+    if not ordered or ordered[0].method != "forward" or not ordered[0].default:
+        raise ConfigError("the pipeline has no denoiser, such as a transformer or a unet")
+    return ordered
+
+
+def possible_targets(components: Collection[str]) -> list[str]:
+    """The names that `find_parts` could give, before anything is loaded."""
+    modules = (name for name in components if not _NO_MODULE.search(name))
+    return [_decoder(name).name if _AUTOENCODER.search(name) else name for name in sorted(modules)]
+
+
+def _decoder(name: str) -> Part:
+    return Part(f"{name}.decode", name, "decode")
+
+
+def _order(part: Part) -> tuple[bool, bool, bool, str]:
+    return not part.default, part.method != "forward", not _DENOISER.match(part.name), part.name

@@ -32,7 +32,7 @@ class DiffusersWorkload(Workload):
             self._load_lora()
         for module in modules_of(self.pipeline).values():
             freeze(module)
-        self.parts = find_parts(modules_of(self.pipeline))
+        self.parts = find_parts(self.pipeline)
         self.step = self.parts[0].name
         self._parameters = parameters_of(type(self.pipeline))
         # Made once, so that making them is no part of a timed generation.
