@@ -14,7 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from bench_backends.core.results.model import Figures, Row, Run, Timing
+from bench_backends.core.results.combine import add_pipeline_speedup
+from bench_backends.core.results.model import Figures, Row, Run, TargetFigures, Timing
+from bench_backends.core.results.stats import median_estimate
 from bench_backends.core.results.verdict import judge
 
 ROOT = Path(__file__).parent.parent
@@ -133,6 +135,43 @@ def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
         speedup_ci95=(speedup * (1 - half_width), speedup * (1 + half_width)),
         **defaults | fields,
     )
+
+
+def sampled(*samples_ms):
+    """With the interval that a worker gives these samples."""
+    estimate = median_estimate(samples_ms)
+    return Timing(
+        median_ms=estimate.value,
+        ci95_ms=estimate.interval,
+        samples_ms=list(samples_ms),
+        timer="wall",
+        repeat_medians_ms=[estimate.value],
+    )
+
+
+def timed_targets(**total_ms):
+    return {
+        name: TargetFigures(in_generation=_timing(ms), calls_per_generation=4, compiled=True)
+        for name, ms in total_ms.items()
+    }
+
+
+def pipeline_row(backend, generation, step_ms=100, *, eager=1000, inside=None, **fields):
+    """Times are numbers or timings. `inside` has the time of each target; eager's take 400 ms."""
+    inside = inside or {}
+    targets = timed_targets(**inside)
+    made = row(backend, step_ms, pipeline=_timing(generation), targets=targets, **fields)
+    made.baseline.pipeline = _timing(eager)
+    made.baseline.targets = timed_targets(**dict.fromkeys(inside, 400))
+    if inside:
+        in_targets_ms = sum(target.in_generation.median_ms for target in targets.values())
+        made.outside_targets_ms = made.pipeline.median_ms - in_targets_ms
+    add_pipeline_speedup(made)
+    return made
+
+
+def _timing(time):
+    return time if isinstance(time, Timing) else timing(time)
 
 
 def planted_line(comment):

@@ -9,7 +9,7 @@ def bench_register_reports() -> list[ReportSpec]:
         ReportSpec("text", f"{__name__}.terminal:render", description="the terminal's table"),
         ReportSpec("markdown", f"{__name__}.markdown:render", description="a Markdown table"),
         ReportSpec("html", f"{__name__}.html:render", description="one self-contained page"),
-        ReportSpec("svg", f"{__name__}.html:render_chart", description="the chart of step times"),
+        ReportSpec("svg", f"{__name__}.html:render_chart", description="the chart of times"),
         ReportSpec("csv", f"{__name__}.spreadsheet:render", description="a line for each row"),
         ReportSpec(
             "json", "bench_backends.core.results.store:as_json", description="the whole result"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ..core.results.changes import Change, Changes, RowChange
+from ..core.results.stats import Estimate
 from . import markdown
-from .content import error_text, figure, printable
+from .content import error_text, figure, is_lopsided, printable
 from .grid import laid_out
 from .sheets import Sheet, sheet
 
@@ -37,8 +38,8 @@ def _lines(row: RowChange) -> Iterator[list[str | None]]:
     if (old, new) != ("ok", "ok"):
         yield ["status", old, new, None, None]
     figures: dict[str, tuple[Change | None, Callable[[float], str | None]]] = {
-        "step ms": (row.step, lambda ms: figure(ms, 4)),
         "generation s": (row.generation, lambda ms: figure(ms / 1000, 4)),
+        "step ms": (row.step, lambda ms: figure(ms, 4)),
         "compile s": (row.compile, figure),
         "peak GiB": (row.memory, lambda size: figure(size / 2**30)),
         "error": (row.error, error_text),
@@ -51,6 +52,9 @@ def _lines(row: RowChange) -> Iterator[list[str | None]]:
 def _percent(change: Change) -> str | None:
     if change.percent is None:
         return None
+    if change.ci95 and is_lopsided(Estimate(change.new / change.old, *change.ci95)):
+        low, high = (f"{(end - 1) * 100:+.3g}%" for end in change.ci95)
+        return f"{change.percent:+.1f}% ({low} to {high})"
     spread = f" ±{(change.ci95[1] - change.ci95[0]) * 50:.1f}" if change.ci95 else ""
     return f"{change.percent:+.1f}%{spread}"
 

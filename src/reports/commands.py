@@ -13,13 +13,14 @@ from ..core.config.sweeps import without
 from ..core.contract.specs import BackendSpec, WorkloadSpec
 from ..core.errors import BenchError
 from ..core.registry import Registry
-from ..core.results.model import Ranking, Row, Run, Verdict
-from ..core.results.verdict import leading_baseline
+from ..core.results.model import Row, Run, Verdict
+from ..core.results.ranking import winner
+from ..core.results.standing import Standing, compare_rows
 from .content import printable
 
 _FLAGS = {
     "run": ("workload", "device", "dtype", "samples", "repeats"),
-    "workload": ("height", "width", "steps", "batch", "seed"),
+    "workload": ("height", "width", "frames", "steps", "batch", "seed"),
 }
 _LONGEST_LINE = 80
 _registry = cache(Registry)
@@ -52,9 +53,9 @@ def repeat_command(run: Run) -> str:
 
 def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
     """Empty unless a backend clearly beats eager. A lossy one comes second, commented out."""
-    lossless, lossy = (_winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
-    if lossless and lossy and lossy.step and lossless.step:
-        lossy = lossy if lossy.step.median_ms < lossless.step.median_ms else None
+    lossless, lossy = (winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
+    if lossless and lossy and compare_rows(lossy, lossless) is not Standing.FASTER:
+        lossy = None
     if not (first := lossless or lossy):
         return ""
     lines = ["import bench_backends as bb", *_preconditions(first)]
@@ -63,13 +64,6 @@ def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
         lines.append(f"# Or faster and lossy, with error {lossy.error or 0:.2g}:")
         lines += [f"# {line}" for line in _call(lossy)]
     return "\n".join(map(printable, lines))
-
-
-def _winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
-    if not ranking or leading_baseline(ranking, rows):
-        return None
-    winner = next((row for row in rows if row.label == ranking.fastest), None)
-    return winner if winner and (winner.speedup or 0) > 1 else None
 
 
 def _preconditions(row: Row) -> Iterator[str]:
@@ -83,6 +77,8 @@ def _preconditions(row: Row) -> Iterator[str]:
 
 def _call(row: Row) -> list[str]:
     options = _changed(row.options, _defaults(_registry().find_backend(row.use)))
+    if any(target.left_eager for target in row.targets.values()):
+        options["targets"] = [name for name, target in row.targets.items() if target.compiled]
     subject, example = "pipe", "call_arguments"
     if not row.pipeline:  # the module that was compiled, which may lie within the model
         subject = next((name for name, t in row.targets.items() if t.compiled), "model")

@@ -1,15 +1,25 @@
 """A row's figures and remarks in words, the same in every format."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core.results.model import Row, Run, Timing, labelled
-from ..core.results.verdict import may_pay_off, ties_with_baseline
+from ..core.results.standing import (
+    Standing,
+    own_generation,
+    own_step,
+    own_targets,
+    pipeline_speedup,
+    step_speedup,
+)
+from ..core.results.stats import Estimate
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8
-_WIDEST = 10  # two samples can give an interval of any width
+_LOPSIDED = 0.1
+_FARTHEST = 1000  # two samples can give an interval of any width
 _PACKAGES = ("torch", "diffusers", "transformers")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -34,10 +44,12 @@ def heading(rows: Sequence[Row]) -> str:
         f"{params['width']}x{params['height']}"
         if params.get("width") and params.get("height")
         else "",
+        counted(params["frames"], "frame") if params.get("frames") else "",
         counted(params["steps"], "step") if params.get("steps") else "",
         f"batch {params['batch']}" if params.get("batch") else "",
         params.get("dtype"),
         row.model.get("summary"),
+        f"{_si(row.pipeline_flops)}FLOP a generation" if row.pipeline_flops else "",
         f"{_si(row.flops)}FLOP a step" if row.flops else "",
     ]
     software = "" if _differs(rows, "torch") else f", torch {environment.get('torch')}"
@@ -108,29 +120,64 @@ def figure(value: float | None, digits: int = 3) -> str | None:
 def time_text(timing: Timing | None, unit_ms: float = 1, unit: str = "") -> str | None:
     if timing is None:
         return None
-    width = timing.estimate.relative_half_width
-    spread = f"{max(width, 0.001):.1%}" if width < 0.1 else f"{width:.0%}"
-    spread = spread if width < _WIDEST else f">{_WIDEST:.0%}"
-    return f"{figure(timing.median_ms / unit_ms, 4)}{unit} ±{spread}"
+    time = Estimate(*(each / unit_ms for each in timing.estimate))
+    width = time.relative_half_width
+    spread = f"±{max(width, 0.001):.1%}" if width < 0.1 else f"±{width:.0%}"
+    return f"{figure(time.value, 4)}{unit} {_range(time) if is_lopsided(time) else spread}"
 
 
 def speedup_text(speedup: float | None, interval: tuple[float, float] | None) -> str | None:
     if speedup is None or interval is None:
         return None
-    width = max((interval[1] - interval[0]) / 2, 0.01)
-    return f"{speedup:.2f}x ±" + (f"{width:.2f}" if width < _WIDEST else f">{_WIDEST}")
+    estimate = Estimate(speedup, *interval)
+    value = f"{speedup:.2f}x" if speedup >= 0.1 else f"{figure(speedup, 2)}x"
+    if is_lopsided(estimate):
+        return f"{value} {_range(estimate)}"
+    width = (estimate.high - estimate.low) / 2
+    decimals = 2 if speedup >= 0.1 else 1 - math.floor(math.log10(speedup))
+    return f"{value} ±{max(width, 10**-decimals):.{decimals}f}"
 
 
-def _speedup(row: Row) -> str | None:
-    if (text := speedup_text(row.speedup, row.speedup_ci95)) is None:
+def is_lopsided(estimate: Estimate) -> bool:
+    """Whether half the interval's width would misplace its ends."""
+    return abs(estimate.high + estimate.low - 2 * estimate.value) > _LOPSIDED * estimate.value
+
+
+def _range(estimate: Estimate) -> str:
+    low = "0" if estimate.low < estimate.value / _FARTHEST else figure(estimate.low)
+    high = "∞" if estimate.high > estimate.value * _FARTHEST else figure(estimate.high)
+    return f"({low} to {high})"
+
+
+def _generation_speedup(row: Row) -> str | None:
+    return _speedup(row, pipeline_speedup(row), own_generation)
+
+
+def _step_speedup(row: Row) -> str | None:
+    return _speedup(row, step_speedup(row), own_step)
+
+
+def _speedup(row: Row, gain: Estimate | None, judge: Callable[[Row], Standing]) -> str | None:
+    if gain is None:
         return None
-    return "1.00x" if row.is_baseline else text + " tie" * ties_with_baseline(row)
+    if row.is_baseline:
+        return "1.00x"
+    text, standing = speedup_text(gain.value, gain.interval), judge(row)
+    if standing in (Standing.TIED, Standing.TOO_NOISY):
+        return f"{text} {'tie' if standing is Standing.TIED else 'too noisy'}"
+    # Where only the samples show it, the interval alone would read as noise.
+    return f"{text} {standing.name.lower()}" if gain.low <= 1 <= gain.high else text
 
 
 def _break_even(row: Row) -> str | None:
     if row.is_baseline or row.status != "ok":
         return None
-    return str(row.break_even_generations or ("unclear" if may_pay_off(row) else "never"))
+    if row.break_even_generations:
+        return str(row.break_even_generations)
+    generation, targets = own_generation(row), own_targets(row)
+    is_tied = generation is targets is Standing.TIED
+    is_slower = generation is not Standing.FASTER and Standing.SLOWER in (generation, targets)
+    return "never" if is_tied or is_slower else "unclear"
 
 
 def error_text(error: float | None) -> str | None:
@@ -150,13 +197,15 @@ def _gib(row: Row) -> str | None:
 
 
 BACKEND = Column("backend", lambda row: row.label + " (lossy)" * row.lossy, is_numeric=False)
-SPEEDUP = Column("speed-up", _speedup)
+SPEEDUP = Column("speed-up", _generation_speedup)
+STEP_SPEEDUP = Column("step speed-up", _step_speedup)
 PSNR = Column("PSNR dB", lambda row: "same" if row.image_identical else figure(row.psnr_db))
 SPEED = (
     Column("status", lambda row: row.status, is_numeric=False),
-    Column("step ms", lambda row: time_text(row.step)),
-    SPEEDUP,
     Column("generation s", lambda row: time_text(row.pipeline, unit_ms=1000)),
+    SPEEDUP,
+    Column("step ms", lambda row: time_text(row.step)),
+    STEP_SPEEDUP,
     Column("TFLOP/s", _tflops),
 )
 COST = (

@@ -24,7 +24,10 @@ def laid_out(sheet: Sheet, width: int) -> Iterator[str]:
     for number, columns in enumerate(_packed(sheet, widths, width)):
         if number or not sheet.title:
             yield ""
-        titles = [textwrap.wrap(sheet.header[column], widths[column]) for column in columns]
+        titles = [
+            textwrap.wrap(sheet.header[column], widths[column], break_on_hyphens=False)
+            for column in columns
+        ]
         depth = max(map(len, titles))
         for level in zip(*([""] * (depth - len(title)) + title for title in titles), strict=True):
             yield _line(sheet, columns, widths, level)

@@ -7,7 +7,7 @@ from ..core.results.model import Run
 from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .incidents import incidents
-from .sheets import Sheet, diagnosis_sheets, sheet_of
+from .sheets import Sheet, breakdown, diagnosis_sheets, sheet_of
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+](?= )|(?<=^\d)[.)](?= )")
 _MOST_KERNELS = 5
@@ -20,7 +20,7 @@ def render(run: Run) -> str:
 
 def table(sheet: Sheet) -> str:
     lines = [
-        _line(sheet.header),
+        _line(map(escaped, sheet.header)),
         _line("---:" if is_numeric else "---" for is_numeric in sheet.is_numeric),
         *(_line(map(escaped, line)) for line in sheet.lines),
     ]
@@ -40,6 +40,8 @@ def _paragraphs(run: Run) -> Iterator[str]:
     for label, rows in run.by_case().items():
         yield escaped(heading(rows))
         yield table(sheet_of([*identity_columns(rows), *SPEED, *COST], rows))
+        if parts := breakdown(rows):
+            yield table(parts)
         yield from map(table, diagnosis_sheets(rows, _MOST_KERNELS))
         yield bullets(incidents(rows, _MOST_INCIDENTS))
         if label in verdicts:

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.results.model import KERNEL_GROUPS, Resize, Row
+from ..core.results.model import KERNEL_GROUPS, Resize, Row, TargetFigures
 from .content import (
     BACKEND,
     NOT_MEASURED,
     Column,
+    counted,
     error_text,
     figure,
     printable,
     speedup_text,
     time_text,
 )
+
+OUTSIDE = "outside all targets"
 
 _NEGLIGIBLE_S = 0.5
 _GROUP_TITLES = {"matmul": "matrix products"}
@@ -39,6 +42,39 @@ def sheet(title: str, header: dict[str, bool], lines: Sequence[Sequence[str | No
     kept = {name: i for i, name in enumerate(header) if any(line[i] for line in lines)}
     shown = [[printable(line[i] or NOT_MEASURED) for i in kept.values()] for line in lines]
     return Sheet(title, list(kept), [header[name] for name in kept], shown)
+
+
+def breakdown(rows: Sequence[Row]) -> Sheet | None:
+    """A target that a row does not list is part of its time outside."""
+    if not (names := timed_targets(rows)):
+        return None
+    lines = [
+        [
+            printable(BACKEND.cell(row) or ""),
+            *(_target_time(row.targets.get(name)) for name in names),
+            figure(row.outside_targets_ms, 4) or NOT_MEASURED,
+        ]
+        for row in rows
+        if timed_targets([row])
+    ]
+    # Not by `sheet`, since a target can have the name of another column.
+    header = ["backend", *map(printable, names), OUTSIDE]
+    is_numeric = [False, *[True] * (len(names) + 1)]
+    return Sheet("Where a generation's time goes, ms", header, is_numeric, lines)
+
+
+def timed_targets(rows: Sequence[Row]) -> list[str]:
+    names = (name for row in rows for name, target in row.targets.items() if target.in_generation)
+    return list(dict.fromkeys(names))
+
+
+def _target_time(target: TargetFigures | None) -> str:
+    if not (target and target.in_generation):
+        return NOT_MEASURED
+    calls = target.calls_per_generation
+    notes = [counted(calls, "call")] if calls else []
+    notes += ["left eager"] * bool(target.left_eager)
+    return f"{figure(target.in_generation.median_ms, 4)}" + f" ({', '.join(notes)})" * bool(notes)
 
 
 def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:
@@ -107,7 +143,7 @@ def _resizes(rows: Sequence[Row]) -> Sheet:
     ]
     header = dict.fromkeys(("backend", "size", "costs"), False)
     return sheet(
-        "New shapes", header | dict.fromkeys(("step ms", "speed-up", "error"), True), lines
+        "New shapes", header | dict.fromkeys(("step ms", "step speed-up", "error"), True), lines
     )
 
 

@@ -13,6 +13,7 @@ _FIGURES = (
     "compile_s",
     "warm_start_s",
     "break_even_generations",
+    "pipeline_flops",
     "flops",
     "tflops",
     "peak_memory_bytes",
@@ -34,18 +35,36 @@ def render(run: Run) -> str:
 
 
 def _record(row: Row) -> dict[str, Any]:
-    low, high = row.speedup_ci95 or (None, None)
     return {
         **{name: getattr(row, name) for name in _NAMES},
-        **_timing("step", row.step),
-        **{"speedup": row.speedup, "speedup_low": low, "speedup_high": high},
         **_timing("generation", row.pipeline),
+        **_speedup("pipeline_speedup", row.pipeline_speedup, row.pipeline_speedup_ci95),
+        **_timing("step", row.step),
+        **_speedup("speedup", row.speedup, row.speedup_ci95),
+        "outside_targets_ms": row.outside_targets_ms,
         **{name: getattr(row, name) for name in _FIGURES},
         **{name: row.environment.get(name) for name in ("device", "torch", "host")},
         **{f"params.{name}": value for name, value in (row.params | row.case).items()},
         **{f"options.{name}": value for name, value in row.swept.items()},
         "warnings": "; ".join(row.warnings),
+        **_targets(row),
     }
+
+
+def _speedup(
+    name: str, value: float | None, interval: tuple[float, float] | None
+) -> dict[str, float | None]:
+    low, high = interval or (None, None)
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+
+def _targets(row: Row) -> dict[str, float | None]:
+    cells: dict[str, float | None] = {}
+    for name, target in row.targets.items():
+        if target.in_generation:
+            cells[f"targets.{name}.in_generation_ms"] = target.in_generation.median_ms
+            cells[f"targets.{name}.calls_per_generation"] = target.calls_per_generation
+    return cells
 
 
 def _timing(name: str, timing: Timing | None) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ from .commands import deploy_lines
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
 from .grid import laid_out
 from .incidents import incidents
-from .sheets import diagnosis_sheets, sheet, sheet_of
+from .sheets import breakdown, diagnosis_sheets, sheet, sheet_of
 
 _MOST_KERNELS = 3
 _MOST_INCIDENTS = 3
@@ -49,7 +49,7 @@ def _paragraphs(run: Run, width: int) -> Iterator[Styled]:
     for label, rows in run.by_case().items():
         lines = [heading(rows)]
         lines += laid_out(sheet_of([*identity_columns(rows), *SPEED, *COST], rows), width)
-        for each in diagnosis_sheets(rows, _MOST_KERNELS):
+        for each in filter(None, [breakdown(rows), *diagnosis_sheets(rows, _MOST_KERNELS)]):
             lines += laid_out(each, width)
         if sentences := list(incidents(rows, _MOST_INCIDENTS)):
             lines += ["", *sentences]

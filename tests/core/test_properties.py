@@ -15,11 +15,13 @@ from bench_backends.core.config.sources import read_assignment
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.core.results import stats
+from bench_backends.core.results.ranking import rank
+from bench_backends.core.results.standing import Standing, compare_generations, compare_rows
 from bench_backends.core.results.store import as_json, save_run
 from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.reports.commands import repeat_command
 from bench_backends.workloads.options import FluxOptions
-from support import ROOT, row, run_of
+from support import ROOT, pipeline_row, row, run_of, sampled, timing
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -87,6 +89,33 @@ def test_swapping_two_sides_inverts_their_ratio(first, second):
         (stats.ratio_of_means(first, second), stats.ratio_of_means(second, first)),
     ):
         assert (there.value * back.value, there.low * back.high) == pytest.approx((1, 1))
+
+
+close_times = st.builds(timing, st.floats(900, 1000), st.sampled_from([0.001, 0.02, 0.04, 0.3]))
+rough_times = st.lists(st.floats(100, 9000), min_size=2, max_size=3).map(lambda ms: sampled(*ms))
+target_times = st.dictionaries(st.sampled_from("xy"), st.floats(10, 40))
+
+
+@seeded
+@given(
+    st.lists(
+        st.tuples(close_times | rough_times, target_times),
+        min_size=2,
+        max_size=6,
+        unique_by=lambda each: each[0].median_ms,
+    ),
+    st.randoms(),
+)
+def test_ranking_ignores_order_and_no_generation_clearly_beats_its_fastest(drawn, rng):
+    some = {
+        f"r{n}": pipeline_row(f"r{n}", time, inside=inside)
+        for n, (time, inside) in enumerate(drawn)
+    }
+    ranking = rank(list(some.values()))
+    assert rank(rng.sample(list(some.values()), len(some))) == ranking
+    best = some[ranking.fastest]
+    assert Standing.FASTER not in {compare_generations(other, best) for other in some.values()}
+    assert {compare_rows(some[name], best) for name in ranking.ties} <= {Standing.TIED}
 
 
 incidents = st.lists(

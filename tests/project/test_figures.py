@@ -6,6 +6,7 @@ import pytest
 
 from bench_backends import load_results
 from bench_backends.core.results.stats import ratio
+from bench_backends.core.results.verdict import decide
 from bench_backends.reports import html, markdown
 from bench_backends.reports.commands import repeat_command
 from bench_backends.reports.content import BACKEND, COST, SPEED, figure, speedup_text
@@ -54,6 +55,13 @@ def test_readme_explains_each_row_with_a_fault_or_a_warning():
     assert [name for name in flawed if f"`{name}`" not in caveats] == RUN.warnings == []
 
 
+def test_readme_says_what_the_generations_leave_open():
+    ranking = decide(RUN.results).lossless
+    [rival] = ranking.too_noisy
+    claim = f"too noisy to say whether `{ranking.fastest}` is faster than `{rival}`"
+    assert claim in prose("README.md")
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_figures_page_has_the_command(name):
     # A plugin's default options are spelt out only where it is not installed.
@@ -65,7 +73,7 @@ def test_figures_page_has_the_command(name):
 @pytest.mark.parametrize("name", sorted(RUNS.keys() - {"flux-dev"}))
 def test_figures_page_has_the_table_of_a_run_that_the_readme_lacks(name):
     section = section_of("docs/figures.md", f"`docs/figures/{name}`")
-    titles = ("step ms", "compile s", "peak GiB", "error")
+    titles = ("generation s", "step ms", "compile s", "peak GiB", "error")
     columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in titles)]
     measured = [row for row in RUNS[name] if row.status == "ok"]
     assert markdown.table(sheet_of(columns, measured)) in section

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from bench_backends import compare
+from bench_backends import Run, compare
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.commands import deploy_lines, repeat_command
-from support import COMMAND, ROOT, planted_environment, row, run_of, timing
+from support import COMMAND, ROOT, pipeline_row, planted_environment, row, run_of, timing
 
 STORED = ROOT / "tests/fixtures/schema-1.json"
 
@@ -99,3 +99,20 @@ def test_a_result_cannot_pull_other_files_into_its_page(tmp_path):
     run = run_of(*rows, folder=tmp_path / "run")
     save_run(run, run.folder)
     assert "my diary" not in html.render(run)
+
+
+def test_a_lossy_row_is_offered_only_if_it_clearly_beats_the_lossless_winner():
+    assert "lossy" in lines_for(row("a", 80), row("b", 70, lossy=True))
+    assert "lossy" not in lines_for(row("a", 80), row("b", 79.5, lossy=True))
+
+
+def test_deploy_lines_leave_out_a_target_that_was_left_eager():
+    inside = {"transformer": 100, "transformer_2": 100, "vae.decode": 400}
+    fast = pipeline_row("inductor", 800, 50, inside=inside, options={"targets": "default"})
+    assert "targets" not in lines_for(fast)
+    vars(fast.targets["vae.decode"]).update(compiled=False, left_eager="it recompiles")
+    assert "targets=['transformer', 'transformer_2']" in lines_for(fast)
+
+
+def test_repeat_command_has_a_flag_for_frames():
+    assert "--frames 17" in repeat_command(Run(results=[], config={"workload": {"frames": 17}}))

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from bench_backends import Diagnosis, Incident, load_results
 from bench_backends.reports import html
-from support import ROOT, row, run_of
+from support import ROOT, pipeline_row, row, run_of
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -48,14 +48,14 @@ def test_page_leads_with_the_verdict_and_draws_the_times_to_scale(opened):
     page = opened(run)
     assert page.locator("main > *").first.inner_text() == run.verdict.text
     assert page.locator("figcaption h3").all_inner_texts() == [
-        "Time of a step",
+        "Time of a generation",
         "Speed against compile time",
         "Total time against images",
         "Peak memory",
         "Energy of a step",
     ]
     bars = page.locator("figure").first.locator("rect").all()
-    times = sorted(each.step.median_ms for each in run if each.status == "ok")
+    times = sorted(each.pipeline.median_ms for each in run if each.status == "ok")
     pixels_per_ms = [bar.bounding_box()["width"] / ms for bar, ms in zip(bars, times, strict=True)]
     assert pixels_per_ms == pytest.approx([pixels_per_ms[0]] * 7, rel=0.002)
     assert "inductor-regional, pays off after 123" in page.locator(".legend").nth(1).inner_text()
@@ -103,3 +103,20 @@ def test_page_counts_rows_and_not_the_messages_that_they_share(opened):
     rows = [row("eager", 100, warnings=["one", "two"]), *(row(n, 1, **left_out) for n in "abc")]
     link = opened(run_of(*rows)).locator("a[href='#notes']")
     assert link.inner_text() == "3 of 4 rows not ok, 2 warnings"
+
+
+def test_page_draws_where_a_generations_time_goes_to_scale(opened):
+    rows = [
+        pipeline_row("eager", 1000, inside={"unet": 400, HOSTILE: 100}),
+        pipeline_row("a", 800, inside={"unet": 200, HOSTILE: 100}),
+    ]
+    page = opened(run_of(*rows), width=360)
+    assert page.locator("script, img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    frame = page.locator(".stacks .bar svg").first.bounding_box()
+    boxes = [
+        each.evaluate("e => e.getBBox().x") for each in page.locator(".stacks .bar rect").all()
+    ]
+    starts_ms = [1000 * x / frame["width"] for x in boxes]
+    assert starts_ms == pytest.approx([0, 200, 300, 0, 400, 500], abs=1)
+    assert page.locator(".stacks .bar span").all_inner_texts()[2:] == ["eager", "50% in targets"]

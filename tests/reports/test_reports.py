@@ -6,11 +6,11 @@ import pytest
 from rich.console import Console
 
 from bench_backends import Diagnosis
-from bench_backends.core.results.model import Incident
+from bench_backends.core.results.model import Incident, TargetFigures
 from bench_backends.core.running.rows import break_even
 from bench_backends.reports import markdown, spreadsheet, terminal
 from bench_backends.reports.content import speedup_text, time_text
-from support import row, run_of, timing
+from support import pipeline_row, row, run_of, sampled, timing
 
 
 def shown(run, width):
@@ -164,5 +164,74 @@ def test_only_files_that_exist_are_pointed_to(tmp_path):
 
 
 def test_interval_that_says_nothing_is_not_spelt_out():
-    assert time_text(replace(timing(5), ci95_ms=(1e-9, 1e9))) == "5.000 ±>1000%"
-    assert speedup_text(0.04, (1e-9, 1e9)) == "0.04x ±>10"
+    assert time_text(replace(timing(5), ci95_ms=(1e-9, 1e9))) == "5.000 (0 to ∞)"
+    assert speedup_text(0.04, (1e-9, 1e9)) == "0.040x (0 to ∞)"
+
+
+def markdown_tables(*rows):
+    """Each as a list of lines by their titles."""
+    blocks = [b for b in markdown.render(run_of(*rows)).split("\n\n") if b.startswith("|")]
+    tables = ([line[2:-2].split(" | ") for line in block.splitlines()] for block in blocks)
+    return [[dict(zip(t[0], line, strict=True)) for line in t[2:]] for t in tables]
+
+
+@pytest.mark.parametrize(
+    ("samples_ms", "cell", "pays_off"),
+    [
+        ((300, 420), "0.029x (0.000684 to 1.24) slower", "never"),
+        ((11, 14), "0.84x (0.0268 to 26.3) too noisy", "unclear"),
+    ],
+)
+def test_a_wide_interval_is_a_range_and_no_tie(samples_ms, cell, pays_off):
+    [[line]] = markdown_tables(pipeline_row("a", sampled(*samples_ms), eager=sampled(8, 13)))
+    assert (line["speed-up"], line["pays off after"]) == (cell, pays_off)
+
+
+def test_a_small_speed_up_keeps_its_digits():
+    assert speedup_text(0.0286, (0.0281, 0.0291)) == "0.029x ±0.001"
+
+
+def with_targets():
+    first = pipeline_row("a", 800, 50, inside={"unet": 200, "vae.decode": 150}, pipeline_flops=3e14)
+    vars(first.targets["vae.decode"]).update(calls_per_generation=1, left_eager="it recompiles")
+    first.targets["unet.block"] = TargetFigures(calls_per_generation=8)
+    first.params = {"frames": 81}
+    return first, pipeline_row("b", 900, inside={"unet": 300, "<b>|\x1b": 70})
+
+
+def test_the_generation_comes_first_and_then_where_its_time_goes():
+    figures, parts = markdown_tables(*with_targets())
+    assert list(figures[0].items())[2:6] == [
+        ("generation s", "0.8000 ±0.1%"),
+        ("speed-up", "1.25x ±0.01"),
+        ("step ms", "50.00 ±0.1%"),
+        ("step speed-up", "2.00x ±0.01"),
+    ]
+    assert list(parts[0]) == [
+        "backend",
+        "unet",
+        "vae.decode",
+        r"\<b\>\|\\x1b",
+        "outside all targets",
+    ]
+    assert [list(line.values()) for line in parts] == [
+        ["a", "200.0 (4 calls)", "150.0 (1 call, left eager)", "-", "450.0"],
+        ["b", "300.0 (4 calls)", "-", "70.00 (4 calls)", "530.0"],
+    ]
+    text = shown(run_of(*with_targets()), 80)
+    assert text.startswith("toy: 81 frames, 300 TFLOP a generation.")
+    assert ("150.0 (1 call, left eager)" in text, "\x1b" in text) == (True, False)
+
+
+def test_csv_has_the_figures_of_a_generation():
+    first, second = csv.DictReader(StringIO(spreadsheet.render(run_of(*with_targets()))))
+    expected = {
+        "pipeline_speedup": 1.25,
+        "pipeline_speedup_low": 1.25 * (1 - 0.001414),
+        "pipeline_flops": 3e14,
+        "outside_targets_ms": 450,
+        "targets.vae.decode.in_generation_ms": 150,
+        "targets.vae.decode.calls_per_generation": 1,
+    }
+    assert {key: float(first[key]) for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert second["targets.vae.decode.in_generation_ms"] == ""

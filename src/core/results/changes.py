@@ -6,9 +6,10 @@ from statistics import geometric_mean
 from typing import Any
 
 from .differences import differences
-from .model import Figures, Row, Timing
+from .model import TIMER_NAMES, Figures, Row, Timing
+from .standing import SINGLE_PROCESS_FLOOR
 from .stats import Estimate, ratio, ratio_of_means, spread, widened
-from .verdict import SINGLE_PROCESS_FLOOR, run_warnings, share_eager
+from .verdict import run_warnings, share_eager
 
 # What identical code differs by, at 95 %, where the repeats cannot show it.
 _RUN_DRIFT = 0.01
@@ -130,14 +131,15 @@ def _row_change(label: str, old: Row | None, new: Row | None, same_run: bool) ->
         return RowChange(label=label, old=old, new=new)
     is_eager_same = same_run and share_eager(old, new)
     before, after = ((is_eager_same and row.baseline) or Figures() for row in (old, new))
+    step_drift = _gap(before.step, after.step)
+    # Workers can share eager's generations, and then only its step shows their drift.
+    drift = max(step_drift, _gap(before.pipeline, after.pipeline))
     return RowChange(
         label=label,
         old=old,
         new=new,
-        step=time_change(old.step, new.step, same_run, _gap(before.step, after.step)),
-        generation=time_change(
-            old.pipeline, new.pipeline, same_run, _gap(before.pipeline, after.pipeline)
-        ),
+        step=time_change(old.step, new.step, same_run, step_drift),
+        generation=time_change(old.pipeline, new.pipeline, same_run, drift),
         compile=_compile_change(old, new, same_run),
         memory=_plain(old.peak_memory_bytes, new.peak_memory_bytes),
         error=_plain(old.error, new.error),
@@ -181,7 +183,8 @@ def _warnings(old: Row, new: Row, same_run: bool) -> Iterator[str]:
     elif old.environment.get("gpu") != new.environment.get("gpu"):
         yield "the rows ran on two cards of one kind, which can differ in speed, as can their hosts"
     if old.step.timer != new.step.timer:
-        yield "a time by do_bench is compared with one by the clock"
+        first, second = (TIMER_NAMES[timer] for timer in sorted({old.step.timer, new.step.timer}))
+        yield f"a time {first} is compared with one {second}"
     inputs = [{name: t.inputs for name, t in row.targets.items()} for row in (old, new)]
     if any(differences(*_shared(*inputs))):
         yield "the shapes or dtypes of the inputs differ, so the rows did different work"

@@ -1,14 +1,16 @@
-"""Merge the figures of a backend's repeated workers into one set."""
+"""Merge the figures of a backend's repeated workers into one set, and derive others."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 from typing import TypeVar
 
-from .model import Figures, TargetFigures, Timing
-from .stats import across_processes
+from .model import Figures, Row, TargetFigures, Timer, Timing
+from .stats import Estimate, across_processes, covering, median_estimate, ratio
 
 N = TypeVar("N", int, float)
+
+_FALLBACKS_FIRST: tuple[Timer, ...] = ("generation", "wall", "do_bench")
 
 
 def combine_figures(repeats: Sequence[Figures]) -> Figures:
@@ -16,8 +18,9 @@ def combine_figures(repeats: Sequence[Figures]) -> Figures:
     return Figures(
         step=_combine_timings([f.step for f in repeats]),
         pipeline=_combine_timings([f.pipeline for f in repeats]),
+        outside_targets_ms=over(median, (f.outside_targets_ms for f in repeats)),
         targets={
-            name: _combine_targets([f.targets[name] for f in repeats])
+            name: _combine_targets([f.targets[name] for f in repeats if name in f.targets])
             for name in repeats[0].targets
         },
         error=over(max, (f.error for f in repeats)),
@@ -29,6 +32,36 @@ def combine_figures(repeats: Sequence[Figures]) -> Figures:
     )
 
 
+def add_pipeline_speedup(row: Row) -> None:
+    """From the combined times, since repeats can share eager's generations."""
+    if not (row.pipeline and row.baseline and row.baseline.pipeline):
+        return
+    speedup = ratio(row.baseline.pipeline.estimate, row.pipeline.estimate)
+    speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else speedup
+    row.pipeline_speedup, row.pipeline_speedup_ci95 = speedup.value, speedup.interval
+
+
+def total_time(parts: Sequence[Timing]) -> Timing:
+    """Of parts that were timed in the same generations, whose samples thus belong together."""
+    if len(parts) == 1:
+        return parts[0]
+    samples_ms = [sum(each) for each in zip(*(p.samples_ms for p in parts), strict=False)]
+    medians_ms = [sum(each) for each in zip(*(p.repeat_medians_ms for p in parts), strict=False)]
+    are_paired = all(len(part.samples_ms) == len(samples_ms) > 1 for part in parts)
+    if len(medians_ms) > 1 or not are_paired or min(samples_ms) <= 0:
+        # Only the parts' own intervals hold what their repeats showed.
+        estimate = Estimate(*map(sum, zip(*(part.estimate for part in parts), strict=True)))
+    else:
+        estimate = median_estimate(samples_ms)
+    return Timing(
+        median_ms=estimate.value,
+        ci95_ms=estimate.interval,
+        samples_ms=samples_ms,
+        timer="generation",
+        repeat_medians_ms=medians_ms,
+    )
+
+
 def over(reduce: Callable[[list[N]], N], values: Iterable[N | None]) -> N | None:
     """Reduce the values, or give None if any of them was not measured."""
     everything = list(values)
@@ -37,9 +70,13 @@ def over(reduce: Callable[[list[N]], N], values: Iterable[N | None]) -> N | None
 
 
 def _combine_targets(repeats: Sequence[TargetFigures]) -> TargetFigures:
+    in_generation = [target.in_generation for target in repeats]
     return replace(
         repeats[0],
         time=_combine_timings([target.time for target in repeats]),
+        in_generation=_combine_timings(in_generation) if all(in_generation) else None,
+        compiled=all(target.compiled for target in repeats),
+        left_eager=next((target.left_eager for target in repeats if target.left_eager), None),
         compile_s=over(median, (target.compile_s for target in repeats)),
         first_call_s=over(median, (target.first_call_s for target in repeats)),
         error=over(max, (target.error for target in repeats)),
@@ -47,17 +84,24 @@ def _combine_targets(repeats: Sequence[TargetFigures]) -> TargetFigures:
 
 
 def _combine_timings(repeats: Sequence[Timing | None]) -> Timing | None:
-    timings = [timing for timing in repeats if timing]
-    if not timings:
+    """Copies of one measurement count once, and keep the widest of their intervals."""
+    copies: dict[tuple[float, ...], list[Timing]] = {}
+    for timing in filter(None, repeats):
+        copies.setdefault(tuple(timing.samples_ms), []).append(timing)
+    if not copies:
         return None
+    timings = [same[0] for same in copies.values()]
     estimate = across_processes([timing.estimate for timing in timings])
+    for timing in (timing for same in copies.values() if len(same) > 1 for timing in same):
+        estimate = covering(estimate, timing.estimate)
     samples_ms = [sample for timing in timings for sample in timing.samples_ms]
+    timers = {timing.timer for timing in timings}
     return Timing(
         median_ms=estimate.value,
         ci95_ms=estimate.interval,
         samples_ms=samples_ms,
         mean_ms=fmean(samples_ms),
-        timer="do_bench" if all(timing.timer == "do_bench" for timing in timings) else "wall",
+        timer=next(timer for timer in _FALLBACKS_FIRST if timer in timers),
         wall_ms=over(median, (timing.wall_ms for timing in timings)),
         repeat_medians_ms=[timing.median_ms for timing in timings],
     )

@@ -13,6 +13,11 @@ SCHEMA = 1
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
 Timer = Literal["do_bench", "wall", "generation"]
 """`generation` times the calls that a pipeline itself makes: by CUDA events, on a GPU."""
+TIMER_NAMES: dict[Timer, str] = {
+    "do_bench": "by do_bench",
+    "wall": "by the clock",
+    "generation": "from within a generation",
+}
 KernelGroup = Literal["matmul", "attention", "convolution", "rest"]
 KERNEL_GROUPS: tuple[KernelGroup, ...] = get_args(KernelGroup)
 
@@ -204,6 +209,8 @@ class Ranking:
 
     fastest: str
     ties: list[str]
+    too_noisy: list[str] = field(default_factory=list)
+    """Measured too roughly to be called slower than it, or tied with it."""
 
 
 @dataclass(kw_only=True)

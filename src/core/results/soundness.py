@@ -19,12 +19,25 @@ def require_sound(run: Run) -> None:
 
 
 def _flaw(row: Row) -> str | None:
-    timings = [t for side in (row, row.baseline) if side for t in (side.step, side.pipeline)]
+    sides = [side for side in (row, row.baseline) if side]
+    targets = [target for side in sides for target in side.targets.values()]
+    timings = [timing for side in sides for timing in (side.step, side.pipeline)]
+    timings += [target.in_generation for target in targets]
     timings += [resize.step for resize in row.resizes]
     figures = [value for t in timings if t for value in (*t.estimate, *t.repeat_medians_ms)]
-    figures += [*(row.speedup_ci95 or ()), *([] if row.speedup is None else [row.speedup])]
-    if min(figures, default=1) <= 0 or (row.compile_s or 0) < 0:
+    figures += [*(row.speedup_ci95 or ()), *(row.pipeline_speedup_ci95 or ())]
+    figures += [value for value in (row.speedup, row.pipeline_speedup) if value is not None]
+    if min(figures, default=1) <= 0:
         return "a figure that is not above zero"
+    amounts = [row.compile_s, row.pipeline_flops, *(side.outside_targets_ms for side in sides)]
+    amounts += [target.calls_per_generation for target in targets]
+    if any(amount and amount < 0 for amount in amounts):
+        return "a figure that is below zero"
+    if (row.pipeline_speedup is None) != (row.pipeline_speedup_ci95 is None):
+        return "only one of pipeline_speedup and its interval"
+    timed = filter(None, (target.in_generation for target in row.targets.values()))
+    if row.status == "ok" and len({len(timing.samples_ms) for timing in timed}) > 1:
+        return "targets that were timed in different generations"
     return "no step time, though it is ok" if row.status == "ok" and not row.step else None
 
 

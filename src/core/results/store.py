@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError, unknown
 from ..files import write_text
+from .combine import add_pipeline_speedup
 from .model import SCHEMA, Row, Run, labelled
 from .soundness import require_sound
 
@@ -92,6 +93,9 @@ def load_run(path: Path) -> Run:
     file = path / RESULTS_FILE if path.is_dir() else path
     run = read_versioned(file, Run, SCHEMA, "a result", require_sound)
     run.folder = file.parent
+    for row in run.results:
+        if row.pipeline_speedup is None:  # earlier releases stored only the times
+            add_pipeline_speedup(row)
     return run
 
 

@@ -1,15 +1,12 @@
 """Who won, which differences are only noise, and what casts doubt on the whole run."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..steering import steers_eager
 from .model import Figures, Ranking, Row, Run, Verdict
-from .stats import Estimate, differ, spread
-
-SINGLE_PROCESS_FLOOR = 0.02
-"""Identical processes differ by this much, which no interval from inside one of them shows."""
+from .ranking import against_eager, eager_row, rank
+from .standing import Standing, compare_generations, compare_rows, software
+from .stats import differ, spread
 
 DRIFT_WARNING = 0.03
 
@@ -17,54 +14,13 @@ _DISTURBED = 2
 _MOST_NAMED = 6
 
 
-def noise_floor(*rows: Row) -> float:
-    """The smallest relative difference between these rows that can be believed."""
-    # With repeats, their intervals already include the drift between processes.
-    return 0 if all(row.repeats > 1 for row in rows) else SINGLE_PROCESS_FLOOR
-
-
-def beats(faster: Row, slower: Row) -> bool:
-    """Whether a lower step time is more than noise, and more than the machine's drift."""
-    assert faster.step
-    assert slower.step
-    floor = noise_floor(faster, slower)
-    if not differ(faster.step.estimate, slower.step.estimate, floor=floor):
-        return False
-    if not floor or _software(faster) != _software(slower):
-        return True
-    # Drift moves a worker's eager too, so a real lead also shows in the speed-ups.
-    ahead, behind = _speedup(faster), _speedup(slower)
-    return ahead.value > behind.value and differ(ahead, behind, floor=floor)
-
-
-def ties_with_baseline(row: Row) -> bool:
-    """Whether the row's speed-up over eager in its own worker is within the noise."""
-    return not differ(_speedup(row), Estimate(1, 1, 1), floor=noise_floor(row))
-
-
-def may_pay_off(row: Row) -> bool:
-    """Whether the step may be faster than eager's, and the generation is not clearly slower."""
-    if not row.speedup_ci95 or row.speedup_ci95[1] < 1 + SINGLE_PROCESS_FLOOR:
-        return False
-    before, after = row.baseline and row.baseline.pipeline, row.pipeline
-    if not before or not after or after.median_ms <= before.median_ms:
-        return True
-    return not differ(before.estimate, after.estimate, floor=noise_floor(row))
-
-
 def share_eager(first: Row, second: Row) -> bool:
     """Whether only drift can make eager differ between their workers."""
     one, other = (
-        (_software(row), row.workload, row.params, row.environment.get("variables"))
+        (software(row), row.workload, row.params, row.environment.get("variables"))
         for row in (first, second)
     )
     return one == other
-
-
-def leading_baseline(ranking: Ranking, rows: Sequence[Row]) -> str | None:
-    """Its label, if it is the fastest or ties with that. Then no backend has won."""
-    leaders = {ranking.fastest, *ranking.ties}
-    return next((row.label for row in rows if row.is_baseline and row.label in leaders), None)
 
 
 def judge(run: Run) -> None:
@@ -82,23 +38,25 @@ def judge(run: Run) -> None:
 
 
 def decide(rows: Sequence[Row]) -> Verdict:
-    """Only `ok` rows compete, by step time, and lossy ones only with each other."""
-    finishers = sorted((row for row in rows if row.status == "ok" and row.step), key=_step_ms)
-    lossless = _leaders([row for row in finishers if not row.lossy])
-    lossy = _leaders([row for row in finishers if row.lossy])
-    sentences = []
-    if lossless:
-        sentences.append(_lossless_sentence(lossless, finishers, rows))
+    """Only `ok` rows compete, and lossy ones only with each other."""
+    finishers = [row for row in rows if row.status == "ok" and row.step]
+    lossless_rows = [row for row in finishers if not row.lossy]
+    lossy_rows = [row for row in finishers if row.lossy]
+    lossless, lossy = rank(lossless_rows), rank(lossy_rows)
+    sentences: list[str] = []
+    if lossless and (eager := _unbeaten_eager(lossless, lossless_rows)):
+        sentences += _eager_sentences(eager, lossless, finishers, rows)
+    elif lossless:
+        sentences += _leader_sentences(lossless, lossless_rows, rows)
     if lossy:
-        error = f", error {lossy[0].error:.2g}" if lossy[0].error is not None else ""
-        sentences.append(f"Fastest lossy: {_describe(lossy, error)}.")
+        sentences += _leader_sentences(lossy, lossy_rows, rows)
     if sentences and (times := _eager_range(rows)) > _DISTURBED:
         sentences.append(
             f"Do not rely on this: eager's own step was {times:.1f} times as slow in one worker "
             "as in another."
         )
     text = " ".join(sentences) or _no_winner(rows)
-    return Verdict(text=text, lossless=_ranking(lossless), lossy=_ranking(lossy))
+    return Verdict(text=text, lossless=lossless, lossy=lossy)
 
 
 def run_warnings(rows: Sequence[Row]) -> list[str]:
@@ -121,13 +79,22 @@ def _tally(cases: Mapping[str, Sequence[Row]], verdicts: Mapping[str, Verdict]) 
     }
     if not contested:
         return "No case has a lossless result besides eager's." if rankings else None
-    wins = Counter(leading_baseline(r, cases[label]) or r.fastest for label, r in contested.items())
+    wins: Counter[str] = Counter()
+    ties = 0
+    for label, ranking in contested.items():
+        rows = [row for row in cases[label] if row.status == "ok" and not row.lossy]
+        best = _named(ranking.fastest, rows)
+        is_unsure = not best.is_baseline and against_eager(best, rows) is Standing.TOO_NOISY
+        if not (ranking.too_noisy or is_unsure):
+            wins[(_unbeaten_eager(ranking, rows) or best).label] += 1
+            ties += bool(ranking.ties)
     tally = ", ".join(f"{name} in {count}" for name, count in wins.most_common(_MOST_NAMED))
-    if ties := sum(bool(ranking.ties) for ranking in contested.values()):
-        tally += f" ({ties} of these in a tie)"
+    parts = [tally + f" ({ties} of these in a tie)" * bool(ties)]
+    if noisy := len(contested) - wins.total():
+        parts.append(f"too noisy to say in {noisy}")
     if uncontested := len(cases) - len(contested):
-        tally += f"; nothing to compare in {uncontested}"
-    return f"Fastest lossless, of {len(cases)} cases: {tally}."
+        parts.append(f"nothing to compare in {uncontested}")
+    return f"Fastest lossless, of {len(cases)} cases: {'; '.join(filter(None, parts))}."
 
 
 def _no_winner(rows: Sequence[Row]) -> str:
@@ -136,60 +103,95 @@ def _no_winner(rows: Sequence[Row]) -> str:
     return "No backend finished with a correct result."
 
 
-def _leaders(fastest_first: list[Row]) -> list[Row]:
-    return [row for row in fastest_first if not beats(fastest_first[0], row)]
+def _named(label: str, rows: Sequence[Row]) -> Row:
+    return next(row for row in rows if row.label == label)
 
 
-def _ranking(leaders: list[Row]) -> Ranking | None:
-    names = [row.label for row in leaders]
-    return Ranking(fastest=names[0], ties=names[1:]) if names else None
+def _unbeaten_eager(ranking: Ranking, rows: Sequence[Row]) -> Row | None:
+    if not (eager := eager_row(rows)) or eager.label == ranking.fastest:
+        return eager
+    is_leader = eager.label in (*ranking.ties, *ranking.too_noisy)
+    is_beaten = any(compare_rows(row, eager) is Standing.FASTER for row in rows)
+    return eager if is_leader and not is_beaten else None
 
 
-def _lossless_sentence(leaders: list[Row], finishers: list[Row], rows: Sequence[Row]) -> str:
-    baseline = next((row for row in leaders if row.is_baseline), None)
-    if baseline is None:
-        return f"Fastest lossless: {_describe(leaders)}."
-    time = f"{_step_ms(baseline):.4g} ms a step"
+def _eager_sentences(
+    eager: Row, ranking: Ranking, finishers: Sequence[Row], rows: Sequence[Row]
+) -> Iterator[str]:
     if len(finishers) == 1:
         tried = [row for row in rows if row.status != "skipped"]
         verb = "was measured" if len(tried) == 1 else "finished with a correct result"
-        return f"Only {baseline.label} {verb} ({time})."
-    others = [row for row in leaders if row is not baseline]
-    return f"No lossless backend clearly beats {baseline.label} ({time}){_ties(others)}."
+        yield f"Only {eager.label} {verb} ({_time(eager)})."
+        return
+    yield f"No lossless backend clearly beats {eager.label} ({_time(eager)})."
+    leaders = {ranking.fastest, *ranking.ties, *ranking.too_noisy} - {eager.label}
+    standings = {row.label: compare_rows(row, eager) for row in finishers if row.label in leaders}
+    if tied := [label for label in standings if standings[label] is Standing.TIED]:
+        yield f"{_joined([*_some(tied), eager.label], 'and')} are tied."
+    if noisy := [label for label in standings if standings[label] is Standing.TOO_NOISY]:
+        yield _too_noisy(noisy, [eager.label])
 
 
-def _describe(leaders: list[Row], extra: str = "") -> str:
-    best = leaders[0]
-    gain = f"{best.speedup:.2f}x"
-    if _speedup(best).value < 1 or ties_with_baseline(best):
-        gain += ": no faster than eager in its own worker"
+def _leader_sentences(
+    ranking: Ranking, rivals: Sequence[Row], rows: Sequence[Row]
+) -> Iterator[str]:
+    best, eager = _named(ranking.fastest, rivals), eager_row(rows)
+    speedup = best.pipeline_speedup if best.pipeline else best.speedup
+    facts = [_time(best), speedup and f"{speedup:.2f}x", f"compiled in {best.compile_s or 0:.0f} s"]
+    facts += [f"error {best.error:.2g}"] if best.lossy and best.error is not None else []
+    kind = "lossy" if best.lossy else "lossless"
+    yield f"Fastest {kind}: {best.label} ({', '.join(fact for fact in facts if fact)})."
+
+    others = [*rivals, eager] if eager and best.lossy else rivals
+    if by_targets := [row.label for row in others if _wins_by_targets(best, row)]:
+        yield (
+            f"Its generation is tied with that of {_joined(_some(by_targets), 'and')}, "
+            "but it spends less time in the targets."
+        )
+    ties, noisy = list(ranking.ties), list(ranking.too_noisy)
+    name, standing = eager.label if eager else "eager", against_eager(best, rows)
+    if standing is Standing.TOO_NOISY:
+        noisy += [name] * (name not in noisy)
+    elif standing is not Standing.FASTER:
+        if not eager or compare_rows(best, eager) is Standing.FASTER:
+            yield "It is no faster than eager in its own worker."
+        elif standing is Standing.SLOWER:
+            yield f"It is slower than {name}."
+        else:
+            ties += [name] * (name not in ties)
+    if ties:
+        yield f"{_joined([best.label, *_some(ties)], 'and')} are tied."
+    if noisy:
+        yield _too_noisy([best.label], noisy)
+
+
+def _wins_by_targets(best: Row, other: Row) -> bool:
     return (
-        f"{best.label} ({_step_ms(best):.4g} ms a step, {gain}, "
-        f"compiled in {best.compile_s:.0f} s{extra}){_ties(leaders[1:])}"
+        other is not best
+        and compare_generations(best, other) is Standing.TIED
+        and compare_rows(best, other) is Standing.FASTER
     )
 
 
-def _ties(rows: list[Row]) -> str:
-    names = [row.label for row in rows[:_MOST_NAMED]]
-    names += [f"{len(rows) - _MOST_NAMED} more"] * (len(rows) > _MOST_NAMED)
-    return f", in a tie with {' and '.join(names)}" if rows else ""
+def _too_noisy(these: Sequence[str], those: Sequence[str]) -> str:
+    first, second = (_joined(_some(names), "or") for names in (these, those))
+    return f"It is too noisy to say whether {first} is faster than {second}."
 
 
-def _speedup(row: Row) -> Estimate:
-    assert row.speedup
-    assert row.speedup_ci95
-    return Estimate(row.speedup, *row.speedup_ci95)
+def _some(names: Sequence[str]) -> list[str]:
+    rest = len(names) - _MOST_NAMED
+    return [*names[:_MOST_NAMED], *[f"{rest} more"] * (rest > 0)]
 
 
-def _step_ms(row: Row) -> float:
-    return row.step.median_ms if row.step else math.inf
+def _joined(names: Sequence[str], word: str) -> str:
+    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
 
 
-def _software(row: Row) -> tuple[object, ...]:
-    keys = ("torch", "diffusers", "device", "interpreter")
-    own = row.environment.get("own_variables", {})
-    variables = frozenset(item for item in own.items() if steers_eager(item[0]))
-    return (variables, *(row.environment.get(key) for key in keys))
+def _time(row: Row) -> str:
+    if row.pipeline:
+        return f"{row.pipeline.median_ms / 1000:.4g} s a generation"
+    assert row.step
+    return f"{row.step.median_ms:.4g} ms a step"
 
 
 def _like_baselines(rows: Sequence[Row]) -> list[list[Figures]]:
@@ -197,7 +199,7 @@ def _like_baselines(rows: Sequence[Row]) -> list[list[Figures]]:
     groups: dict[tuple[object, ...], list[Figures]] = {}
     for row in rows:
         if row.baseline:
-            groups.setdefault(_software(row), []).append(row.baseline)
+            groups.setdefault(software(row), []).append(row.baseline)
     return list(groups.values())
 
 

@@ -9,12 +9,12 @@ from statistics import median
 from ..config.settings import RunSettings
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
-from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, Outcome
-from ..results.combine import combine_figures, over
-from ..results.model import Row, Status
+from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, VIDEO_FILE, Outcome
+from ..results.combine import add_pipeline_speedup, combine_figures, over
+from ..results.model import TIMER_NAMES, Row, Status
 from ..results.peaks import peak_tflops
-from ..results.stats import Estimate, across_processes, differ, ratio
-from ..results.verdict import noise_floor
+from ..results.standing import Standing, own_generation
+from ..results.stats import Estimate, across_processes, ratio
 from ..secrets import disguised, has_secret_name
 from ..steering import steers, steers_eager
 from .attempts import Attempt
@@ -61,6 +61,7 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
         row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
     _add_figures(row, [attempt.outcome for attempt in attempts])
     row.image = _relative(last.folder / IMAGE_FILE, out)
+    row.video = _relative(last.folder / VIDEO_FILE, out)
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
     if row.status == "ok" and row.repeats < (planned := cell.contender.repeats(settings.repeats)):
         row.warnings.append(f"only {row.repeats} of {planned} repeats finished")
@@ -89,7 +90,7 @@ def break_even(row: Row) -> int | None:
     before, after = row.baseline.pipeline or row.baseline.step, row.pipeline or row.step
     if before is None or after is None or after.median_ms >= before.median_ms:
         return None
-    if not differ(before.estimate, after.estimate, floor=noise_floor(row)):
+    if own_generation(row) is not Standing.FASTER:
         return None
     return max(1, math.ceil(row.compile_s * 1000 / (before.median_ms - after.median_ms)))
 
@@ -101,13 +102,16 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     row.repeats = len(pairs)
     row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
     row.repeat_compile_s = [o.compile_s for o in outcomes if o.compile_s is not None]
-    row.flops = outcomes[-1].flops
+    row.flops, row.pipeline_flops = outcomes[-1].flops, outcomes[-1].pipeline_flops
 
     speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]
     speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else across_processes(speedups)
     row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
-    if any(b.step and m.step and b.step.timer != m.step.timer for b, m in pairs):
-        row.warnings.append("its speed-up compares a time by do_bench with one by the clock")
+    add_pipeline_speedup(row)
+    timers = ({b.step.timer, m.step.timer} for b, m in pairs if b.step and m.step)
+    if mixed := next((both for both in timers if len(both) > 1), None):
+        first, second = (TIMER_NAMES[timer] for timer in sorted(mixed))
+        row.warnings.append(f"its step's speed-up compares a time {first} with one {second}")
     row.break_even_generations = break_even(row)
     if row.flops and row.step:
         row.tflops = row.flops / row.step.median_ms / 1e9

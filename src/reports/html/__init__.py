@@ -14,9 +14,9 @@ from ...core.secrets import Secrets
 from ..commands import deploy_lines, repeat_command
 from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
 from ..incidents import incidents
-from ..sheets import Sheet, diagnosis_sheets, sheet, sheet_of
+from ..sheets import Sheet, breakdown, diagnosis_sheets, sheet, sheet_of
 from . import charts
-from .pictures import Triptych, triptychs
+from .pictures import Gallery, Triptych
 
 PAGE_FILE = "report.html"
 
@@ -33,18 +33,20 @@ class _Case:
     heading: str
     verdict: str
     table: Sheet
+    breakdown: Sheet | None
     diagnosis: list[Sheet]
     incidents: list[str]
     code: str
-    charts: list[charts.Bars | charts.Plot]
+    charts: list[charts.Chart]
     pictures: list[Triptych]
 
 
 def render(run: Run) -> str:
     verdict = run.verdict or Verdict(text="")
     by_case = run.by_case()
+    gallery = Gallery(run)
     cases = [
-        _case(run, label, rows, verdict.cases.get(label, verdict), number < _MOST_CASES_DRAWN)
+        _case(gallery, label, rows, verdict.cases.get(label, verdict), number < _MOST_CASES_DRAWN)
         for number, (label, rows) in enumerate(by_case.items())
     ]
     winners = [[label, each.text] for label, each in verdict.cases.items()]
@@ -73,7 +75,7 @@ def render(run: Run) -> str:
 
 
 def render_chart(run: Run) -> str:
-    """The step times of the first case, as SVG."""
+    """The times of the first case, as SVG."""
     rows = next(iter(run.by_case().values()))
     if not (chart := charts.latency(rows)).bars:
         raise BenchError("this run has no time to draw")
@@ -85,17 +87,18 @@ def write_page(run: Run) -> None:
         write_text(run.folder / PAGE_FILE, render(run))
 
 
-def _case(run: Run, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
+def _case(gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
     return _Case(
         label=printable(label),
         heading=heading(rows),
         verdict=printable(verdict.text),
         table=sheet_of([*identity_columns(rows), *SPEED, *COST], rows),
+        breakdown=breakdown(rows),
         diagnosis=diagnosis_sheets(rows, _MOST_KERNELS),
         incidents=list(incidents(rows, _MOST_INCIDENTS)),
         code=deploy_lines(verdict, rows) if is_drawn else "",
         charts=charts.of_case(rows) if is_drawn else [],
-        pictures=triptychs(run, rows) if is_drawn else [],
+        pictures=gallery.triptychs(rows) if is_drawn else [],
     )
 
 

@@ -7,22 +7,25 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, NamedTuple
 
 from ...core.results.model import Row, labelled
+from ...core.results.ranking import fastest_first
 from ...core.results.stats import Estimate
-from ..content import BACKEND, SPEEDUP, figure, printable, time_text
+from ..content import BACKEND, SPEEDUP, STEP_SPEEDUP, figure, printable, time_text
+from ..sheets import OUTSIDE, timed_targets
 
 MOST_BARS = 24
 MOST_SERIES = 8
 _MOST_SCALING_PLOTS = 12
 _MOST_TICKS = 6
+_GREY = 7
 _IMAGES_WITHOUT_BREAK_EVEN = 100
 
 Point = tuple[float, float]
 _Lines = dict[str, list[tuple[Any, float | None]]]
-"""For each backend, a swept value and the step's time there, if the row is `ok`."""
+"""For each backend, a swept value and the time there, if the row is `ok`."""
 
 
 class Bar(NamedTuple):
@@ -34,10 +37,27 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Bars:
-    is_plot: ClassVar[bool] = False
+    kind: ClassVar[str] = "bars"
     title: str
     note: str
     bars: list[Bar]
+
+
+class Segment(NamedTuple):
+    label: str
+    style: int
+    start: float
+    length: float
+
+
+@dataclass(frozen=True)
+class Stacks:
+    kind: ClassVar[str] = "stacks"
+    title: str
+    note: str
+    legend: list[tuple[str, int]]
+    bars: list[tuple[str, str, list[Segment]]]
+    """A row's name, the text beside it, and its parts."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +71,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Plot:
-    is_plot: ClassVar[bool] = True
+    kind: ClassVar[str] = "plot"
     title: str
     note: str
     x_title: str
@@ -61,10 +81,14 @@ class Plot:
     series: list[Series]
 
 
-def of_case(rows: Sequence[Row]) -> list[Bars | Plot]:
+Chart = Bars | Stacks | Plot
+
+
+def of_case(rows: Sequence[Row]) -> list[Chart]:
     contenders = _fastest([row for row in rows if row.status == "ok"], MOST_SERIES)
-    drawn: list[Bars | Plot] = [
+    drawn: list[Chart] = [
         latency(rows),
+        breakdown(rows),
         _speed_against_compile_time(contenders),
         _total_time(contenders),
         _plain_bars("Peak memory", "GiB", rows, lambda row: (row.peak_memory_bytes or 0) / 2**30),
@@ -74,28 +98,64 @@ def of_case(rows: Sequence[Row]) -> list[Bars | Plot]:
 
 
 def latency(rows: Sequence[Row]) -> Bars:
+    is_pipeline = any(row.pipeline for row in rows)
+    what, speedup = ("generation", SPEEDUP) if is_pipeline else ("step", STEP_SPEEDUP)
+    unit = (1000, " s") if is_pipeline else (1, " ms")
     values = [
-        (row, row.step.estimate, f"{time_text(row.step, unit=' ms')}, {SPEEDUP.cell(row)}")
+        (row, time.estimate, ", ".join(filter(None, [time_text(time, *unit), speedup.cell(row)])))
         for row in _fastest(rows, MOST_BARS)
-        if row.step
+        if (time := row.pipeline if is_pipeline else row.step)
     ]
     note = "Median, 95 % interval and speed-up over eager. Shorter is better."
-    return _bars(
-        "Time of a step", note + f" The fastest {MOST_BARS}." * (len(rows) > MOST_BARS), values
-    )
+    note += f" The fastest {MOST_BARS}." * (len(rows) > MOST_BARS)
+    return _bars(f"Time of a {what}", note, values)
+
+
+def breakdown(rows: Sequence[Row]) -> Stacks:
+    rows = _fastest([row for row in rows if timed_targets([row])], MOST_BARS)
+    names = timed_targets(rows)
+    legend = [*((printable(name), n % _GREY) for n, name in enumerate(names)), (OUTSIDE, _GREY)]
+    parts = [[*(_time_in(row, n) for n in names), row.outside_targets_ms or 0] for row in rows]
+    longest = max(map(sum, parts), default=1)
+    bars = []
+    for row, times in zip(rows, parts, strict=True):
+        starts = [0, *accumulate(times[:-1])]
+        segments = [
+            Segment(f"{name}: {figure(ms, 4)} ms", style, *_percents(longest, start, ms))
+            for (name, style), start, ms in zip(legend, starts, times, strict=True)
+            if ms
+        ]
+        label = _label(row) + f" ({row.status})" * (row.status != "ok")
+        share = f"{1 - times[-1] / sum(times):.0%} in targets"
+        bars.append((label, "" if row.outside_targets_ms is None else share, segments))
+    note = "Each target's calls, in the order of the legend."
+    return Stacks("Where a generation's time goes", note, legend, bars)
+
+
+def _time_in(row: Row, name: str) -> float:
+    time = row.targets[name].in_generation if name in row.targets else None
+    return time.median_ms if time else 0
+
+
+def _percents(whole: float, *parts: float) -> list[float]:
+    return [round(min(100, 100 * part / whole), 2) for part in parts]
 
 
 def scaling(rows: Sequence[Row]) -> list[Plot]:
     """For each swept value, one plot for each setting of the case's other values."""
     groups: dict[tuple[str, str], _Lines] = {}
+    # One unit for all plots, also where a sweep mixes pipelines and plain modules.
+    is_pipeline = all(row.pipeline for row in rows if row.status == "ok")
     for row in rows:
-        step_ms = row.step.median_ms if row.step and row.status == "ok" else None
+        timing = row.pipeline if is_pipeline else row.step
+        unit_ms = 1000 if is_pipeline else 1
+        time = timing.median_ms / unit_ms if timing and row.status == "ok" else None
         for key, value in (row.case | row.swept).items():
             name = "" if key == "workload" else row.workload
             case = labelled(name, {k: v for k, v in row.case.items() if k not in (key, "workload")})
             line = labelled(row.backend, {k: v for k, v in row.swept.items() if k != key})
             lines = groups.setdefault((key, case.strip()), {})
-            lines.setdefault(line + " (lossy)" * row.lossy, []).append((value, step_ms))
+            lines.setdefault(line + " (lossy)" * row.lossy, []).append((value, time))
     by_key: dict[str, list[tuple[str, _Lines]]] = {}
     for (key, case), lines in groups.items():
         timed = {label: line for label, line in lines.items() if _count_timed(line)}
@@ -105,15 +165,15 @@ def scaling(rows: Sequence[Row]) -> list[Plot]:
     for key, cases in by_key.items():
         drawn = cases[: max(1, _MOST_SCALING_PLOTS // len(by_key))]
         share = f". {len(drawn)} of {len(cases)} such plots are drawn" * (len(drawn) < len(cases))
-        plots += [_scaling_plot(key, case + share, lines) for case, lines in drawn]
+        plots += [_scaling_plot(key, case + share, lines, is_pipeline) for case, lines in drawn]
     return plots
 
 
 def _count_timed(line: Sequence[tuple[Any, float | None]]) -> int:
-    return sum(step_ms is not None for _, step_ms in line)
+    return sum(time is not None for _, time in line)
 
 
-def _scaling_plot(key: str, case: str, lines: _Lines) -> Plot:
+def _scaling_plot(key: str, case: str, lines: _Lines, is_pipeline: bool) -> Plot:
     values = [value for points in lines.values() for value, _ in points]
     is_numeric = all(type(value) in (int, float) and value >= 0 for value in values)
     names = [] if is_numeric else list(dict.fromkeys(map(_name, values)))
@@ -125,15 +185,18 @@ def _scaling_plot(key: str, case: str, lines: _Lines) -> Plot:
         segments = [(start, end) for start, end in pairwise(placed) if start and end]
         series.append(Series(printable(label), style, [*filter(None, placed)], segments))
     note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
-    return _plot(f"Step time over {key}", note, (key, "ms a step"), series, names)
+    what, unit = ("Generation", "s a generation") if is_pipeline else ("Step", "ms a step")
+    return _plot(f"{what} time over {key}", note, (key, unit), series, names)
 
 
 def _speed_against_compile_time(rows: Sequence[Row]) -> Plot:
+    is_pipeline = any(row.pipeline for row in rows)
     series = [
-        Series(_label(row), style, [(row.compile_s or 0, row.speedup or 0)])
+        Series(_label(row), style, [(row.compile_s or 0, speedup)])
         for style, row in enumerate(rows if len(rows) > 1 else ())
+        if (speedup := row.pipeline_speedup if is_pipeline else row.speedup)
     ]
-    axes = ("cold compile time, s", "speed-up")
+    axes = ("cold compile time, s", f"speed-up of a {'generation' if is_pipeline else 'step'}")
     return _plot("Speed against compile time", "Higher and further left is better.", axes, series)
 
 
@@ -150,7 +213,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         markers: list[Point] = [(even, start + slope * even)] if even else []
         label = _label(row) + f", pays off after {even:,}" * bool(even)
         series.append(Series(label, style, markers, [((0, start), (most, start + slope * most))]))
-    unit = "images" if is_pipeline else "calls"
+    unit = "videos" if any(row.video for row in rows) else "images" if is_pipeline else "calls"
     note = "Compiling included. A marker is where a backend overtakes its own worker's eager."
     axes = (unit, "total time, s")
     return _plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
@@ -173,7 +236,7 @@ def _bars(title: str, note: str, values: Sequence[tuple[Row, Estimate, str]]) ->
     bars = []
     for row, estimate, text in values:
         kind = "wrong" if row.status != "ok" else "eager" if row.is_baseline else "compiled"
-        percent = Estimate(*(round(min(100, 100 * each / longest), 2) for each in estimate))
+        percent = Estimate(*_percents(longest, *estimate))
         bars.append(Bar(_label(row) + f" ({row.status})" * (kind == "wrong"), text, kind, percent))
     return Bars(title, note, bars)
 
@@ -226,9 +289,7 @@ def _round_steps(near: float) -> Iterator[float]:
 
 def _fastest(rows: Sequence[Row], most: int) -> list[Row]:
     """With eager always among them."""
-    timed = sorted(
-        (row for row in rows if row.step), key=lambda r: r.step.median_ms if r.step else 0
-    )
+    timed = fastest_first(rows)
     return timed[: most - 1] + sorted(timed[most - 1 :], key=lambda row: not row.is_baseline)[:1]
 
 

@@ -7,7 +7,8 @@ from bench_backends import ConfigError, Figures, TargetFigures, Timing, compare_
 from bench_backends.core.results.combine import combine_figures
 from bench_backends.core.results.stats import median_estimate, ratio_of_means
 from bench_backends.core.results.store import save_run
-from support import command, row, run_of, timing
+from bench_backends.reports.changes import as_markdown
+from support import command, pipeline_row, row, run_of, timing
 
 # Standard deviations: of a call, of a worker, and of a whole run against another.
 CALL_NOISE, WORKER_DRIFT, RUN_DRIFT = 0.01, 0.007, 0.0025
@@ -141,3 +142,17 @@ def test_rows_of_a_sweep_meet_their_own_case():
         0,
         0,
     ]
+
+
+def test_drift_of_eagers_step_counts_against_rows_that_share_its_generations():
+    old = pipeline_row("a", 800)
+    for eager_ms, is_significant in ((100, True), (110, False)):
+        run = run_of(old, pipeline_row("b", 860, eager_ms=eager_ms))
+        [change] = compare_runs(run, rows=("a", "b")).rows
+        assert change.generation.is_significant == is_significant
+
+
+def test_a_lopsided_change_is_shown_as_a_range():
+    rough = pipeline_row("b", replace(timing(1000), ci95_ms=(250, 4000)))
+    changes = compare_runs(run_of(pipeline_row("a", 1000), rough), rows=("a", "b"))
+    assert "+0.0% (-75% to +300%)" in as_markdown(changes, [])

@@ -5,7 +5,7 @@ import pytest
 from bench_backends import BenchError
 from bench_backends.core.results.model import Run
 from bench_backends.core.results.store import as_json, claim_folder, load_run, save_run
-from support import ROOT, row, timing
+from support import ROOT, pipeline_row, row, sampled, timing
 
 
 def test_round_trip(tmp_path):
@@ -75,3 +75,30 @@ def assert_holds(loaded, stored):
             assert_holds(*pair)
     else:
         assert loaded == stored
+
+
+def test_a_stored_result_gets_the_speed_up_of_its_own_generations():
+    run = load_run(ROOT / "tests/fixtures/schema-1.json")
+    assert run["inductor"].pipeline_speedup == pytest.approx(866.1 / 679.3, abs=1e-3)
+    assert run["inductor"].pipeline_speedup_ci95 == pytest.approx((1.188, 1.368), abs=2e-3)
+    assert run["eager"].pipeline_speedup == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"pipeline_speedup": 0}, "not above zero"),
+        ({"pipeline_speedup_ci95": (-1, 2)}, "not above zero"),
+        ({"pipeline_speedup_ci95": None}, "only one of"),
+        ({"outside_targets_ms": -1}, "below zero"),
+        ({"pipeline_flops": -1}, "below zero"),
+        ({"inside": {"unet": 0}}, "not above zero"),
+        ({"inside": {"unet": sampled(1, 2), "decode": sampled(1, 2, 3)}}, "different generations"),
+    ],
+)
+def test_unsound_figures_of_a_generation_are_damage(tmp_path, damage, message):
+    damaged = pipeline_row("a", 800, inside=damage.get("inside"))
+    vars(damaged).update({key: value for key, value in damage.items() if key != "inside"})
+    save_run(Run(results=[damaged]), tmp_path)
+    with pytest.raises(BenchError, match=message):
+        load_run(tmp_path)

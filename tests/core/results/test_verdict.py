@@ -28,15 +28,17 @@ def test_fastest_correct_lossless_backend_wins():
 def test_under_two_percent_is_a_tie_however_tight_the_intervals():
     verdict = decide([EAGER, row("a", 81), row("b", 80), row("c", 82)])
     assert verdict.lossless == Ranking(fastest="b", ties=["a"])
-    assert "in a tie with a" in verdict.text
+    assert verdict.text.endswith("compiled in 10 s). b and a are tied.")
 
 
 def test_repeats_can_separate_one_percent():
     assert decide([row("a", 81, repeats=5), row("b", 80, repeats=5)]).lossless.ties == []
 
 
-def test_wide_intervals_tie():
-    assert decide([row("a", 90, half_width=0.2), row("b", 80)]).lossless.ties == ["a"]
+def test_a_wide_interval_is_no_tie():
+    verdict = decide([EAGER, row("a", 90, half_width=0.2), row("b", 80)])
+    assert verdict.lossless == Ranking(fastest="b", ties=[], too_noisy=["a"])
+    assert verdict.text.endswith("It is too noisy to say whether b is faster than a.")
 
 
 def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
@@ -60,7 +62,9 @@ def test_lead_in_both_time_and_speed_up_survives_drift():
 
 def test_win_that_is_only_another_torchs_says_so():
     other = row("a", 80, eager_ms=77, environment={"torch": "2.4.0"})
-    assert "0.96x: no faster than eager in its own worker" in decide([EAGER, other]).text
+    assert decide([EAGER, other]).text.endswith(
+        "0.96x, compiled in 10 s). It is no faster than eager in its own worker."
+    )
 
 
 def test_another_torch_is_not_drift():
@@ -78,7 +82,7 @@ def test_another_torch_is_not_drift():
 )
 def test_only_variables_that_change_eager_explain_its_change(variable, values, is_drift):
     first, second = ({"own_variables": {variable: value}} for value in values)
-    rows = [row("a", 72, eager_ms=90, environment=first), row("b", 80, environment=second)]
+    rows = [row("a", 76, eager_ms=95, environment=first), row("b", 80, environment=second)]
     assert decide(rows).lossless == Ranking(fastest="a", ties=["b"] * is_drift)
     assert bool(run_warnings(rows)) == is_drift
 
@@ -117,7 +121,9 @@ def test_run_that_measured_nothing_blames_no_backend():
 
 
 def test_tie_with_eager_is_no_win():
-    assert decide([EAGER, row("a", 99)]).text.startswith("No lossless backend clearly beats eager")
+    assert decide([EAGER, row("a", 99)]).text == (
+        "No lossless backend clearly beats eager (100 ms a step). a and eager are tied."
+    )
 
 
 def test_no_finisher():

@@ -1,0 +1,71 @@
+"""The fastest of some rows, and whether it is worth deploying."""
+
+from collections.abc import Sequence
+
+from .model import Ranking, Row
+from .standing import (
+    Standing,
+    against_own_eager,
+    compare_generations,
+    compare_rows,
+    compare_targets,
+)
+
+
+def fastest_first(rows: Sequence[Row]) -> list[Row]:
+    """The rows that have a time: by generation, or for a plain module by step."""
+    by_generation = all(row.pipeline for row in rows if row.step)
+    times = (row.pipeline if by_generation else row.step for row in rows)
+    timed = [(time.median_ms, row) for row, time in zip(rows, times, strict=True) if time]
+    return [row for _, row in sorted(timed, key=lambda pair: pair[0])]
+
+
+def rank(rows: Sequence[Row]) -> Ranking | None:
+    """Ties are not transitive, so all are judged from the row with the shortest generation.
+
+    The rows that tie with it may take the lead by their targets, in order of generation time.
+    """
+    if not (ordered := fastest_first(rows)):
+        return None
+    best = quickest = ordered[0]
+    standings = [(row, compare_generations(row, quickest)) for row in ordered[1:]]
+    for row, standing in standings:
+        if (
+            standing is Standing.TIED
+            and compare_targets(row, best) is Standing.FASTER
+            and not _is_outrun(row, ordered)
+        ):
+            best = row
+    ranking = Ranking(fastest=best.label, ties=[])
+    for row in [quickest, *(row for row, standing in standings if standing is not Standing.SLOWER)]:
+        standing = compare_rows(row, best)
+        if row is best or standing is Standing.SLOWER:
+            continue
+        if standing is Standing.TIED:
+            ranking.ties.append(row.label)
+        elif standing is Standing.TOO_NOISY or not _is_outrun(row, ordered):
+            ranking.too_noisy.append(row.label)
+    return ranking
+
+
+def _is_outrun(row: Row, rows: Sequence[Row]) -> bool:
+    return any(compare_generations(row, other) is Standing.SLOWER for other in rows)
+
+
+def eager_row(rows: Sequence[Row]) -> Row | None:
+    return next((row for row in rows if row.is_baseline and row.status == "ok"), None)
+
+
+def against_eager(row: Row, rows: Sequence[Row]) -> Standing:
+    """A win needs both: to beat the eager row of the case, and its own baseline."""
+    if (eager := eager_row(rows)) and (standing := compare_rows(row, eager)) is not Standing.FASTER:
+        return standing
+    return against_own_eager(row)
+
+
+def winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
+    """The fastest row, if it clearly beats eager."""
+    best = next((row for row in rows if ranking and row.label == ranking.fastest), None)
+    if not best or best.is_baseline or against_eager(best, rows) is not Standing.FASTER:
+        return None
+    return best

@@ -1,0 +1,144 @@
+"""Pipelines rank by their generations, then by the time in their targets."""
+
+from dataclasses import replace
+
+import pytest
+
+from bench_backends.core.results.combine import total_time
+from bench_backends.core.results.model import Ranking
+from bench_backends.core.results.ranking import winner
+from bench_backends.core.results.standing import Standing, against_own_eager, own_generation
+from bench_backends.core.results.stats import widened
+from bench_backends.core.results.verdict import decide
+from bench_backends.core.running.rows import break_even
+from support import pipeline_row, run_of, sampled, timing
+
+EAGER = pipeline_row("eager", 1000, inside={"unet": 400})
+
+
+def deployed(*rows):
+    verdict = decide(rows)
+    found = (winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
+    return [row.label for row in found if row]
+
+
+def test_a_faster_step_loses_to_a_faster_generation():
+    quick_step = pipeline_row("a", 900, step_ms=10, inside={"unet": 40})
+    verdict = decide([EAGER, quick_step, pipeline_row("b", 800, step_ms=90, inside={"unet": 360})])
+    assert verdict.lossless == Ranking(fastest="b", ties=[])
+    assert verdict.text == "Fastest lossless: b (0.8 s a generation, 1.25x, compiled in 10 s)."
+
+
+def test_targets_that_both_rows_have_decide_a_tie():
+    first = pipeline_row("a", 800, step_ms=50, inside={"unet": 200, "decode": 150})
+    second = pipeline_row("b", 805, step_ms=60, inside={"unet": 240, "decode": 60, "text": 200})
+    verdict = decide([EAGER, first, second])
+    assert verdict.lossless == Ranking(fastest="b", ties=[])
+    assert verdict.text.endswith("tied with that of a, but it spends less time in the targets.")
+
+
+def test_the_step_decides_a_tie_in_a_run_without_times_in_targets():
+    rows = [pipeline_row("a", 800, step_ms=60), pipeline_row("b", 805, step_ms=50)]
+    assert decide(rows).lossless == Ranking(fastest="b", ties=[])
+
+
+def test_a_chain_of_ties_does_not_carry_a_slower_generation_to_the_lead():
+    times = {"a": (800, 300), "b": (812, 200), "c": (824, 100)}
+    rows = [pipeline_row(name, ms, inside={"unet": unet}) for name, (ms, unet) in times.items()]
+    assert decide(rows).lossless == Ranking(fastest="b", ties=[])
+
+
+def test_a_rough_quickest_row_does_not_either():
+    rows = [
+        pipeline_row("a", timing(800, half_width=0.04), inside={"unet": 300}),
+        pipeline_row("b", 801, inside={"unet": 300}),
+        pipeline_row("c", 825, inside={"unet": 100}),
+    ]
+    assert decide(rows).lossless == Ranking(fastest="a", ties=["b"])
+
+
+def test_targets_do_not_decide_between_generations_that_are_too_noisy():
+    noisy = pipeline_row("a", timing(900, half_width=0.4), step_ms=25, inside={"unet": 100})
+    verdict = decide([EAGER, noisy])
+    assert verdict.lossless == Ranking(fastest="a", ties=[], too_noisy=["eager"])
+    assert verdict.text == (
+        "No lossless backend clearly beats eager (1 s a generation). "
+        "It is too noisy to say whether a is faster than eager."
+    )
+    assert deployed(EAGER, noisy) == []
+
+
+def test_eager_is_not_called_unbeaten_because_the_quickest_row_is_noisy():
+    rows = [EAGER, pipeline_row("a", timing(700, half_width=0.6)), pipeline_row("b", 800)]
+    assert decide(rows).text.startswith("Fastest lossless: a")
+    assert decide(rows).text.endswith("too noisy to say whether a is faster than b or eager.")
+
+
+@pytest.mark.parametrize(
+    ("generation", "unet_ms", "wins", "ending"),
+    [
+        (800, 200, True, "0.01)."),
+        (995, 380, True, "less time in the targets."),
+        (995, 399, False, " a and eager are tied."),
+        (timing(800, half_width=0.5), 200, False, "whether a is faster than eager."),
+        (1200, 200, False, "It is slower than eager."),
+    ],
+)
+def test_a_lossy_row_must_beat_eager_too(generation, unet_ms, wins, ending):
+    lossy = pipeline_row("a", generation, inside={"unet": unet_ms}, lossy=True)
+    assert decide([EAGER, lossy]).text.endswith(ending)
+    assert deployed(EAGER, lossy) == ["a"] * wins
+    assert deployed(EAGER, replace(lossy, lossy=False)) == ["a"] * wins
+
+
+@pytest.mark.parametrize(
+    ("samples_ms", "standing"),
+    [
+        ((300, 420), Standing.SLOWER),
+        ((1, 2), Standing.FASTER),
+        ((15, 25), Standing.TOO_NOISY),
+        ((11, 700), Standing.TOO_NOISY),
+    ],
+)
+def test_samples_far_apart_need_no_interval(samples_ms, standing):
+    eager = sampled(8, 13)
+    measured = pipeline_row("a", sampled(*samples_ms), eager=eager)
+    assert measured.pipeline_speedup_ci95[0] < 1 < measured.pipeline_speedup_ci95[1]
+    assert own_generation(measured) is standing
+    assert (break_even(measured) is not None) == (standing is Standing.FASTER)
+    ranking = decide([pipeline_row("eager", eager, eager=eager), measured]).lossless
+    assert (ranking.ties, bool(ranking.too_noisy)) == ([], standing is Standing.TOO_NOISY)
+
+
+def test_samples_are_not_far_apart_if_the_machine_changed_as_much():
+    copy = sampled(100, 101)
+    copy.ci95_ms = widened(copy.estimate, 4).interval
+    assert own_generation(pipeline_row("a", sampled(480, 500), eager=copy)) is Standing.TOO_NOISY
+
+
+def test_eagers_step_shows_the_drift_between_workers_that_share_its_generations():
+    first = pipeline_row("a", 800)
+    assert decide([first, pipeline_row("b", 840)]).lossless.ties == []
+    drifted = pipeline_row("b", 840, step_ms=105, eager_ms=105)
+    assert decide([first, drifted]).lossless.ties == ["b"]
+
+
+def test_drift_since_eagers_generations_is_no_lead_in_the_targets():
+    stretched = timing(1000, half_width=0.04)
+    measured = pipeline_row("a", 970, eager=stretched, inside={"unet": 388})
+    assert against_own_eager(measured) is Standing.TIED
+
+
+def test_targets_add_up_generation_by_generation():
+    total = total_time([sampled(10, 20, 30), sampled(30, 20, 10)])
+    assert tuple(total.estimate) == (40, 40, 40)
+
+
+def test_sweep_counts_a_noisy_case_for_nobody():
+    rows = [
+        pipeline_row(name, generation, case={"batch": batch})
+        for batch, compiled in ((1, timing(900, half_width=0.4)), (2, 800))
+        for name, generation in (("eager", 1000), ("a", compiled))
+    ]
+    text = "Fastest lossless, of 2 cases: a in 1; too noisy to say in 1."
+    assert run_of(*rows).verdict.text == text
