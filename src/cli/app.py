@@ -39,6 +39,7 @@ def run(
     dtype: Annotated[str | None, option("TYPE", "float32, bfloat16 or float16.")] = None,
     height: Annotated[int | None, option("N", "Image height in pixels.")] = None,
     width: Annotated[int | None, option("N", "Image width in pixels.")] = None,
+    frames: Annotated[int | None, option("N", "Frames in a video.")] = None,
     steps: Annotated[int | None, option("N", "Denoising steps in a generation.")] = None,
     batch: Annotated[int | None, option("N", "Images in a generation.")] = None,
     prompt: Annotated[str | None, option("TEXT", "What to draw.")] = None,
@@ -106,6 +107,7 @@ def run(
     workload_options = {
         "height": height,
         "width": width,
+        "frames": frames,
         "steps": steps,
         "batch": batch,
         "prompt": prompt,

@@ -16,10 +16,13 @@ from torch import nn
 from .. import Call, ConfigError, Workload
 from ..core.errors import summarise, unknown
 from ..core.models.torch_private import tree_map_only
+from .checks import check_lora
 from .declared import as_declared
 from .module import ModuleWorkload
 from .options import OFFERED_TO_FUNCTIONS, CustomOptions
+from .parts import modules_of
 from .pipeline import DiffusersWorkload
+from .weights import place
 
 
 def load(options: CustomOptions, device: torch.device, dtype: torch.dtype) -> Workload:
@@ -37,6 +40,7 @@ def load(options: CustomOptions, device: torch.device, dtype: torch.dtype) -> Wo
 
 def check(options: CustomOptions) -> None:
     _Builder(options, torch.device("cpu"), torch.float32)
+    check_lora(options)
 
 
 class _Builder:
@@ -48,7 +52,7 @@ class _Builder:
         signature = inspect.signature(self._function)
         self.takes = signature.parameters.keys()
         offered = {name: getattr(options, name) for name in OFFERED_TO_FUNCTIONS}
-        offered |= {"device": device, "dtype": dtype}
+        offered |= {"device": device, "dtype": dtype, "frames": options.call.get("num_frames")}
         if "batch" in self.takes and signature.parameters["batch"].default is signature.empty:
             offered["batch"] = options.batch or 1
         self._arguments = {k: v for k, v in offered.items() if k in self.takes and v is not None}
@@ -62,9 +66,10 @@ class _Builder:
         torch.manual_seed(self.options.seed)
         return self._function(**self._arguments | changes)
 
-    def placed(self, model: Any) -> Any:
+    @property
+    def cast_to(self) -> torch.dtype | None:
         """A function that takes `dtype` has chosen the type of everything itself."""
-        return model.to(self.device) if "dtype" in self.takes else model.to(self.device, self.dtype)
+        return None if "dtype" in self.takes else self.dtype
 
     def as_call(self, inputs: Any) -> Call:
         if isinstance(inputs, Mapping):
@@ -72,17 +77,19 @@ class _Builder:
         elif not isinstance(inputs, Call):
             inputs = Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
 
-        def place(tensor: torch.Tensor) -> Any:
-            tensor = tensor.detach()
-            return self.placed(tensor) if tensor.is_floating_point() else tensor.to(self.device)
+        def moved(tensor: torch.Tensor) -> Any:
+            dtype = self.cast_to if tensor.is_floating_point() else None
+            return tensor.detach().to(self.device, dtype)
 
-        call: Call = tree_map_only(torch.Tensor, place, inputs)
+        call: Call = tree_map_only(torch.Tensor, moved, inputs)
         return call
 
 
 class _OwnPipeline(DiffusersWorkload):
     def __init__(self, builder: _Builder, pipeline: Any) -> None:
-        self._built = builder.placed(pipeline)
+        for name, module in modules_of(pipeline).items():
+            place(module, name, builder.device, builder.cast_to)
+        self._built = pipeline
         options = replace(builder.options, batch=builder.options.batch or 1)
         super().__init__(options, builder.device, builder.dtype)
 
@@ -101,9 +108,11 @@ class _OwnModule(ModuleWorkload):
         untouched = CustomOptions(source=options.source, arguments=options.arguments)
         for name in (field.name for field in fields(options) if field.name != "seed"):
             if getattr(options, name) != getattr(untouched, name):
-                self._require_parameter(name)
+                is_frames = name == "call" and options.call.keys() == {"num_frames"}
+                self._require_parameter("frames" if is_frames else name)
         second = None if other is None else builder.as_call(other)
-        self.adopt(builder.placed(model), builder.as_call(inputs), second, "your own weights")
+        place(model, "model", builder.device, builder.cast_to)
+        self.adopt(model, builder.as_call(inputs), second, "your own weights")
 
     def generate_resized(self, height: int, width: int) -> Any:
         self._require_parameter("height")
@@ -111,7 +120,7 @@ class _OwnModule(ModuleWorkload):
         return self.run(self._builder.as_call(self._builder.build(height=height, width=width)[1]))
 
     def _require_parameter(self, name: str) -> None:
-        if name not in OFFERED_TO_FUNCTIONS or name not in self._builder.takes:
+        if name not in (*OFFERED_TO_FUNCTIONS, "frames") or name not in self._builder.takes:
             raise ConfigError(f"{self.options.source} gives a plain module, and takes no {name}")
 
 

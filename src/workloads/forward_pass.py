@@ -10,9 +10,11 @@ import transformers
 
 from .. import Call, ConfigError
 from .declared import as_declared
+from .model_files import find_variant, hub_errors
 from .module import ModuleWorkload
 from .options import HubOptions
 from .seeded import made_on, seed_weights, seeded_tensor
+from .weights import cast_as_loaded
 
 _USUAL_TOKENS = 128
 _USUAL_PICTURE_SIDE = 224
@@ -33,10 +35,13 @@ class ForwardPass(ModuleWorkload):
                 from_config = getattr(self._class, "from_config", self._class)
                 model = from_config(self._config)
             seed_weights(model, options.seed, "model")
+            cast_as_loaded(model, dtype)
         else:
-            model = self._class.from_pretrained(
-                options.source, dtype=dtype, variant=options.variant, **_hub_arguments(options)
-            ).to(device)
+            variant = _variant(options)
+            with hub_errors(options.source):
+                model = self._class.from_pretrained(
+                    options.source, dtype=dtype, variant=variant, **_hub_arguments(options)
+                ).to(device)
         self._class = type(model)
         self.adopt(model, self._inputs(0), self._inputs(1), options.weights_summary)
 
@@ -82,7 +87,11 @@ def check(options: HubOptions) -> list[str]:
     for field in fields(options):
         if field.name in _OF_PIPELINES and getattr(options, field.name) is not None:
             raise ConfigError(f"a transformers model runs one forward pass; leave {field.name} out")
+    if options.weights != "random":
+        _variant(options)
     model_class = _model_class(_configuration(options))
+    if "num_frames" in options.call:
+        raise ConfigError("a transformers model runs one forward pass; leave frames out")
     if kind := getattr(model_class, "main_input_name", None):
         _require_fitting(kind, bool(options.height or options.width), bool(options.text_tokens))
     return [part.name for part in ForwardPass.parts]
@@ -93,6 +102,10 @@ def _require_fitting(kind: str, has_size: bool, has_tokens: bool) -> None:
         raise ConfigError(f"this model takes {kind}, which have no height or width")
     if has_tokens and kind != "input_ids":
         raise ConfigError(f"this model takes {kind}; leave text_tokens out")
+
+
+def _variant(options: HubOptions) -> str | None:
+    return find_variant(options.source, options.revision, ["."], options.variant)
 
 
 def _hub_arguments(options: HubOptions) -> dict[str, Any]:

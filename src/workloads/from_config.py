@@ -1,6 +1,7 @@
-"""Build any diffusers pipeline from its configuration files, with seeded random weights."""
+"""Build any diffusers pipeline from configurations alone, with seeded random weights."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,67 +11,70 @@ import torch
 from torch import nn
 
 from .. import ConfigError
-from .options import HubOptions
+from .models.definition import Component
 from .seeded import made_on, seed_weights
 from .tokenizer import byte_tokenizer
+from .weights import cast_as_loaded
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 
 
 def random_pipeline(
-    options: HubOptions,
-    index: Mapping[str, Any],
-    left_out: Collection[str],
+    pipeline_class: Any,
+    arguments: Mapping[str, Any],
+    seed: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    folder = _configuration_files(options)
-    arguments = {}
-    for name, entry in index.items():
-        if name.startswith("_"):
-            continue
-        if not isinstance(entry, list):
-            arguments[name] = entry
-        # With random weights, a safety checker would black out images at random.
-        elif not all(entry) or name in left_out or name == "safety_checker":
-            arguments[name] = None
-        else:
-            torch.manual_seed(options.seed)  # for buffers that are drawn at random
-            arguments[name] = _component(_class_of(name, *entry), folder / name, device, dtype)
-            if isinstance(arguments[name], nn.Module):
-                seed_weights(arguments[name], options.seed, name)
-    return getattr(diffusers, index["_class_name"])(**arguments).to(device)
+    """Each `Component` among the constructor's arguments is built, and the rest are passed on."""
+    pipeline = pipeline_class(**random_components(arguments, seed, device, dtype))
+    return pipeline.to(device, silence_dtype_warnings=True)
 
 
-def _configuration_files(options: HubOptions) -> Path:
-    if Path(options.source).is_dir():
-        return Path(options.source)
-    from huggingface_hub import snapshot_download
+def random_components(
+    arguments: Mapping[str, Any], seed: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    built = dict(arguments)
+    for name, component in arguments.items():
+        if isinstance(component, Component):
+            torch.manual_seed(seed)  # for buffers that are drawn at random
+            built[name] = _build(component, device, dtype)
+            if isinstance(built[name], nn.Module):
+                # In this order, as from a checkpoint in `dtype`: what is cast up keeps its values.
+                seed_weights(built[name], seed, name)
+                cast_as_loaded(built[name], dtype)
+    return built
 
-    return Path(
-        snapshot_download(options.source, revision=options.revision, allow_patterns=_SMALL_FILES)
-    )
 
-
-def _class_of(component: str, library: str, name: str) -> Any:
-    """Only from the two libraries: the index must not be able to import anything else."""
+def import_class(library: str, name: str) -> Any:
+    """Only from the two libraries: a model's index must not be able to import anything else."""
     is_library = library in ("diffusers", "transformers")
     module = import_module(library) if is_library else getattr(diffusers.pipelines, library, None)
     if (found := getattr(module, name, None)) is None:
-        raise ConfigError(f"{component} needs {library}.{name}, which is not installed")
+        installed = f"{library} {module.__version__}" if is_library and module else "diffusers"
+        raise ConfigError(f"this model needs {library}.{name}, which {installed} does not have")
     return found
 
 
-def _component(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    if "Tokenizer" in kind.__name__:
-        has_vocabulary = {file.name for file in folder.glob("*")} - _NO_VOCABULARY
-        return kind.from_pretrained(folder) if has_vocabulary else byte_tokenizer(folder)
+def _build(component: Component, device: torch.device, dtype: torch.dtype) -> Any:
+    kind, config = import_class(component.library, component.class_name), deepcopy(component.config)
     if not issubclass(kind, nn.Module):
-        return kind.from_pretrained(folder)
+        return _load(kind, config) if isinstance(config, Path) else kind(**config)
     if issubclass(kind, diffusers.ModelMixin):
-        config, build = kind.load_config(folder), kind.from_config
+        build = kind.from_config
+        config = kind.load_config(config) if isinstance(config, Path) else config
     else:
-        config, build = kind.config_class.from_pretrained(folder), kind
+        build, settings = kind, kind.config_class
+        config = (
+            settings.from_pretrained(config) if isinstance(config, Path) else settings(**config)
+        )
     with made_on(device, dtype):
         return build(config)
+
+
+def _load(kind: Any, folder: Path) -> Any:
+    """A component without weights, such as a scheduler or a tokenizer."""
+    has_vocabulary = {file.name for file in folder.glob("*")} - _NO_VOCABULARY
+    if "Tokenizer" in kind.__name__ and not has_vocabulary:
+        return byte_tokenizer(folder)
+    return kind.from_pretrained(folder)

@@ -1,6 +1,5 @@
 """A plain module and one call of it, as a workload."""
 
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -10,7 +9,8 @@ from torch import nn
 from .. import Call, Part, Workload
 from ..core.models.tensors import copied, tensors_in
 from ..core.models.torch_private import tree_map_only
-from .seeded import fingerprint, seeded_tensor
+from .seeded import seeded_tensor
+from .weights import describe_modules, freeze
 
 _NUDGE = 0.1
 
@@ -42,23 +42,6 @@ class ModuleWorkload(Workload):
         model = self.pipeline.model
         description = {"summary": self._summary, "class": type(model).__name__}
         return description | describe_modules({"model": model})
-
-
-def freeze(module: nn.Module) -> nn.Module:
-    # Not `requires_grad_`: it goes through `parameters()`, which some models override.
-    for _, parameter in module.named_parameters():
-        parameter.requires_grad_(False)
-    return module.eval()
-
-
-def describe_modules(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
-    return {
-        "fingerprint": fingerprint(modules),
-        "parameters": {
-            name: sum(weight.numel() for _, weight in module.named_parameters())
-            for name, module in modules.items()
-        },
-    }
 
 
 def rearranged(call: Call) -> Call:

@@ -1,6 +1,6 @@
 """Options of the built-in workloads. Imports no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,10 +11,16 @@ DEFAULT_PROMPT = "A lighthouse on a cliff at dawn, waves breaking below"
 ARGUMENT_OF_OPTION = {
     "height": "height",
     "width": "width",
+    "frames": "num_frames",
     "steps": "num_inference_steps",
     "guidance": "guidance_scale",
     "prompt": "prompt",
 }
+CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
+SINGLE_FILE_ADVICE = (
+    "Load it with from_single_file in a function of your own, and give file.py:function as the "
+    "workload; or save it as a folder with save_pretrained"
+)
 OFFERED_TO_FUNCTIONS = ("height", "width", "batch", "steps", "seed", "prompt", "guidance")
 _OPTION_OF_ARGUMENT = {argument: option for option, argument in ARGUMENT_OF_OPTION.items()} | {
     "generator": "seed",
@@ -46,20 +52,38 @@ class PipelineOptions(WorkloadOptions):
             raise ValueError(f"seed must be from 0 to 2^62, got {self.seed}")
         # These are parameters of the result, which must say what really ran.
         for argument in self.call.keys() & _OPTION_OF_ARGUMENT:
-            raise ValueError(f"call.{argument}: set workload.{_OPTION_OF_ARGUMENT[argument]}")
+            if (option := _OPTION_OF_ARGUMENT[argument]) in vars(self):
+                raise ValueError(f"call.{argument}: set workload.{option}")
         if not self.lora and (self.fuse_lora or self.lora_scale != 1):
             raise ValueError("fuse_lora and lora_scale need a lora")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CustomOptions(PipelineOptions):
+class SourceOptions(PipelineOptions):
+    """Of a model that is given by where it is, and not by a name."""
+
     source: str
+    frames: InitVar[int | None] = None
+    """Stored as `call.num_frames`. Row ids hash the fields, so a new one would change them all."""
+
+    def __post_init__(self, frames: int | None) -> None:  # type: ignore[override]
+        super().__post_init__()
+        if frames is not None:
+            if frames < 1:
+                raise ValueError(f"frames must be positive, got {frames}")
+            object.__setattr__(self, "call", self.call | {"num_frames": frames})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomOptions(SourceOptions):
     batch: int | None = None  # type: ignore[assignment]
     """Unset, the function's inputs have whichever batch it gives them."""
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __post_init__(self, frames: int | None) -> None:  # type: ignore[override]
+        super().__post_init__(frames)
+        if frames and "frames" in self.arguments:
+            raise ValueError("arguments.frames: workload.frames is set too; give one of them")
         # The result would name one value, and the function would get the other.
         for name in self.arguments.keys() & {"device", "dtype"}:
             raise ValueError(f"arguments.{name}: set run.{name}")
@@ -69,16 +93,15 @@ class CustomOptions(PipelineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HubOptions(PipelineOptions):
-    source: str
+class HubOptions(SourceOptions):
     weights: str = "pretrained"
     revision: str | None = None
     variant: str | None = None
     trust_remote_code: bool = False
     text_tokens: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __post_init__(self, frames: int | None) -> None:  # type: ignore[override]
+        super().__post_init__(frames)
         require_choice("weights", self.weights, ("pretrained", "random"))
         require_positive(self, "text_tokens")
 
@@ -88,7 +111,7 @@ class HubOptions(PipelineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FamilyOptions(PipelineOptions):
+class NamedOptions(PipelineOptions):
     height: int
     width: int
     steps: int
@@ -99,19 +122,24 @@ class FamilyOptions(PipelineOptions):
     depth: int | None = None
     text_encoders: bool = True
 
-    deepest: ClassVar[int]
-    pipeline_class: ClassVar[str]
+    size_multiple: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_positive(self, "depth")
+        multiple = self.size_multiple
         for name in ("height", "width"):
             # The pipelines would round it, and run another size than was asked for.
-            if (size := getattr(self, name)) % 16:
-                nearest = max(16, round(size / 16) * 16)
-                raise ValueError(f"{name} must be a multiple of 16, such as {nearest}; got {size}")
-        if self.depth is not None and not 1 <= self.depth <= self.deepest:
-            raise ValueError(f"depth must be from 1 to {self.deepest}, got {self.depth}")
+            if (size := getattr(self, name)) % multiple:
+                nearest = max(1, round(size / multiple)) * multiple
+                raise ValueError(
+                    f"{name} must be a multiple of {multiple}, such as {nearest}; got {size}"
+                )
         named = ("random", "pretrained")
+        if Path(self.weights).is_file():
+            raise ValueError(
+                f"weights: {self.weights} is a single-file checkpoint. {SINGLE_FILE_ADVICE}"
+            )
         if self.weights not in named and not Path(self.weights).is_dir():
             raise ValueError(f"{unknown('weights', self.weights, named)} Nor is it a folder.")
         if self.weights == "pretrained" and self.repository is None:
@@ -127,12 +155,9 @@ class FamilyOptions(PipelineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FluxOptions(FamilyOptions):
+class FluxOptions(NamedOptions):
     guidance: float = 3.5
     text_tokens: int = 512
-
-    deepest: ClassVar[int] = 19
-    pipeline_class: ClassVar[str] = "FluxPipeline"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,17 +166,33 @@ class FluxOptions(FamilyOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HunyuanOptions(FamilyOptions):
+class HunyuanOptions(NamedOptions):
     prompt: str = "黎明时分悬崖上的灯塔，海浪拍打着礁石"
     guidance: float = 5.0
-
-    deepest: ClassVar[int] = 40
-    pipeline_class: ClassVar[str] = "HunyuanDiTPipeline"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.depth is not None and self.depth % 2:
             raise ValueError(f"depth must be even, as skips pair the blocks up; got {self.depth}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SdxlOptions(NamedOptions):
+    size_multiple: ClassVar[int] = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class WanOptions(NamedOptions):
+    frames: int = 81
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "frames")
+        if self.frames % 4 != 1:
+            nearest = round((self.frames - 1) / 4) * 4 + 1
+            raise ValueError(
+                f"frames must be 1 more than a multiple of 4, such as {nearest}; got {self.frames}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

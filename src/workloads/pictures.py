@@ -45,6 +45,23 @@ def seeded_picture(name: str, size: Size, seed: int) -> Image.Image:
     return picture.convert("L").point(lambda v: 255 * (v > 127)) if "mask" in name else picture
 
 
+def seeded_input(name: str, size: Size, seed: int, frames: int) -> Any:
+    """What the argument of this name takes: a picture, a list of one, or a video's frames."""
+    if name.endswith("video"):
+        return [seeded_picture(f"{name}/{index}", size, seed) for index in range(frames)]
+    picture = seeded_picture(name, size, seed)
+    return [picture] if name == "images" else picture
+
+
+def videos_in(output: Any) -> list[list[Image.Image]]:
+    """The frames of each video of the batch. Latents have none."""
+    videos = getattr(output, "frames", None)
+    frames = [
+        [_as_picture(frame) for frame in video] for video in (() if videos is None else videos)
+    ]
+    return [[frame for frame in video if frame] for video in frames if any(video)]
+
+
 def pictures_in(output: Any) -> list[Image.Image]:
     """The images of a batch, or a few frames of the first video."""
     if (videos := getattr(output, "frames", None)) is not None:
@@ -52,7 +69,8 @@ def pictures_in(output: Any) -> list[Image.Image]:
         chosen = np.linspace(0, len(frames) - 1, min(_FRAMES_SHOWN, len(frames))).round()
         candidates = [frames[int(index)] for index in chosen]
     else:
-        candidates = list(getattr(output, "images", ()))
+        images = getattr(output, "images", None)
+        candidates = [] if images is None else list(images)
     return [picture for candidate in candidates if (picture := _as_picture(candidate))]
 
 

@@ -1,24 +1,48 @@
 """What every diffusers pipeline has in common as a workload."""
 
 import copy
+import re
 from abc import abstractmethod
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from inspect import formatannotation
 from typing import Any
 
+import diffusers
 import torch
+from diffusers.utils import BaseOutput
 from PIL import Image
 
 from .. import ConfigError, Workload
-from .call import BATCH_ARGUMENTS, call_arguments, needed_pictures, parameters_of, require_taken
+from .call import (
+    BATCH_ARGUMENTS,
+    call_arguments,
+    has_guider,
+    is_modular,
+    needed_pictures,
+    parameters_of,
+    require_taken,
+)
 from .embeddings import for_batch, load_embeddings
-from .module import describe_modules, freeze
+from .model_files import find_lora, hub_errors
 from .noise import portable_noise
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
-from .pictures import Size, opened_pictures, pictures_in, seeded_picture, side_by_side
+from .pictures import Size, opened_pictures, pictures_in, seeded_input, side_by_side, videos_in
+from .weights import describe_modules, freeze
 
-_OTHER_STEPS = 2
+_OTHER_STEPS = 4  # enough to reach a second denoiser
 _USUAL_PICTURE_SIDE = 512
+_USUAL_FRAMES = 17
+
+
+@dataclass
+class ModularOutput(BaseOutput):  # type: ignore[misc]
+    """The result of a modular pipeline, under the names that the others give theirs."""
+
+    images: Any = None
+    frames: Any = None
 
 
 class DiffusersWorkload(Workload):
@@ -27,14 +51,18 @@ class DiffusersWorkload(Workload):
     def __init__(self, options: PipelineOptions, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(options, device, dtype)
         self.pipeline = self.build_pipeline()
-        self.pipeline.set_progress_bar_config(disable=True)
+        self._is_modular = is_modular(self.pipeline)
+        self._hide_progress_bars()
+        if options.guidance is not None and has_guider(self.pipeline):
+            guider = self.pipeline.guider.new(guidance_scale=options.guidance)
+            self.pipeline.update_components(guider=guider)
         if options.lora:
-            self._load_lora()
+            self._load_lora(options.lora)
         for module in modules_of(self.pipeline).values():
             freeze(module)
         self.parts = find_parts(self.pipeline)
         self.step = self.parts[0].name
-        self._parameters = parameters_of(type(self.pipeline))
+        self._parameters = parameters_of(self.pipeline)
         # Made once, so that making them is no part of a timed generation.
         self._arguments = self.arguments(other=False)
 
@@ -46,12 +74,16 @@ class DiffusersWorkload(Workload):
     def describe_weights(self) -> str:
         """Where the weights come from, in a few words."""
 
-    def prompt_embeddings(self, other: bool) -> dict[str, torch.Tensor]:
-        """What the pipeline takes in place of a prompt, if anything, for the whole batch."""
+    def default_arguments(self) -> dict[str, Any]:
+        """Arguments of the call that the options may override."""
+        return {}
+
+    def prompt_embeddings(self, arguments: dict[str, Any], other: bool) -> dict[str, torch.Tensor]:
+        """What the pipeline takes in place of the texts in `arguments`, for the whole batch."""
         if not self.options.embeddings:
             return {}
         embeddings = load_embeddings(self.options.embeddings)
-        require_taken("embeddings", embeddings, type(self.pipeline))
+        require_taken("embeddings", embeddings, self.pipeline)
         for name, tensor in embeddings.items():
             if tensor.is_floating_point():
                 tensor = tensor.to(self.dtype).roll(int(other), dims=-1)
@@ -59,30 +91,30 @@ class DiffusersWorkload(Workload):
         return embeddings
 
     def arguments(self, other: bool) -> dict[str, Any]:
-        arguments = call_arguments(self.options, type(self.pipeline))
-        arguments |= self._pictures(other)
+        arguments = self.default_arguments() | call_arguments(self.options, self.pipeline)
+        arguments |= self._pictures(arguments, other)
         if other:
             arguments |= self._another_request(arguments)
-        if embeddings := self.prompt_embeddings(other):
-            arguments |= embeddings | {name: 1 for name in BATCH_ARGUMENTS if name in arguments}
-            # Pipelines refuse a text beside its embedding, even their own default.
-            texts = (
-                name.removesuffix("_embeds") for name in embeddings if name.endswith("_embeds")
-            )
-            arguments |= {name: None for name in texts if name in self._parameters}
+        if embeddings := self.prompt_embeddings(arguments, other):
+            arguments |= {name: 1 for name in BATCH_ARGUMENTS if name in arguments}
+            for name, tensor in embeddings.items():
+                declared = formatannotation(self._parameters[name].annotation)
+                arguments[name] = list(tensor) if declared.startswith("list") else tensor
+                # Pipelines refuse a text beside its embedding, even their own default.
+                if (text := name.removesuffix("_embeds")) != name and text in self._parameters:
+                    arguments[text] = None
         return arguments
 
     def generate(self) -> Any:
-        return self._call(self._arguments, self.options.seed)
+        return self.generate_with_seed(self.options.seed)
+
+    def generate_with_seed(self, seed: int) -> Any:
+        return self._call(self._arguments, seed)
 
     def generate_other(self) -> Any:
-        output = self._call(self.arguments(other=True), self.options.seed + 1)
-        is_enlarged = "Upscale" in type(self.pipeline).__name__
-        for width, height in () if is_enlarged else (p.size for p in pictures_in(output)):
-            if self.options.width not in (None, width) or self.options.height not in (None, height):
-                raise ConfigError(
-                    f"the pipeline rounds this size to {width}x{height}; ask for that"
-                )
+        arguments = self.arguments(other=True)
+        output = self._call(arguments, self.options.seed + 1)
+        self._require_size(output, arguments.get("num_frames"))
         return output
 
     def generate_resized(self, height: int, width: int) -> Any:
@@ -94,67 +126,126 @@ class DiffusersWorkload(Workload):
         pictures = pictures_in(output)
         return side_by_side(pictures) if pictures else None
 
+    def frames(self, output: Any) -> list[Image.Image]:
+        return [side_by_side(list(batch)) for batch in zip(*videos_in(output), strict=True)]
+
+    @contextmanager
+    def reference_settings(self) -> Iterator[None]:
+        """Most attention backends take only 16 bits."""
+        models = modules_of(self.pipeline).values()
+        processors = (getattr(each, "processor", None) for m in models for each in m.modules())
+        with ExitStack() as restore:
+            if hasattr(diffusers, "attention_backend"):  # from diffusers 0.35
+                native = diffusers.AttentionBackendName.NATIVE
+                restore.enter_context(diffusers.attention_backend(native))
+                for processor in filter(None, processors):
+                    if backend := getattr(processor, "_attention_backend", None):
+                        restore.callback(setattr, processor, "_attention_backend", backend)
+                        processor._attention_backend = native
+            yield
+
     def describe(self) -> dict[str, Any]:
         options, facts = self.options, [self.describe_weights()]
         if options.lora:
             facts.append("a fused LoRA" if options.fuse_lora else "an unfused LoRA")
         if options.embeddings:
             facts.append("prompt embeddings from a file")
-        if seeded := set(needed_pictures(type(self.pipeline))) - options.call.keys():
+        if seeded := self._seeded_pictures():
             facts.append(f"a seeded picture as {' and '.join(sorted(seeded))}")
         description = {"summary": ", ".join(facts), "class": type(self.pipeline).__name__}
         # Only a call of plain values can be written down for the user to repeat.
-        if not any(isinstance(v, torch.Tensor | Image.Image) for v in self._arguments.values()):
+        if all(map(_is_plain, self._arguments.values())):
             description["call"] = self._arguments  # type: ignore[assignment]
         return description | describe_modules(modules_of(self.pipeline))
 
-    def _load_lora(self) -> None:
+    def _hide_progress_bars(self) -> None:
+        # A modular pipeline tells only its outermost blocks, and the loop is further in.
+        holders = [self.pipeline._blocks if self._is_modular else self.pipeline]
+        for holder in holders:
+            if hasattr(holder, "set_progress_bar_config"):
+                holder.set_progress_bar_config(disable=True)
+            holders += getattr(holder, "sub_blocks", {}).values()
+
+    def _load_lora(self, lora: str) -> None:
         options, pipeline = self.options, self.pipeline
         if not hasattr(pipeline, "load_lora_weights"):
             raise ConfigError(f"lora: {type(pipeline).__name__} cannot load one")
-        pipeline.load_lora_weights(options.lora)
+        source, file = find_lora(lora)
+        with hub_errors(source):
+            pipeline.load_lora_weights(source, weight_name=file)
         if not (adapters := pipeline.get_active_adapters()):  # diffusers only logs this
-            raise ConfigError(f"lora: no weight in {options.lora} belongs to this model")
+            raise ConfigError(f"lora: no weight in {lora} belongs to this model")
         pipeline.set_adapters(adapters, options.lora_scale)
         if options.fuse_lora:
             pipeline.fuse_lora()
             pipeline.unload_lora_weights()
 
-    def _pictures(self, other: bool) -> dict[str, Any]:
+    def _seeded_pictures(self) -> list[str]:
+        given = set(self.options.call)
+        # A pipeline that starts from either a picture or a video refuses both.
+        given = given | {"image"} if "video" in given else given
+        return [name for name in needed_pictures(self.pipeline) if name not in given]
+
+    def _pictures(self, arguments: dict[str, Any], other: bool) -> dict[str, Any]:
         options, pictures = self.options, opened_pictures(self.options.call)
-        for name in needed_pictures(type(self.pipeline)):
-            if name not in options.call:
-                pictures[name] = seeded_picture(name, self._picture_size(), options.seed + other)
-            elif isinstance(given := pictures.get(name), Image.Image):
+        # A modular pipeline does whichever job its inputs select.
+        for name in pictures if self._is_modular else needed_pictures(self.pipeline):
+            if isinstance(given := pictures.get(name), Image.Image):
                 size = (options.width or given.width, options.height or given.height)
                 pictures[name] = given.resize(size)
+        frames = self._value(arguments, "num_frames") or _USUAL_FRAMES
+        for name in self._seeded_pictures():
+            pictures[name] = seeded_input(name, self._picture_size(), options.seed + other, frames)
         return pictures
 
     def _picture_size(self) -> Size:
         latent = getattr(self.parts[0].module(self.pipeline).config, "sample_size", None)
+        latent = latent or getattr(self.pipeline, "default_sample_size", None)
         scale = getattr(self.pipeline, "vae_scale_factor", None)
         side = latent * scale if isinstance(latent, int) and scale else _USUAL_PICTURE_SIDE
-        return self.options.width or side, self.options.height or side
+        width = self.options.width or self._value({}, "width") or side
+        return width, self.options.height or self._value({}, "height") or side
+
+    def _value(self, arguments: dict[str, Any], name: str) -> int | None:
+        """The number that the call gets for this parameter, if that is known."""
+        value = arguments.get(name, getattr(self._parameters.get(name), "default", None))
+        return value if isinstance(value, int) else None
 
     def _another_request(self, arguments: dict[str, Any]) -> dict[str, Any]:
         changes: dict[str, Any] = {}
         if "prompt" in arguments:
-            changes["prompt"] = _another_prompt(arguments["prompt"])
+            changes["prompt"] = another_prompt(arguments["prompt"])
         if "class_labels" in arguments:
             changes["class_labels"] = [abs(label - 1) for label in arguments["class_labels"]]
         # A strength skips steps, and a schedule of the user's own fixes their number.
-        is_fixed = "strength" in self._parameters or {"sigmas", "timesteps"} & arguments.keys()
+        skips = "strength" in self._parameters and {"image", "video"} & arguments.keys()
+        is_fixed = skips or {"sigmas", "timesteps"} & arguments.keys()
         if "num_inference_steps" in self._parameters and not is_fixed:
-            changes["num_inference_steps"] = _OTHER_STEPS
+            steps = self._value(arguments, "num_inference_steps") or _OTHER_STEPS
+            changes["num_inference_steps"] = min(steps, _OTHER_STEPS)
         return changes
+
+    def _require_size(self, output: Any, frames: int | None) -> None:
+        is_enlarged = re.search("Upscale|SuperResolution", type(self.pipeline).__name__)
+        for width, height in () if is_enlarged else (p.size for p in pictures_in(output)):
+            if self.options.width not in (None, width) or self.options.height not in (None, height):
+                raise ConfigError(
+                    f"the pipeline rounds this size to {width}x{height}; ask for that"
+                )
+        videos, stride = videos_in(output), getattr(self.pipeline, "vae_scale_factor_temporal", 1)
+        if frames and videos and len(videos[0]) != frames and (frames - 1) % stride:
+            made = len(videos[0])
+            raise ConfigError(f"the pipeline rounds {frames} frames to {made}; ask for that")
 
     def _call(self, arguments: dict[str, Any], seed: int) -> Any:
         torch.manual_seed(seed)  # for a pipeline that draws without its generator
+        # Some pipelines write to the lists that they are given.
+        arguments = {k: list(v) if isinstance(v, list) else v for k, v in arguments.items()}
         try:
             # A new generator each time: a used one gives another image.
             with portable_noise(seed) as generator:
                 seeded = {"generator": generator} if "generator" in self._parameters else {}
-                return self.pipeline(**arguments, **seeded)
+                output = self.pipeline(**arguments, **seeded)
         except TypeError as error:
             if "BFloat16" not in str(error):
                 raise
@@ -162,9 +253,26 @@ class DiffusersWorkload(Workload):
             raise ConfigError(
                 "this pipeline cannot run in bfloat16; try --dtype float16"
             ) from error
+        if not self._is_modular:
+            return output
+        if (videos := output.get("videos")) is not None:
+            return ModularOutput(frames=videos)
+        return ModularOutput(images=output.get("images", output.get("latents")))
 
 
-def _another_prompt(prompt: str) -> str:
-    """The same words backwards where that differs, since some shapes follow a prompt's length."""
-    backwards = " ".join(reversed(prompt.split()))
-    return backwards if backwards != prompt else f"not {prompt}"
+def another_prompt(prompt: str) -> str:
+    """One of as many bytes and words, since some shapes follow a prompt's length."""
+    words = reversed(prompt.split())
+    backwards = re.sub(r"\S+", lambda _: next(words), prompt)
+    if backwards != prompt or not prompt.strip():
+        return backwards
+    first = prompt.strip()[0]
+    neighbours = (chr(ord(first) ^ bits) for bits in range(1, 32))
+    alike = (c for c in neighbours if c.isalpha() == first.isalpha() and not c.isspace())
+    return prompt.replace(first, next(alike, "x"), 1)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, torch.Tensor | Image.Image)

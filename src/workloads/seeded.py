@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,9 +11,26 @@ from torch import nn
 
 _MASK = 2**32 - 1
 _CHUNK = 2**22  # small enough for a GPU's L2 cache to take much of the traffic
-_SAMPLED_PER_TENSOR = 256
 _QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+# Z-Image normalises what each layer adds. At a gain of 1, rounding errors grow with every block.
+_OUTPUT_NORMS = ("attention_norm2", "ffn_norm2")
 _SINUSOID_READERS = ("timestep_embedder.linear_1.weight", "guidance_embedder.linear_1.weight")
+# What shifts, scales and gates the layers of a block.
+_MODULATION = re.compile(
+    r"(\bnorm[^.]*\.linear|(img|txt)_mod\.1|adaLN_modulation\.\d)\.bias$|scale_shift_table$"
+)
+_MODULATION_STD = 0.5
+# Linear layers that need more than PyTorch's default deviation, and how many times more.
+_GAINS = {
+    # FLUX.2's modulation has no bias, and its input is small.
+    r"stream_modulation\w*\.linear\.weight$": 24,
+    # Nine tenths of Wan's text are padding, which would drown out the prompt.
+    r"condition_embedder\.text_embedder\.linear_\d\.weight$": 3,
+    # A UNet has no QK norm to sharpen its attention.
+    r"attentions\.\d+\.transformer_blocks\.\d+\.attn\d\.to_[qk]\.weight$": 2.5,
+    # Its skip connections would drown out the transformers.
+    r"attentions\.\d+\.proj_out\.weight$": 3,
+}
 
 
 def fill_uniform(tensor: torch.Tensor, seed: int, name: str, mean: float, std: float) -> None:
@@ -55,7 +73,7 @@ def seeded_tensor(
 
 
 def seed_weights(module: nn.Module, seed: int, component: str) -> None:
-    for name, parameter in _stable_names(module):
+    for name, parameter in module.named_parameters():
         layer = module.get_submodule(name.rpartition(".")[0])
         mean, std = _distribution(name, parameter, layer)
         # transformers 5 dropped this level from CLIP.
@@ -63,17 +81,6 @@ def seed_weights(module: nn.Module, seed: int, component: str) -> None:
         fill_uniform(parameter.data, seed, stable_name, mean, std)
         if name.endswith(_SINUSOID_READERS):
             _damp_high_frequencies(parameter.data)
-
-
-def fingerprint(components: Mapping[str, nn.Module]) -> str:
-    """A digest of every weight's shape and of values spread over it."""
-    digest = hashlib.sha256()
-    for component, module in sorted(components.items()):
-        weights = [weight.detach() for _, weight in _stable_names(module)]
-        samples = [w.flatten()[:: 1 + w.numel() // _SAMPLED_PER_TENSOR] for w in weights]
-        digest.update(repr((component, [tuple(weight.shape) for weight in weights])).encode())
-        digest.update(torch.cat(samples).float().cpu().numpy().tobytes() if samples else b"")
-    return digest.hexdigest()[:16]
 
 
 def _damp_high_frequencies(weight: torch.Tensor) -> None:
@@ -87,10 +94,6 @@ def _damp_high_frequencies(weight: torch.Tensor) -> None:
     weight.mul_(weight.new_tensor([2.0**-count for count in halvings] * 2))
 
 
-def _stable_names(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    yield from sorted(module.named_parameters(), key=lambda named: named[0])
-
-
 def _distribution(name: str, parameter: nn.Parameter, layer: nn.Module) -> tuple[float, float]:
     """The mean and deviation of a weight, chosen so that faults change the output.
 
@@ -101,14 +104,16 @@ def _distribution(name: str, parameter: nn.Parameter, layer: nn.Module) -> tuple
     if "norm" in type(layer).__name__.lower():
         if kind == "bias":
             return 0, 0.1
+        if path and path[-1] in _OUTPUT_NORMS:
+            return 0.25, 0.025
         # Gains differ from each other, or a backend could swap two of them unseen.
         sharpens_attention = bool(path) and path[-1] in _QK_NORMS
         return (1.5, 0.3) if sharpens_attention else (1, 0.1)
+    if _MODULATION.search(name):
+        return 0, _MODULATION_STD
     if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        is_modulation = len(path) > 1 and path[-1] == "linear" and path[-2].startswith("norm")
-        if is_modulation and kind == "bias":
-            return 0, 0.5
-        return 0, 1 / math.sqrt(3 * layer.weight[0].numel())  # PyTorch's default
+        gain = next((gain for pattern, gain in _GAINS.items() if re.search(pattern, name)), 1)
+        return 0, gain / math.sqrt(3 * layer.weight[0].numel())  # at 1, PyTorch's default
     if isinstance(layer, nn.Embedding):
         return 0, 1
     return (0, 1 / math.sqrt(parameter.shape[-1])) if parameter.dim() else (1, 0.1)

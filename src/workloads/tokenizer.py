@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 _PADDING = 0
 _USUAL_LENGTH = 77
+_CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_WORD = re.compile(r"<\|\w+\|>| ?[A-Za-z]+| ?(?!<\|)\S|[\s<]")
 
 
 def byte_tokenizer(folder: Path) -> Any:
@@ -40,15 +42,19 @@ class SeededTokenizer:
         self._seed = seed
 
     def __call__(
-        self, text: str | list[str], max_length: int | None = None, **_: Any
-    ) -> SimpleNamespace:
+        self, text: str | list[str], max_length: int | None = None, padding: Any = None, **_: Any
+    ) -> Any:
         rows = [self._ids(prompt) for prompt in ([text] if isinstance(text, str) else text)]
         # Without a length, pipelines only want to know whether they cut the prompt short.
         length = max_length or 1
         end = self._vocabulary - 1  # CLIP pools at the highest id
         rows = [[*row[: length - 1], end] for row in rows]
+        length = max(map(len, rows)) if padding is True else length
         ids = torch.tensor([row + [_PADDING] * (length - len(row)) for row in rows])
-        return SimpleNamespace(input_ids=ids, attention_mask=(ids != _PADDING).long())
+        return BatchEncoding({"input_ids": ids, "attention_mask": (ids != _PADDING).long()})
+
+    def apply_chat_template(self, messages: list[dict[str, str]], **_: Any) -> str:
+        return _CHAT.format(messages[-1]["content"])
 
     def tokenize(self, text: str) -> list[str]:
         return text.split()
@@ -59,6 +65,25 @@ class SeededTokenizer:
     def _ids(self, prompt: str) -> list[int]:
         """Every id depends on the whole prompt, so that prompts differ even when cut short."""
         data = prompt.encode(errors="replace")
-        noise = hashlib.shake_256(f"{self._seed}/".encode() + data).digest(4 * len(data))
+        size = 4 * self._count(prompt)
+        noise = hashlib.shake_256(f"{self._seed}/".encode() + data).digest(size)
         words = (int.from_bytes(noise[i : i + 4], "little") for i in range(0, len(noise), 4))
         return [1 + word % (self._vocabulary - 2) for word in words]
+
+    def _count(self, prompt: str) -> int:
+        """How many ids come before the last."""
+        return len(prompt.encode(errors="replace"))
+
+
+class SeededWordTokenizer(SeededTokenizer):
+    """One id for each word or sign, which is about as many as Qwen's tokenizer gives.
+
+    For Qwen-Image's system prompt it is exactly as many: the pipeline cuts off 34 tokens.
+    """
+
+    def _count(self, prompt: str) -> int:
+        return max(0, count_words(prompt) - 1)
+
+
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text))

@@ -37,6 +37,6 @@ def test_worker_code_imports_only_what_another_environment_has():
         [sys.executable, "-c", PRINT_OUR_IMPORTS, *modules], text=True
     )
     imports = {tuple(line.split()) for line in printed.splitlines()}
-    assert ("bench_backends.workloads.flux", "diffusers") in imports
+    assert ("bench_backends.workloads.from_config", "diffusers") in imports
     present = sys.stdlib_module_names | LENT | MODEL_LIBRARIES | THEIR_DEPENDENCIES
     assert [(importer, package) for importer, package in imports if package not in present] == []

@@ -13,7 +13,17 @@ from .sweeps import without
 from .validation import as_plain_data, merge, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
-_WORKLOAD_KEYS = ("height", "width", "steps", "batch", "prompt", "guidance", "seed", "weights")
+_WORKLOAD_KEYS = (
+    "height",
+    "width",
+    "frames",
+    "steps",
+    "batch",
+    "prompt",
+    "guidance",
+    "seed",
+    "weights",
+)
 _RESOLUTION = re.compile(r"([1-9]\d*) ?[xX×] ?([1-9]\d*)")
 
 

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import cache
+from inspect import signature
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,7 +21,7 @@ def validate(kind: type[T], values: object, where: str) -> T:
     """Build the dataclass `kind` from `values`, the table at the dotted key `where`."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{where}: expected a table, got {values!r}")
-    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    names = list(signature(kind).parameters)
     by_folded = {folded(name): name for name in names}
     values = {by_folded.get(folded(key)) or str(key): value for key, value in values.items()}
     for key, value in values.items():

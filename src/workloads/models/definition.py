@@ -1,0 +1,186 @@
+"""What a named model consists of, and the components that several families share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ... import ConfigError, Workload, WorkloadSpec
+from ..options import NamedOptions
+
+REQUIRES = ("diffusers", "transformers", "accelerate")
+FULL_SIZE = {"height": 1024, "width": 1024}
+TINY_SIZE = {"height": 64, "width": 64, "steps": 4}
+
+Draw = Callable[..., Any]
+"""`draw(name, *shape)` returns a seeded tensor of that shape for each prompt of the batch."""
+
+
+@dataclass(frozen=True)
+class Component:
+    """An entry of a pipeline's model_index.json, with its configuration or the folder of that."""
+
+    library: str
+    class_name: str
+    config: Mapping[str, Any] | Path = field(default_factory=dict)
+
+    def with_config(self, **changes: Any) -> "Component":
+        assert isinstance(self.config, Mapping)
+        return replace(self, config={**self.config, **changes})
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedModel:
+    name: str
+    description: str
+    options: type[NamedOptions] = NamedOptions
+    defaults: Mapping[str, Any]
+    """Values of its options."""
+    spec_fields: Mapping[str, Any] = field(default_factory=dict)
+    """Other fields of its `WorkloadSpec`, such as the default dtypes."""
+
+    pipeline: str
+    """The name of a class of diffusers."""
+    components: Mapping[str, Component]
+    """The pipeline's models and its scheduler."""
+    pipeline_config: Callable[[Any], Mapping[str, Any]] = lambda options: {}
+    """The other arguments of the pipeline's constructor, given the options."""
+    call: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments of the default call that no option stands for."""
+
+    tokenizers: Mapping[str, int]
+    """The length to which each tokenizer pads."""
+    template_tokens: int | None = None
+    """If the denoiser's text is not padded: how many tokens it has beside the prompt's."""
+    embeddings: Callable[[Draw, Any, Mapping[str, int]], dict[str, Any]]
+    """What the call takes in place of its texts, given the denoiser's config and their lengths."""
+
+    max_depth: int
+    depth_config: Callable[[int], Mapping[str, Any]] = lambda depth: {"num_layers": depth}
+    """The change to a denoiser's config that gives it this depth."""
+
+    def with_configs(self, **changes: Mapping[str, Any]) -> dict[str, Component]:
+        """Its components, with changes to the configs of some."""
+        return {
+            name: component.with_config(**changes.get(name, {}))
+            for name, component in self.components.items()
+        }
+
+    @property
+    def denoisers(self) -> list[str]:
+        return [name for name in self.components if name.startswith(("transformer", "unet"))]
+
+    def spec(self, import_string: str) -> WorkloadSpec:
+        return WorkloadSpec(
+            self.name,
+            f"{import_string}.factory",
+            check=f"{import_string}.check",
+            description=self.description,
+            options=self.options,
+            defaults=self.defaults,
+            requires=REQUIRES,
+            resizable=True,
+            **self.spec_fields,
+        )
+
+    @property
+    def factory(self) -> Callable[..., Workload]:
+        """Imports this model's classes now, so that its build time does not include them."""
+        from ..from_config import import_class
+        from ..named import NamedPipeline
+
+        import_class("diffusers", self.pipeline)
+        for component in self.components.values():
+            import_class(component.library, component.class_name)
+        return partial(NamedPipeline, self)
+
+    def check(self, options: NamedOptions) -> list[str]:
+        from ..checks import check_named
+
+        if options.depth and options.depth > self.max_depth:
+            raise ConfigError(f"depth must be from 1 to {self.max_depth}, got {options.depth}")
+        return check_named(self, options)
+
+
+def diffusers(class_name: str, **config: Any) -> Component:
+    return Component("diffusers", class_name, config)
+
+
+def transformers(class_name: str, **config: Any) -> Component:
+    return Component("transformers", class_name, config)
+
+
+VAE = diffusers(
+    "AutoencoderKL",
+    down_block_types=("DownEncoderBlock2D",) * 4,
+    up_block_types=("UpDecoderBlock2D",) * 4,
+    block_out_channels=(128, 256, 512, 512),
+    layers_per_block=2,
+    sample_size=1024,
+)
+FLUX_VAE = VAE.with_config(
+    latent_channels=16,
+    scaling_factor=0.3611,
+    shift_factor=0.1159,
+    use_quant_conv=False,
+    use_post_quant_conv=False,
+)
+SDXL_VAE = VAE.with_config(latent_channels=4, scaling_factor=0.13025, force_upcast=True)
+CLIP_L = transformers(
+    "CLIPTextModel",
+    vocab_size=49408,
+    hidden_size=768,
+    intermediate_size=3072,
+    num_hidden_layers=12,
+    num_attention_heads=12,
+    bos_token_id=0,
+    eos_token_id=2,
+)
+T5_XXL = transformers(
+    "T5EncoderModel",
+    feed_forward_proj="gated-gelu",
+    vocab_size=32128,
+    d_model=4096,
+    d_ff=10240,
+    d_kv=64,
+    num_layers=24,
+    num_heads=64,
+)
+QWEN3_4B = transformers(
+    "Qwen3ForCausalLM",
+    vocab_size=151936,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    rope_theta=1e6,
+    tie_word_embeddings=True,
+)
+
+TINY_VAE = {
+    "block_out_channels": (8, 8, 8, 16),
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+    # On a CPU at batch 1, aot_eager of torch 2.11 and 2.13 fails on the layout that this leaves.
+    "mid_block_add_attention": False,
+}
+TINY_VIDEO_VAE = {"base_dim": 8, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
+TINY_ENCODER = {
+    "vocab_size": 1000,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+TINY_T5 = {
+    "vocab_size": 1000,
+    "d_model": 48,
+    "d_ff": 96,
+    "d_kv": 16,
+    "num_layers": 3,
+    "num_heads": 2,
+}
+TINY_QWEN3 = TINY_ENCODER | {"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16}

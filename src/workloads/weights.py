@@ -1,0 +1,167 @@
+"""Move, cast and fingerprint a model's weights, however they are held."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import ConfigError
+
+_SAMPLED_PER_TENSOR = 256
+
+
+def freeze(module: nn.Module) -> nn.Module:
+    # Not `requires_grad_`: it goes through `parameters()`, which some models override.
+    for _, parameter in module.named_parameters():
+        parameter.requires_grad_(False)
+    return module.eval()
+
+
+def cast_as_loaded(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give a model that was built in `dtype` the dtypes that `from_pretrained` would."""
+    tensors = dict[str, torch.Tensor](model.named_parameters())
+    if _is_of_diffusers(model):  # it casts all that a checkpoint holds
+        saved = model.state_dict().keys()
+        tensors |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(_dtype_for(model, name, dtype))
+
+
+def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype | None) -> None:
+    """As `model.to`, but offloading, quantisation and mixed dtypes stay as the user set them."""
+    for _, tensor in _named_tensors(model):
+        if tensor.is_inference():  # it could be neither cast nor changed outside that mode
+            copy = tensor.detach().clone()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, nn.Parameter(copy, False) if is_parameter else copy)
+    if dtype is not None:
+        _cast(model, name, dtype)
+    runs_on = next(_offloading_devices(model), None)
+    if runs_on is None:
+        model.to(device)
+    elif runs_on.type != device.type:
+        raise ConfigError(
+            f"{name} is offloaded so that it runs on {runs_on}, but this run is on {device}; "
+            "give your function a `device` parameter, and offload for that device"
+        )
+
+
+def describe_modules(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    return {
+        "fingerprint": fingerprint(modules),
+        "parameters": {
+            name: sum(weight.numel() for _, weight in module.named_parameters())
+            for name, module in modules.items()
+        },
+    }
+
+
+def fingerprint(components: Mapping[str, nn.Module]) -> str:
+    """A digest of every weight's shape and of values spread over it."""
+    digest = hashlib.sha256()
+    for component, module in sorted(components.items()):
+        weights = sorted(module.named_parameters(), key=lambda named: named[0])
+        digest.update(repr((component, [tuple(weight.shape) for _, weight in weights])).encode())
+        # Weights that were offloaded to disk leave uninitialised memory behind.
+        if any(hook.group.offload_to_disk_path for hook in _hooks(module, "group_offloading")):
+            continue
+        for name, weight in weights:
+            for tensor in _plain_tensors(_offloaded(module, name) if weight.is_meta else weight):
+                sample = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED_PER_TENSOR]
+                digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _cast(model: nn.Module, name: str, dtype: torch.dtype) -> None:
+    for hook in _hooks(model, "layerwise_casting"):
+        hook.compute_dtype = dtype
+    stored = {hook.storage_dtype for hook in _hooks(model, "layerwise_casting")}
+    wrong = {
+        key: tensor
+        for key, tensor in _named_tensors(model)
+        if tensor.is_floating_point()
+        and not (tensor.dtype in stored or tensor.dtype.itemsize == 1)
+        and tensor.dtype != _dtype_for(model, key, dtype)
+    }
+    weights = [tensor for tensor in wrong.values() if isinstance(tensor, nn.Parameter)]
+    is_loaded_so = any(weight.dtype == dtype for _, weight in model.named_parameters())
+    if _is_quantised(model) or _has_copies_elsewhere(model):
+        if weights and not is_loaded_so:
+            held = str(weights[0].dtype).removeprefix("torch.")
+            raise ConfigError(
+                f"{name} is quantised or offloaded in {held}, and cannot be cast to this run's "
+                f"dtype; pass --dtype {held}, or give your function a `dtype` parameter"
+            )
+    elif weights or not is_loaded_so:  # `from_pretrained` leaves some buffers in float32
+        for key, tensor in wrong.items():
+            tensor.data = tensor.data.to(_dtype_for(model, key, dtype))
+
+
+def _dtype_for(model: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
+    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if _is_of_diffusers(model) or dtype == torch.float16:  # transformers: only against overflow
+        kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return torch.float32 if any(f".{module}." in f".{name}." for module in kept) else dtype
+
+
+def _is_of_diffusers(model: nn.Module) -> bool:
+    return hasattr(model, "register_to_config")
+
+
+def _is_quantised(model: nn.Module) -> bool:
+    is_packed = (hasattr(weight, "__tensor_flatten__") for _, weight in model.named_parameters())
+    return bool(getattr(model, "hf_quantizer", None)) or any(is_packed)
+
+
+def _has_copies_elsewhere(model: nn.Module) -> bool:
+    """Sequential and group offloading restore the weights from copies of their own."""
+    is_absent = any(weight.is_meta for _, weight in model.named_parameters())
+    return is_absent or any(_hooks(model, "group_offloading"))
+
+
+def _offloading_devices(model: nn.Module) -> Iterator[torch.device]:
+    for hook in _hooks(model, "group_offloading"):
+        yield torch.device(hook.group.onload_device)
+    for hook in chain.from_iterable(map(_accelerate_hooks, model.modules())):
+        if (device := getattr(hook, "execution_device", None)) is not None:
+            yield torch.device(device)
+
+
+def _offloaded(model: nn.Module, name: str) -> torch.Tensor:
+    """The weight that accelerate keeps for a placeholder on the meta device."""
+    path = name.split(".")
+    for depth in reversed(range(len(path))):
+        for hook in _accelerate_hooks(model.get_submodule(".".join(path[:depth]))):
+            if getattr(hook, "offload", False):
+                weight: torch.Tensor = hook.weights_map[".".join(path[depth:])]
+                return weight
+    raise ConfigError(f"{name} of {type(model).__name__} is on the meta device, and has no values")
+
+
+def _accelerate_hooks(module: nn.Module) -> list[Any]:
+    hook = getattr(module, "_hf_hook", None)
+    return list(getattr(hook, "hooks", [hook])) if hook else []
+
+
+def _hooks(model: nn.Module, name: str) -> Iterator[Any]:
+    """The hooks of this name that diffusers has put on the model and its layers."""
+    for module in model.modules():
+        if (registry := getattr(module, "_diffusers_hook", None)) is not None:
+            yield from (hook for key, hook in registry.hooks.items() if key == name)
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return chain(model.named_parameters(), model.named_buffers())
+
+
+def _plain_tensors(tensor: Any) -> Iterator[torch.Tensor]:
+    """A quantised weight is made of several, such as integers and their scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield tensor
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        yield from _plain_tensors(getattr(tensor, name))
