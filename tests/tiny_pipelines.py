@@ -66,6 +66,12 @@ def sdxl():
     )
 
 
+def modular_sdxl():
+    pipeline = d.StableDiffusionXLAutoBlocks().init_pipeline()
+    pipeline.update_components(**{k: v for k, v in sdxl().components.items() if v is not None})
+    return pipeline
+
+
 def sd3():
     transformer = d.SD3Transformer2DModel(
         in_channels=4,

@@ -1,6 +1,7 @@
 """Any diffusers pipeline or transformers model, from the Hub or a folder."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -65,7 +66,9 @@ class HubPipeline(DiffusersWorkload):
         }
         for name in _components(options, index):
             library, class_name = index[name]
-            arguments[name] = Component(library, class_name, folder / name)
+            is_at_the_top = not (folder / name).is_dir() and "Tokenizer" not in class_name
+            place = folder if is_at_the_top else folder / name
+            arguments[name] = Component(library, class_name, place)
         pipeline_class = getattr(diffusers, index["_class_name"])
         return random_pipeline(pipeline_class, arguments, options.seed, self.device, self.dtype)
 
@@ -164,13 +167,21 @@ def _without_components(options: HubOptions) -> Any:
 
 def _specs(options: HubOptions, index: Index, pipeline: Any) -> dict[str, Any]:
     """Where each component of a modular pipeline is, which may be in another repository."""
-    names = (name for name in pipeline.pretrained_component_names if name in index)
-    specs = {name: pipeline.get_component_spec(name) for name in names}
-    return {
-        name: spec
-        for name, spec in specs.items()
-        if spec.pretrained_model_name_or_path and name not in _left_out(options, index)
-    }
+    specs = {}
+    for name in pipeline.pretrained_component_names:
+        spec = pipeline.get_component_spec(name)
+        source = spec.pretrained_model_name_or_path
+        if not source or name not in index or name in _left_out(options, index):
+            continue
+        if source == options.source and options.revision:
+            spec.revision = options.revision
+        # An index names the place where it was saved, even in a copy that has no weights.
+        is_here = spec.subfolder and Path(options.source, spec.subfolder).is_dir()
+        is_gone = Path(source).is_absolute() and not Path(source).exists()
+        if is_here and (options.weights == "random" or is_gone):
+            spec.pretrained_model_name_or_path = options.source
+        specs[name] = spec
+    return specs
 
 
 def _variant_of(options: HubOptions, spec: Any) -> str | None:

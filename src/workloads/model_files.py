@@ -59,7 +59,7 @@ def read_model_index(
 
 def configuration_folder(source: str, revision: str | None) -> Path:
     """A folder with all but the weights."""
-    if Path(source).is_dir():
+    if _is_folder(source):
         return Path(source)
     from huggingface_hub import snapshot_download
 
@@ -75,7 +75,9 @@ def find_variant(
     files, hub_error = _list_files(source, revision)
     variants: dict[str, set[str | None]] = {}
     for folder in sorted(folders):
-        inside = [file.name for file in files if str(file.parent) == folder]
+        # The oldest pipelines have their one model at the top.
+        place = folder if any(str(file.parent) == folder for file in files) else "."
+        inside = [file.name for file in files if str(file.parent) == place]
         if all(name.endswith(_SMALL_FILES) for name in inside):
             lacks = f"{source} has no weights" + (f" for {folder}" if folder != "." else "")
             if hub_error:
@@ -105,7 +107,12 @@ def find_lora(lora: str) -> tuple[str, str]:
         if lora.startswith(("/", ".")) or (len(parts) < 3 if names_a_file else len(parts) != 2):
             raise ConfigError(f"lora: there is nothing at {lora}, and it is no Hub name")
         if names_a_file:
-            return "/".join(parts[:2]), "/".join(parts[2:])
+            repository, name = "/".join(parts[:2]), "/".join(parts[2:])
+            files, hub_error = _list_files(repository, None)
+            if PurePosixPath(name) in files:
+                return repository, name
+            cause = hub_problem(hub_error) if hub_error else f"{repository} has no such file"
+            raise ConfigError(f"lora: cannot load {lora}: {cause}")
     files, hub_error = _list_files(lora, None)
     for suffix in (".safetensors", ".bin"):
         found = [file for file in files if file.suffix == suffix]
@@ -147,11 +154,16 @@ def hub_problem(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
-def _read(source: str, file: str, revision: str | None) -> dict[str, Any]:
-    if Path(source).is_dir():
-        path = Path(source) / file
-    elif source.startswith(("/", ".")):
+def _is_folder(source: str) -> bool:
+    """If not, it is a name on the Hub."""
+    if source.startswith(("/", ".")) and not Path(source).is_dir():
         raise ConfigError(f"there is no folder {source}")
+    return Path(source).is_dir()
+
+
+def _read(source: str, file: str, revision: str | None) -> dict[str, Any]:
+    if _is_folder(source):
+        path = Path(source) / file
     else:
         from huggingface_hub import hf_hub_download
 
@@ -168,7 +180,7 @@ def _read(source: str, file: str, revision: str | None) -> dict[str, Any]:
 def _list_files(source: str, revision: str | None) -> tuple[list[PurePosixPath], Exception | None]:
     """If the Hub does not answer, the files that the libraries would find in the cache, and why."""
     folder, hub_error = Path(source), None
-    if not folder.is_dir():
+    if not _is_folder(source):
         from huggingface_hub import list_repo_files
 
         try:

@@ -30,6 +30,17 @@ def test_pipeline_from_a_folder(build, folder):
     assert workload.image(workload.generate()).size == (24, 8)
 
 
+def test_pipeline_with_all_its_files_at_the_top(build, folder):
+    expected = build(str(folder)).describe()
+    for file in list(folder.glob("*/*")):
+        file.rename(folder / file.name)
+        if not any(file.parent.iterdir()):
+            file.parent.rmdir()
+    assert check(HubOptions(source=str(folder))) == ["unet"]
+    assert build(str(folder)).describe() == expected
+    assert build(str(folder), weights="random").describe()["parameters"] == expected["parameters"]
+
+
 def test_option_that_the_pipeline_does_not_take_is_an_error(folder):
     with pytest.raises(ConfigError, match="takes no height"):
         check(HubOptions(source=str(folder), height=64))
