@@ -11,8 +11,8 @@ import torch
 from bench_backends import Call, optimize
 from bench_backends.core.models.capture import recording
 from bench_backends.core.registry import Registry
-from bench_backends.core.worker.accuracy import relative_error
-from bench_backends.core.worker.reference import float32_module, in_float32
+from bench_backends.core.worker.distance import distance
+from bench_backends.core.worker.reference import float32_arithmetic, in_float32
 from bench_backends.core.worker.timing import Stopwatch
 
 OTHER_SEED = 7  # a run's weights come from seed 0
@@ -39,6 +39,10 @@ def outputs_of(workload: Any, calls: Sequence[Call]) -> list[torch.Tensor]:
     return [workload.pipeline.transformer(*args, **kwargs)[0] for args, kwargs in calls]
 
 
+def relative_error(outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor]) -> float:
+    return max(distance(*pair).overall for pair in zip(outputs, references, strict=True))
+
+
 def start_from_export(given: argparse.Namespace) -> tuple[list[Call], list[torch.Tensor]]:
     """On a model that has never run, as in a deployment."""
     workload = build(given)
@@ -60,7 +64,7 @@ def main() -> None:
     calls, outputs = start_from_export(given)
     gc.collect()  # two models may not fit
     eager = build(given)
-    with float32_module(eager.pipeline.transformer):
+    with float32_arithmetic(given.device):
         references = outputs_of(eager, [*map(in_float32, calls)])
     error = relative_error(outputs, references)
     eager_error = relative_error(outputs_of(eager, calls), references)

@@ -17,7 +17,7 @@ from .core.registry import Registry
 _IMPORTS_TORCH = (
     "import sys, importlib; importlib.import_module(sys.argv[1]); print('torch' in sys.modules)"
 )
-_FATAL_WARNINGS = ("was not compiled", "overwrites its output", "on only one input")
+_FATAL_WARNINGS = ("was not compiled", "overwrites its output", "on a second set of inputs")
 
 
 def check_plugin(distribution: str) -> None:

@@ -79,6 +79,26 @@ def build():
     return make
 
 
+@pytest.fixture
+def baseline_of(tmp_path):
+    """Eager's half of a job, in this process. The backend is for a `Compilation` of it."""
+    from bench_backends.core.protocol import Job, Recipe
+    from bench_backends.core.worker.baseline import Baseline
+    from bench_backends.core.worker.measuring import Meter
+    from bench_backends.core.worker.phases import Phases
+    from bench_backends.core.worker.telemetry import Telemetry
+
+    def make(workload, backend="bench_backends.backends.eager:Eager", options_type=None, **options):
+        options_type = options_type or "bench_backends:BackendOptions"
+        recipe = Recipe(backend, options_type, {"targets": "default"} | options)
+        run = {"device": workload.device.type, "dtype": "", "matmul_precision": "highest"}
+        job = Job(backend=recipe, workload=recipe, samples=3, **run)
+        meter = Meter(job, Telemetry(workload.device), Phases(tmp_path))
+        return Baseline(workload, meter, tmp_path / "records")
+
+    return make
+
+
 @pytest.fixture(scope="session")
 def _unet_package(tmp_path_factory):
     """Without its dependencies: they include a torchvision that may not match this torch."""

@@ -34,8 +34,7 @@ def measure(
 
     import torch
 
-    from ..core.worker.calls import nothing_compiles, time_checked
-    from ..core.worker.timing import Stopwatch, start_up_s
+    from ..core.worker.timing import Stopwatch, nothing_compiles, start_up_s
 
     if samples is not None and samples < 2:
         raise ConfigError(f"samples must be at least 2 to give an interval, got {samples}")
@@ -48,7 +47,8 @@ def measure(
             stopwatch = Stopwatch(place)
             laps = stopwatch.warm_up(function)
             with nothing_compiles("the function"):
-                checked = time_checked("the function", function, stopwatch, laps[-1], samples)
+                per_call_s = laps[-1].per_call_s
+                checked = stopwatch.time_checked("the function", function, per_call_s, samples)
     timing = checked.timing
     steady_s = max(timing.median_ms, timing.wall_ms or 0) / 1000
     return CallTiming(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,7 +45,14 @@ def optimize(
     """
     import torch
 
-    from ..core.models.apply import apply_backend, choose_parts, load_backend, make_target
+    from ..core.models.apply import (
+        apply_backend,
+        choose_parts,
+        dispensable,
+        load_backend,
+        make_target,
+        with_loop_as_default,
+    )
     from ..core.models.fitting import Export
 
     export = Export(Path(saved)) if saved else None
@@ -52,27 +60,47 @@ def optimize(
     chosen = _choose_backend(backend, options, manifest)
     spec = chosen.spec
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
-    parts = choose_parts(all_parts, chosen.options["targets"])
-    devices = {part: _device_of(part.module(holder)) for part in parts}
-    for part, device in devices.items():
-        if applied := getattr(part.module(holder), _APPLIED, None):
-            raise BenchError(f"{part.name} already runs under {applied}; load the model again")
-        if device.type not in spec.devices:
-            raise Unsupported(f"{spec.name} does not run on {device.type}, where {part.name} is")
+    choice, step = chosen.options["targets"], all_parts[0].name
+    _require_fit(holder, choose_parts(all_parts, choice), spec)
 
     with torch.no_grad(), temporary_variables(spec.env):
         compiler = load_backend(chosen.recipe())
-        calls = _example_calls(pipeline, holder, parts, example, spec.name)
-        targets = [make_target(holder, part, calls[part], devices[part]) for part in parts]
+        calls, order = _example_calls(pipeline, holder, all_parts, example, spec.name)
+        parts = choose_parts(with_loop_as_default(all_parts, step, order), choice)
+        left_eager = {} if example is None else _never_called(parts, order, choice)
+        parts = [part for part in parts if part.name not in left_eager]
+        targets = [
+            make_target(holder, part, calls[part.name], _device_of(part.module(holder)))
+            for part in parts
+        ]
         if export:
             export.load_into(compiler, targets)
-        apply_backend(compiler, holder, parts, targets)
+        optional = dispensable(parts, choice, step, order)
+        left_eager |= apply_backend(compiler, holder, parts, targets, optional)
+    for name, reason in left_eager.items():
+        warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
+    parts = [part for part in parts if part.name not in left_eager]
     for part in () if spec.baseline else parts:
         _mark_as_optimized(part.module(holder), part.name, spec.name)
         if export:
             export.guard(compiler, part.name, part.module(holder), part.method)
     result: P = pipeline if holder is pipeline else holder.model
     return result
+
+
+def _require_fit(holder: Any, parts: Sequence[Part], spec: BackendSpec) -> None:
+    for part in parts:
+        if applied := getattr(part.module(holder), _APPLIED, None):
+            raise BenchError(f"{part.name} already runs under {applied}; load the model again")
+        if (device := _device_of(part.module(holder)).type) not in spec.devices:
+            raise Unsupported(f"{spec.name} does not run on {device}, where {part.name} is")
+
+
+def _never_called(parts: Sequence[Part], order: Sequence[str], choice: object) -> dict[str, str]:
+    names = [part.name for part in parts if part.name not in order]
+    if names and (isinstance(choice, list) or len(names) == len(parts)):
+        raise ConfigError(f"the example never calls {names[0]}; leave it out of targets")
+    return dict.fromkeys(names, "the example never calls it")
 
 
 def _mark_as_optimized(module: Any, name: str, backend: str) -> None:
@@ -127,19 +155,23 @@ def _device_of(module: Any) -> Any:
 
     from ..core.models.tensors import weights_in
 
+    if device := getattr(getattr(module, "_hf_hook", None), "execution_device", None):
+        return torch.device(device)  # where offloading runs it
     return next((weight.device for weight in weights_in(module)), torch.get_default_device())
 
 
 def _example_calls(
     pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None, backend: str
-) -> dict[Part, list[Call]]:
+) -> tuple[dict[str, list[Call]], list[str]]:
+    """By name, and the names in the order of their calls."""
     import torch
 
     from ..core.models.capture import recording
 
     if example is None:
-        return dict.fromkeys(parts, _NoExample(backend))
-    with recording({part: (part.module(holder), part.method) for part in parts}) as recordings:
+        return {part.name: _NoExample(backend) for part in parts}, []
+    order: list[str] = []
+    with recording({p.name: (p.module(holder), p.method) for p in parts}, order) as recordings:
         if isinstance(example, Mapping):
             pipeline(**example)
         elif isinstance(example, tuple | list):
@@ -152,10 +184,7 @@ def _example_calls(
             raise ConfigError(
                 "example must be a dict, a tensor, a tuple of arguments or a function"
             )
-    for part in parts:
-        if not recordings[part].count:
-            raise ConfigError(f"the example never calls {part.name}; leave it out of targets")
-    return {part: recordings[part].calls for part in parts}
+    return {name: each.calls for name, each in recordings.items()}, order
 
 
 class _NoExample(list[Call]):

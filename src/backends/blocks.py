@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from .. import Call, Target
 from ..core.models.capture import observing
-from ..core.models.tensors import copied, shapes_in, weights_in
+from ..core.models.tensors import copied, shapes_in, tensors_in, weights_in
 
 
 @dataclass
@@ -38,9 +39,13 @@ def repeated_blocks(target: Target) -> list[Block]:
     root = target.module
     if not target.calls and target.method != "forward":
         return []  # with no example, there is no telling which blocks this method runs
+    if is_cast_around_calls(target):
+        return []
     if declared := getattr(root, "_repeated_blocks", None):
         named = _outermost(root, lambda _, child: type(child).__name__ in declared)
-        if blocks := _called(target, named):
+        # Running a denoiser outside its pipeline would upset a step cache.
+        is_whole = target.method == "forward"
+        if blocks := [*map(Block, dict.fromkeys(named))] if is_whole else _called(target, named):
             return blocks
     listed = _called(target, _outermost(root, _is_listed_block))
     times = Counter(block.kind for block in listed)
@@ -53,8 +58,20 @@ def repeated_blocks(target: Target) -> list[Block]:
 
 
 def run_examples(target: Target) -> None:
+    """Call it before anything is installed in place of the target's method."""
     for args, kwargs in copied(target.calls):
-        target.forward(*args, **kwargs)
+        inference = any(tensor.is_inference() for tensor in tensors_in((args, kwargs)))
+        with torch.inference_mode(inference), torch.no_grad():
+            getattr(target.module, target.method)(*args, **kwargs)
+
+
+def is_cast_around_calls(target: Target) -> bool:
+    """As SDXL's pipeline does with a float16 VAE, whose examples then cannot run by themselves."""
+    if target.method == "forward" or not target.calls:
+        return False
+    given = {tensor.dtype for tensor in tensors_in(target.calls[0])}
+    held = {weight.dtype for weight in weights_in(target.module)}
+    return torch.float32 in given and torch.float16 in held
 
 
 def _is_listed_block(parent: nn.Module, child: nn.Module) -> bool:

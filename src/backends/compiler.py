@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import Backend, BenchError, Target
+from .. import Backend, BenchError, Target, Unsupported
 from ..core.files import read_json, write_json
 from ..core.models.evidence import LayerCounter
+from ..core.models.tensors import tensors_in
 from .blocks import Block, repeated_blocks, run_examples
 from .cuda_graphs import CudaGraphed, require_capturable
 from .options import CompilerOptions
@@ -37,9 +38,14 @@ class Compiler(Backend, ABC):
         """Replace the `forward` of each block."""
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        if self.options.cuda_graphs:
-            for target in targets:
+        for target in targets:
+            if self.options.cuda_graphs:
                 require_capturable(target.name, target.calls)
+            if not isinstance(self.options.targets, list) and _decodes_frame_by_frame(target):
+                raise Unsupported(
+                    "it decodes in a Python loop over frames, which tracing would unroll; "
+                    "name it in targets to compile it all the same"
+                )
         if self.options.fuse_qkv:
             require_fusable(targets)
 
@@ -89,3 +95,11 @@ class Compiler(Backend, ABC):
             target.notes["fused_qkv_layers"] = fuse_qkv(target.module)
         if self.options.channels_last:
             target.notes["channels_last_weights"] = to_channels_last(target.module)
+
+
+def _decodes_frame_by_frame(target: Target) -> bool:
+    """As the causal VAEs of Wan and Qwen-Image do, with a cache of features between frames."""
+    if target.method != "decode" or not hasattr(target.module, "clear_cache"):
+        return False
+    latents = tensors_in(target.calls[0]) if target.calls else []
+    return not latents or any(each.dim() == 5 and each.shape[2] > 1 for each in latents)

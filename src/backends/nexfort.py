@@ -17,6 +17,7 @@ from .prepare import fuse_qkv, require_fusable
 _COMPONENT_OF_TARGET = {
     "transformer": "transformer",
     "unet": "unet",
+    "controlnet": "controlnet",
     "vae.decode": "vae.decoder",
     "text_encoder": "text_encoder",
     "text_encoder_2": "text_encoder_2",

@@ -73,6 +73,8 @@ class Job:
     """Each a height and a width."""
     save: bool = False
     load_from: str | None = None
+    records: str | None = None
+    """The folder that the workers of one case and environment share, for what eager does."""
 
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""

@@ -10,8 +10,7 @@ from .. import ConfigError, Part
 
 _DENOISER = re.compile(r"transformer|unet")
 _AUTOENCODER = re.compile(r"vae|movq|vqgan")
-_NO_MODULE = re.compile(r"scheduler|tokenizer|processor|feature_extractor|guider")
-_OUTSIDE_THE_LOOP = re.compile(r"encoder|safety_checker")
+_NO_TARGET = re.compile(r"scheduler|tokenizer|processor|feature_extractor|guider|safety_checker")
 
 
 def modules_of(pipeline: Any) -> dict[str, nn.Module]:
@@ -28,10 +27,12 @@ def find_parts(pipeline: Any) -> list[Part]:
     attached = {name: each for name, each in vars(pipeline).items() if isinstance(each, nn.Module)}
     parts: dict[nn.Module, Part] = {}
     for name, module in (modules_of(pipeline) | attached).items():
+        if name == "safety_checker":  # it works on NumPy arrays
+            continue
         is_decoder = hasattr(module, "decode")
         # Of the rest, a run finds out for itself which are called in the denoising loop.
         is_model = hasattr(module, "register_to_config") or hasattr(module, "nets")
-        is_default = bool(is_model or _DENOISER.match(name)) and not _OUTSIDE_THE_LOOP.search(name)
+        is_default = bool(is_model or _DENOISER.match(name)) and "encoder" not in name
         part = _decoder(name) if is_decoder else Part(name, name, default=is_default)
         parts.setdefault(module, part)
     ordered = sorted(parts.values(), key=_order)
@@ -42,7 +43,7 @@ def find_parts(pipeline: Any) -> list[Part]:
 
 def possible_targets(components: Collection[str]) -> list[str]:
     """The names that `find_parts` could give, before anything is loaded."""
-    modules = (name for name in components if not _NO_MODULE.search(name))
+    modules = (name for name in components if not _NO_TARGET.search(name))
     return [_decoder(name).name if _AUTOENCODER.search(name) else name for name in sorted(modules)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from bench_backends.core.worker.images import psnr_db
+from bench_backends.core.worker.images import pixels, psnr_db
 from support import COMMAND, bench, doc_blocks, example, planted_environment
 
 pytestmark = pytest.mark.slow
@@ -152,7 +152,7 @@ def test_inductor_beside_the_real_nexfort(tmp_path, vectorised):
         assert (target["compiled"], target["eager_share"]) == (True, 0)
     # The same weights and the same inputs give the same picture.
     assert nexfort["model"]["fingerprint"] == inductor["model"]["fingerprint"]
-    assert psnr_db(image_of(run, "nexfort"), image_of(run, "eager")) > 50
+    assert psnr_db(*(pixels([image_of(run, name)]) for name in ("nexfort", "eager"))) > 50
 
     transformer = thorough.ok("nexfort")["targets"]["transformer"]
     assert (transformer["compiled"], transformer["notes"]["fused_qkv_layers"] > 0) == (True, True)

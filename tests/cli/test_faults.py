@@ -10,11 +10,11 @@ from support import bench
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 
 FAULTS = {
-    "wrong": ("inaccurate", "model has error 0.05, above the limit of 0.0001, before timing"),
+    "wrong": ("inaccurate", "model has error 0.05, above the limit of 0.0001, in call 1 of 3"),
     "wronglater": ("inaccurate", "after timing"),
     "memorises": ("inaccurate", "above the limit"),
     "notfinite": ("inaccurate", "NaN"),
-    "notfiniteonce": ("inaccurate", "model returned NaN or infinity in a generation"),
+    "notfiniteonce": ("inaccurate", "model returned NaN or infinity, in call 3 of 3"),
     "breakstheencoder": ("inaccurate", "what runs before model is wrong"),
     "meddles": ("inaccurate", "above the limit"),
     "raises": ("failed", "RuntimeError: [red]planted[/red]"),
@@ -70,8 +70,9 @@ def test_log_holds_the_traceback_even_of_a_crash(run):
 
 def test_wrong_backends_never_win_and_lossy_ones_win_apart(run):
     verdict = run.results["verdict"]
-    assert not {verdict["lossless"]["fastest"], *verdict["lossless"]["ties"]} & {*FAULTS, "lossy"}
-    assert verdict["lossy"] == {"fastest": "lossy", "ties": []}
+    fastest, ties, too_noisy = verdict["lossless"].values()
+    assert not {fastest, *ties, *too_noisy} & {*FAULTS, "lossy"}
+    assert verdict["lossy"] == {"fastest": "lossy", "ties": [], "too_noisy": []}
     assert run.ok("lossy")["error"] == pytest.approx(0.05, rel=1e-3)
     assert run.stdout.partition("\n\nimport bench_backends")[0].splitlines()[-1] == verdict["text"]
 
@@ -85,6 +86,24 @@ def test_slow_backend_is_slow_and_never_pays_off(run):
     )
     assert row["speedup_ci95"][1] < 1
     assert row["break_even_generations"] is None
+    assert row["pipeline_speedup"] == pytest.approx(
+        row["baseline"]["pipeline"]["median_ms"] / row["pipeline"]["median_ms"]
+    )
+    assert row["targets"]["model"]["in_generation"]["median_ms"] >= 3 * 50
+
+
+def test_eagers_generations_are_timed_once_and_its_step_in_every_worker(run):
+    eager, own = run.ok("eager"), run.ok("slow")["baseline"]
+    assert own["pipeline"]["samples_ms"] == eager["pipeline"]["samples_ms"]
+    assert own["step"]["samples_ms"] != eager["step"]["samples_ms"]
+    assert [
+        "reference" in run.rows[name]["phases_s"] for name in ("eager", "slow", "disabled")
+    ] == [
+        True,
+        False,
+        True,  # its own variables may change eager
+    ]
+    assert sorted(path.name for path in (run.out / "jobs").iterdir())[0] == "01-eager"
 
 
 def test_compile_time_runs_until_calls_are_at_full_speed(run):
@@ -104,7 +123,8 @@ def test_flops_and_shapes_are_the_real_ones(run):
     assert row["peak_share"] is None
     model = row["targets"]["model"]
     assert model["inputs"] == {"input": "float32[8, 64]"}
-    assert (model["calls_per_generation"], model["inputs_checked"]) == (3, 2)
+    assert (model["calls_per_generation"], model["inputs_checked"]) == (3, 6)
+    assert row["pipeline_flops"] == 3 * row["flops"]
 
 
 def test_doubtful_rows_carry_warnings(run):

@@ -11,7 +11,7 @@ from bench_backends.backends.cuda_graphs import CudaGraphed
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter
-from bench_backends.core.worker.reference import float32_module
+from bench_backends.core.worker.reference import float32_arithmetic
 from bench_backends.core.worker.telemetry import Telemetry
 from bench_backends.core.worker.timing import Stopwatch
 
@@ -94,7 +94,7 @@ def test_graph_captured_in_inference_mode_replays_outside_it():
 def test_reference_does_not_use_tf32():
     convolution = torch.nn.Conv2d(256, 256, 3).to(GPU)
     x = torch.randn(4, 256, 32, 32, device=GPU)
-    with float32_module(convolution):
+    with float32_arithmetic(GPU):
         output = convolution(x)
     exact = convolution.double()(x.double())
     assert (output - exact).norm() / exact.norm() < 2e-5

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from bench_backends import Call, ConfigError
-from bench_backends.core.models.capture import recording
-from bench_backends.core.worker.accuracy import Gate, relative_error
+from bench_backends.core.worker.accuracy import follow
+from bench_backends.core.worker.distance import distance
 from bench_backends.workloads import custom, hub
 from bench_backends.workloads.declared import as_declared
 from bench_backends.workloads.module import rearranged
@@ -198,7 +198,7 @@ def test_faults_deep_in_full_lumiere_stand_far_above_tf32(lumiere_path, build, m
     def error_with(owner, name, replacement):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, replacement)
-            return relative_error([workload.generate()], [exact])
+            return distance(workload.generate(), exact).overall
 
     def conv2d(x, weight, **options):
         return torch.conv2d(in_tf32(x), in_tf32(weight), **options)
@@ -211,14 +211,10 @@ def test_faults_deep_in_full_lumiere_stand_far_above_tf32(lumiere_path, build, m
 
 @pytest.mark.parametrize("layer", ["convs.0", "attns.0", "model.mids.1"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_lumieres_accuracy_check_can_fail(lumiere_path, build, layer, dtype):
+def test_lumieres_accuracy_check_can_fail(lumiere_path, build, baseline_of, layer, dtype):
     workload = build("lumiere-tiny", dtype)
-    unet = workload.pipeline.model.model
-    with recording({"unet": (unet, "forward")}) as seen:
-        workload.generate()
-    gate = Gate(
-        "unet", unet, lambda call: unet(*call.args, **call.kwargs), seen["unet"].calls, dtype
-    )
-    assert [finding.fault for finding in gate.check(None)] == [None]
+    baseline = baseline_of(workload)
+    limits = baseline.limits(baseline.main, None)
+    assert follow(baseline.main, limits).fault is None
     workload.pipeline.model.get_submodule(layer).forward = lambda x, **_: x
-    assert "above the limit" in gate.check(None)[0].fault
+    assert "above the limit" in follow(baseline.main, limits).fault

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import Call, ConfigError, Target
+from ... import Call, ConfigError, Target, Unsupported
 from ...core.models.capture import observing
-from ..blocks import Block, run_examples
+from ..blocks import Block, is_cast_around_calls, run_examples
 from ..compiler import Compiler
 from ..cuda_graphs import CudaGraphed
 from ..options import AotiOptions
@@ -36,6 +36,8 @@ class Aoti(Compiler):
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in () if self._saved else targets:
             next(iter(target.calls))  # says so, before anything is changed, if there is no example
+            if obstacle := _obstacle(target):
+                raise Unsupported(f"torch.export cannot take {target.name}: {obstacle}")
         super().check(pipeline, targets)
 
     def save(self, folder: Path) -> None:
@@ -100,6 +102,17 @@ class Aoti(Compiler):
             block: {signature: latest[identity] for signature, identity in calls.items()}
             for block, calls in identities.items()
         }
+
+
+def _obstacle(target: Target) -> str | None:
+    if is_cast_around_calls(target):
+        return "the pipeline casts its weights around each call"
+    for layer in target.module.modules():
+        if "_hf_hook" in vars(layer):
+            return "offloading moves its weights"
+        for name in getattr(vars(layer).get("_diffusers_hook"), "hooks", ()):
+            return f"diffusers' hook {name} changes its weights or state as it runs"
+    return None
 
 
 def check(options: AotiOptions) -> None:

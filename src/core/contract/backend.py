@@ -21,6 +21,11 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def attribute_of(module: Any, method: str) -> str:
+    """Where a method's own code stands. Offloading wraps `forward` anew after each generation."""
+    return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
+
+
 @dataclass
 class Target:
     """One compilable part of a workload."""
@@ -43,7 +48,8 @@ class Target:
 
     def install(self, compiled: Callable[..., Any]) -> None:
         """Make the module run `compiled` in place of its method."""
-        attributes, method, original = vars(self.module), self.method, self.forward
+        attributes, original = vars(self.module), self.forward
+        method = attribute_of(self.module, self.method)
 
         def around_module(*args: Any, **kwargs: Any) -> Any:
             # It may wrap this very module, as torch.compile(module) does, and must not meet itself.

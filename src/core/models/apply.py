@@ -1,12 +1,13 @@
 """Hand a pipeline to a backend."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..contract.backend import Backend, Call, Target, TargetChoice
+from ..contract.backend import Backend, Call, Target, TargetChoice, attribute_of
 from ..contract.workload import Part
 from ..errors import BenchError, ConfigError, Unsupported, summarise, unknown
 from ..protocol import Recipe
@@ -22,6 +23,23 @@ def choose_parts(parts: Sequence[Part], choice: TargetChoice) -> list[Part]:
     return [part for part in parts if part.name in choice]
 
 
+def with_loop_as_default(parts: Sequence[Part], step: str, calls: Sequence[str]) -> list[Part]:
+    """Whatever runs between two steps is a default target. `calls` are names, in their order."""
+    steps = [index for index, name in enumerate(calls) if name == step]
+    in_loop = set(calls[steps[0] : steps[-1]]) - {step} if steps else set()
+    return [replace(part, default=True) if part.name in in_loop else part for part in parts]
+
+
+def dispensable(
+    parts: Sequence[Part], choice: TargetChoice, step: str, calls: Sequence[str]
+) -> set[str]:
+    """Defaults outside the denoising loop, such as a decoder: a backend may leave them eager."""
+    if isinstance(choice, list):
+        return set()
+    others = (part for part in parts if part.default and part.name != step)
+    return {p.name for p in others if p.method != "forward" or calls.count(p.name) == 1}
+
+
 def load_backend(recipe: Recipe) -> Backend:
     try:
         backend_type = recipe.load_factory()
@@ -33,22 +51,52 @@ def load_backend(recipe: Recipe) -> Backend:
 
 def make_target(pipeline: Any, part: Part, calls: list[Call], device: torch.device) -> Target:
     module = part.module(pipeline)
-    return Target(part.name, module, part.method, getattr(module, part.method), calls, device)
+    forward = getattr(module, attribute_of(module, part.method))
+    return Target(part.name, module, part.method, forward, calls, device)
 
 
 def apply_backend(
-    backend: Backend, pipeline: Any, parts: Sequence[Part], targets: Sequence[Target]
-) -> None:
-    """Compile in place. The backend's settings then hold during calls of the parts, only."""
-    backend.check(pipeline, targets)
+    backend: Backend,
+    pipeline: Any,
+    parts: Sequence[Part],
+    targets: Sequence[Target],
+    optional: Collection[str] = (),
+) -> dict[str, str]:
+    """Compile in place. The backend's settings then hold during calls of the parts, only.
+
+    Returns the `optional` targets that the backend refuses, each with its reason.
+    """
+    refused = _refusals(backend, pipeline, targets, optional)
     with backend.settings():
-        backend.compile_pipeline(pipeline, targets)
-    for part in parts:
+        backend.compile_pipeline(pipeline, [t for t in targets if t.name not in refused])
+    for part in (part for part in parts if part.name not in refused):
         module = part.module(pipeline)
-        compiled = getattr(module, part.method)
+        attribute = attribute_of(module, part.method)
+        compiled = getattr(module, attribute)
         if not callable(compiled):
             raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
-        setattr(module, part.method, _under_settings(backend, compiled))
+        setattr(module, attribute, _under_settings(backend, compiled))
+    return refused
+
+
+def _refusals(
+    backend: Backend, pipeline: Any, targets: Sequence[Target], optional: Collection[str]
+) -> dict[str, str]:
+    required = [target for target in targets if target.name not in optional]
+    try:
+        backend.check(pipeline, targets)
+        return {}
+    except Unsupported:
+        if len(required) == len(targets):
+            raise
+    backend.check(pipeline, required)
+    refused = {}
+    for target in (target for target in targets if target.name in optional):
+        try:
+            backend.check(pipeline, [*required, target])
+        except Unsupported as error:
+            refused[target.name] = summarise(error)
+    return refused
 
 
 def _under_settings(backend: Backend, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..machine import cpu_name
+from .precision import matmul_precision
 from .tensors import describe, tensors_in
 from .torch_private import forward_hooks
 
@@ -47,7 +48,7 @@ def built_with(device: torch.device) -> dict[str, str]:
     return {
         "torch": str(torch.__version__),
         "device": processor,
-        "float32 matmul precision": torch.get_float32_matmul_precision(),
+        "float32 matmul precision": matmul_precision(),
     }
 
 

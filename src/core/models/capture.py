@@ -32,45 +32,44 @@ class Recording:
 
 
 @contextmanager
-def recording(sites: Mapping[K, tuple[Any, str]]) -> Iterator[dict[K, Recording]]:
-    """Record the calls of each (module, method name)."""
+def recording(
+    sites: Mapping[K, tuple[Any, str]], order: list[K] | None = None
+) -> Iterator[dict[K, Recording]]:
+    """Record the calls of each (module, method name). `order` gets the key of each call."""
     recordings = {key: Recording() for key in sites}
+
+    def add(key: K, call: Call) -> None:
+        recordings[key].add(call)
+        if order is not None:
+            order.append(key)
+
     with ExitStack() as stack:
         for key, (module, method) in sites.items():
-            stack.enter_context(observing(module, method, recordings[key].add))
+            stack.enter_context(observing(module, method, functools.partial(add, key)))
         yield recordings
 
 
 @contextmanager
-def observing(
-    module: Any,
-    method: str,
-    on_call: Callable[[Call], None],
-    on_return: Callable[[Any], None] = lambda _: None,
-) -> Iterator[None]:
-    def observe(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            on_call(Call(args, kwargs))
-            output = original(*args, **kwargs)
-            on_return(output)
-            return output
+def observing(module: Any, method: str, on_call: Callable[[Call], None]) -> Iterator[None]:
+    original = getattr(module, method)
 
-        return observed
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        on_call(Call(args, kwargs))
+        return original(*args, **kwargs)
 
-    with wrapping(module, method, observe):
+    with replaced(module, method, observed):
         yield
 
 
 @contextmanager
-def wrapping(module: Any, method: str, decorator: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(module, method)
-    was_overridden = method in vars(module)
-    setattr(module, method, decorator(original))
+def replaced(module: Any, attribute: str, value: Any) -> Iterator[None]:
+    # Not `setattr`, which torch.compile's wrapper would pass on to the module within.
+    attributes = vars(module)
+    original = {attribute: attributes[attribute]} if attribute in attributes else {}
+    attributes[attribute] = value
     try:
         yield
     finally:
-        if was_overridden:
-            setattr(module, method, original)
-        else:
-            delattr(module, method)
+        del attributes[attribute]
+        attributes.update(original)

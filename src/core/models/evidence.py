@@ -3,6 +3,7 @@
 import cProfile
 import inspect
 from collections.abc import Callable
+from typing import ClassVar
 
 from torch import nn
 
@@ -14,12 +15,24 @@ class LayerCounter:
     a dispatch mode would make Dynamo compile again.
     """
 
+    _profile: ClassVar[cProfile.Profile | None] = None
+
     def __init__(self, module: nn.Module) -> None:
         layers = (layer for layer in module.modules() if next(layer.children(), None) is None)
         forwards = {inspect.unwrap(type(layer).forward) for layer in layers}
         self._code = {id(forward.__code__) for forward in forwards if inspect.isfunction(forward)}
 
     def count(self, work: Callable[[], object]) -> int:
-        profile = cProfile.Profile(builtins=False)
-        profile.runcall(work)
+        if profile := LayerCounter._profile:  # within another count; Python runs one profiler
+            before = self._runs(profile)
+            work()
+            return self._runs(profile) - before
+        profile = LayerCounter._profile = cProfile.Profile(builtins=False)
+        try:
+            profile.runcall(work)
+        finally:
+            LayerCounter._profile = None
+        return self._runs(profile)
+
+    def _runs(self, profile: cProfile.Profile) -> int:
         return sum(entry.callcount for entry in profile.getstats() if id(entry.code) in self._code)

@@ -19,6 +19,7 @@ from torch.utils import _pytree
 
 tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 tree_unflatten = _pytree.tree_unflatten
 treespec_dumps = _pytree.treespec_dumps
@@ -172,9 +173,24 @@ def own_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
+def child_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's children."""
+    return module._modules
+
+
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The live tables of a module's own hooks."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def call_site(module: torch.nn.Module, method: str) -> tuple[str, Callable[..., Any]]:
+    """The attribute to replace in order to see a pipeline's calls whole, and what it now runs.
+
+    Hooks, and the code of `Module.compile`, run between the call of a module and its `forward`.
+    """
+    if method == "forward" and (module._compiled_call_impl or any(forward_hooks(module))):
+        return "_compiled_call_impl", module._compiled_call_impl or module._call_impl
+    return method, getattr(module, method)
 
 
 def has_global_forward_hooks() -> bool:

@@ -4,9 +4,11 @@ import io
 import logging
 import os
 import re
+import shutil
 import socket
 import tarfile
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -49,9 +51,13 @@ def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
         except (OSError, ValueError, OverflowError) as error:
             problem = f"no Ray cluster at {address!r}: {summarise(error)}"
             raise ConfigError(f"run.executor: {without_credentials(problem)}") from None
+    slots: list[_NodeSlot] = []
     try:
-        yield _find_slots([node for node in ray.nodes() if node["Alive"]], settings.device)
+        slots = _find_slots([node for node in ray.nodes() if node["Alive"]], settings.device)
+        yield list(slots)
     finally:
+        if removals := [slot.remove_records() for slot in slots]:
+            ray.wait(removals, num_returns=len(removals), timeout=_KNOCK_S)
         if is_ours:
             ray.shutdown()
 
@@ -62,7 +68,7 @@ def _knock(address: str) -> None:
         socket.create_connection((match[1], int(match[2])), _KNOCK_S).close()
 
 
-def _find_slots(nodes: list[dict[str, Any]], device: str | None) -> list[Slot]:
+def _find_slots(nodes: list[dict[str, Any]], device: str | None) -> list["_NodeSlot"]:
     import ray
 
     has_gpus = any(node["Resources"].get("GPU") for node in nodes)
@@ -110,6 +116,10 @@ class _NodeSlot(Slot):
     def __init__(self, share: _Share, seen: LocalSlot) -> None:
         self.gpu, self.kind, self._share = seen.gpu, seen.kind, share
         self.machine = share.node
+        self._records = f"bench-records-{uuid.uuid4().hex}"
+
+    def remove_records(self) -> Any:
+        return replace(self._share, cpus=0, gpus=0).submit(_remove_records, self._records)
 
     def run(
         self, order: Order, on_progress: OnProgress, check: Callable[[], None]
@@ -118,7 +128,7 @@ class _NodeSlot(Slot):
 
         node = f"node {self._share.node[:8]}"
         on_progress(Progress(phase=f"running on {node}"))
-        task = self._share.submit(_run_here, order, self.kind)
+        task = self._share.submit(_run_here, order, self.kind, self._records)
         try:
             while not ray.wait([task], timeout=_POLL_S)[0]:
                 check()
@@ -147,7 +157,11 @@ def _slot_here(share: _Share) -> LocalSlot:
     return LocalSlot(gpus[0] if gpus else None, node=share.node)
 
 
-def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], bytes]:
+def _remove_records(share: _Share, records: str) -> None:
+    shutil.rmtree(Path(tempfile.gettempdir(), records), ignore_errors=True)
+
+
+def _run_here(share: _Share, order: Order, kind: str, records: str) -> tuple[list[Attempt], bytes]:
     slot, contender = _slot_here(share), order.contender
     if slot.kind != kind:
         raise BenchError(f"it has both {kind} and {slot.kind}, and Ray does not tell them apart")
@@ -156,6 +170,7 @@ def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], by
         contender = provision(unbuilt, Registry(), lambda _: None, install=order.settings.install)
         if contender.unavailable:
             raise Unsupported(contender.unavailable)
+    (kept := Path(tempfile.gettempdir(), records)).mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         warm = order.warm_start_folder
         here = replace(
@@ -163,6 +178,7 @@ def _run_here(share: _Share, order: Order, kind: str) -> tuple[list[Attempt], by
             contender=contender,
             folder=Path(scratch, order.folder.name),
             warm_start_folder=warm and Path(scratch, warm.name),
+            records=kept,
         )
         attempts = slot.run(here, lambda _: None, lambda: None)
         archive = io.BytesIO()

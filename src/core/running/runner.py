@@ -10,9 +10,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from ..files import draft_of
 from ..planning.plan import Plan
 from ..progress import OnProgress, Progress
 from ..results.model import Run
+from ..results.store import JOBS_FOLDER
 from .attempts import Attempt, Ticket
 from .launch import Stopped
 from .ledger import Ledger, unwritable
@@ -60,7 +62,9 @@ class Runner:
         self._deadline = deadline
         self._put_overlong_last()
         self._ledger.save()
-        with ThreadPoolExecutor(len(self._slots)) as pool:
+        # A draft, so that resuming clears away what a killed run leaves of it.
+        records = draft_of(self._out / JOBS_FOLDER / "records")
+        with records as self._records, ThreadPoolExecutor(len(self._slots)) as pool:
             try:
                 while self._advance(pool):
                     pass
@@ -138,6 +142,7 @@ class Runner:
             self._ledger.new_folder(name),
             self._ledger.new_folder(f"{name} warm start") if is_warmed else None,
             settings,
+            self._records,
         )
         self._ledger.bind(cell, slot.kind)
         future = pool.submit(

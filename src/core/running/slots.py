@@ -1,7 +1,9 @@
 """The places where jobs run: one for each GPU, or this machine's CPU."""
 
+import hashlib
 import os
 import platform
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,6 +24,7 @@ from .gpu_lock import holding_gpu, require_lockable
 from .launch import launch
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_MOST_RECORD_BYTES = 4 * 2**30
 
 
 class SlotLost(BenchError):
@@ -38,6 +41,8 @@ class Order:
     folder: Path
     warm_start_folder: Path | None
     settings: RunSettings
+    records: Path
+    """Where workers keep eager's records for those after them."""
 
 
 class Slot(ABC):
@@ -68,6 +73,7 @@ class LocalSlot(Slot):
         if contender.python:
             place |= {"interpreter": contender.python, "packages": list(contender.pins)}
         ticket = replace(order.ticket, place=place)
+        job = replace(job, records=str(self._records_for(order)))
         packages = job.backend.packages | job.workload.packages
         lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
 
@@ -88,6 +94,22 @@ class LocalSlot(Slot):
             if not order.settings.keep_compiled:
                 remove_folder(saved)
         return attempts
+
+    def _records_for(self, order: Order) -> Path:
+        """One folder for each case and environment. Those used longest ago make room."""
+        job, contender = order.job, order.contender
+        case = (job.workload, job.dtype, job.matmul_precision)
+        key = repr((case, contender.python, sorted(contender.env.items())))
+        own = order.records.absolute() / (self.gpu.uuid if self.gpu else "cpu")
+        folder = own / hashlib.sha256(key.encode()).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.touch()
+        kept_bytes = 0
+        for each in sorted(own.iterdir(), key=lambda path: -path.stat().st_mtime_ns):
+            kept_bytes += sum(file.stat().st_size for file in each.rglob("*"))
+            if kept_bytes > _MOST_RECORD_BYTES and each != folder:
+                shutil.rmtree(each)
+        return folder
 
     def _pinning(self) -> dict[str, str]:
         """A worker sees its GPU as the first, so that nothing strays onto a neighbour's."""

@@ -31,9 +31,9 @@ def _run_job(job: Job, folder: Path) -> Outcome:
     phases = Phases(folder)
     outcome = Outcome()
     try:
-        from .comparison import compare_with_eager  # a missing torch is this row's fault too
+        from .benchmark import run_benchmark  # a missing torch is this row's fault too
 
-        compare_with_eager(job, folder, phases, outcome)
+        run_benchmark(job, folder, phases, outcome)
     except BaseException as error:  # a backend may call sys.exit()
         traceback.print_exc()
         outcome.baseline = outcome.measured = None

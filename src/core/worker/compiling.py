@@ -1,99 +1,204 @@
 """Apply a backend, and account for all the time until its calls run at full speed."""
 
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
 from typing import Any
 
-from ..contract.backend import Backend, Target
-from ..contract.workload import Workload
-from ..models.apply import apply_backend
-from ..models.tensors import shapes_in, synchronize
-from ..models.torch_private import compiler_activity
+from ..contract.backend import Target
+from ..contract.workload import Part
+from ..errors import BenchError, summarise
+from ..models.apply import apply_backend, dispensable, load_backend, make_target
+from ..models.evidence import LayerCounter
+from ..models.tensors import copied, synchronize, tensors_in
+from ..models.torch_private import child_modules, compiler_activity
+from .accuracy import Findings, Limits, follow
+from .baseline import Baseline
+from .fresh import FreshCalls
+from .intercept import TargetCall
 from .measuring import Measurement
-from .subject import Subject
-from .timing import Lap, Stopwatch, Work, start_up_s
+from .record import RecordedCall, same
+from .timing import Lap, Stopwatch, start_up_s
 
-# CUDA graphs run normally on the first call, record on the second and replay from the third.
-_FEWEST_FIRST_CALLS = 3
-_MOST_FIRST_CALLS = 20
+RECOMPILE_LIMIT = "a function reached Dynamo's recompile limit, past which it would run eagerly"
 
 
-class CompileClock:
+class Compilation:
     """Compilation is lazy, so its cost is spread over `compile` and the calls that follow."""
 
-    def __init__(
-        self, workload: Workload, subjects: Sequence[Subject], stopwatch: Stopwatch
-    ) -> None:
-        self._workload = workload
-        self._subjects = subjects
-        self._stopwatch = stopwatch
+    def __init__(self, baseline: Baseline) -> None:
+        self.left_eager: dict[str, str] = {}
+        self.notes: dict[str, dict[str, Any]] = {}
+        self.graphs = 0
+        self.eager_shares: dict[str, float | None] = {}
+        self.warnings: list[str] = []
+        self._generation, self._workload = baseline.main, baseline.workload
+        self._job, self._chosen = baseline.meter.job, baseline.chosen
+        pipeline = self._workload.pipeline
+        self._layers = {part.name: LayerCounter(part.module(pipeline)) for part in self._chosen}
         self._applying_s = 0.0
         self._in_compile_s: dict[str, float] = defaultdict(float)
-        self._other_shapes_s: dict[str, float] = defaultdict(float)
-        self._first_calls: dict[str, list[Lap]] = defaultdict(list)
+        self._first_calls: dict[str, dict[int, list[Lap]]] = defaultdict(dict)
         self._generations: list[tuple[Lap, bool]] = []
 
-    def apply(self, backend: Backend, targets: Sequence[Target], started: float) -> None:
-        """`started` is the `perf_counter` reading from before the backend was imported."""
-        compile_target = backend.compile
+    @property
+    def compiled(self) -> list[Part]:
+        return [part for part in self._chosen if part.name not in self.left_eager]
+
+    def compile(self, examples: dict[str, Any], limits: Limits) -> Findings:
+        """The first generation compiles what is lazy, in the context that real use has."""
+        generation, pipeline = self._generation, self._workload.pipeline
+        choice = self._job.backend.options["targets"]
+        optional = dispensable(self._chosen, choice, self._workload.step, generation.record.order)
+        undo = {p.name: _undoing(pipeline, p) for p in self._chosen if p.name in optional}
+        self._apply(examples, undo)
+        # A call from within compiled code cannot be watched.
+        outer = {part.name for part in self.compiled}
+        calls = generation.record.calls
+        generation.parts[:] = [p for p in generation.parts if calls[p.name][0].within not in outer]
+        findings = self._followed = follow(generation, limits, may_raise=optional)
+        for name, error in findings.raised.items():
+            self._leave_eager(name, error, undo[name])
+        return follow(generation, limits) if findings.raised else findings
+
+    def warm_up(self) -> None:
+        stopwatch = Stopwatch(self._workload.device)
+        for _ in range(self._job.warmup_generations - 1):
+            before = compiler_activity()
+            lap = stopwatch.lap(self._workload.generate)
+            self._generations.append((lap, compiler_activity() != before))
+        self._generation.replay(self._settle)
+
+    def total_s(self, measurement: Measurement) -> float:
+        """Now that full speed is known, fill in each target's compile time and return the total."""
+        figures, total_s = measurement.figures, self._applying_s
+        compiled = {part.name for part in self.compiled}
+        for name in figures.targets.keys() - self.left_eager.keys():
+            followed, target = self._followed.laps[name], figures.targets[name]
+            steady_s = self._steady_s(name, measurement)
+            in_generation_s = sum(start_up_s([lap], steady_s(i)) for i, lap in followed.items())
+            later_s = start_up_s(measurement.warm_up_laps.get(name, ()), steady_s(0))
+            later_s += sum(start_up_s(v, steady_s(i)) for i, v in self._first_calls[name].items())
+            is_nested = self._generation.record.calls[name][0].within
+            total_s += later_s + (0 if is_nested else in_generation_s)
+            if name in compiled and followed:
+                target.compile_s = self._in_compile_s[name] + in_generation_s + later_s
+                target.first_call_s = followed[0].seconds
+        if figures.outside_targets_ms is not None:
+            outside = Lap(self._followed.outside_s, 1)
+            total_s += start_up_s([outside], figures.outside_targets_ms / 1000)
+        steady = figures.pipeline or figures.step
+        assert steady
+        for lap, has_compiled in self._generations:
+            excess_s = max(0, lap.seconds - steady.median_ms / 1000)
+            total_s += excess_s if has_compiled else start_up_s([lap], steady.median_ms / 1000)
+        return total_s
+
+    def _apply(self, examples: dict[str, Any], undo: dict[str, Callable[[], None]]) -> None:
+        pipeline, device = self._workload.pipeline, self._workload.device
+        targets = [make_target(pipeline, p, copied(examples[p.name]), device) for p in self._chosen]
+        # Not before now: importing a compiler can patch torch, and so change the baseline.
+        started = time.perf_counter()
+        backend = self.backend = load_backend(self._job.backend)
+        if self._job.load_from:
+            backend.load(Path(self._job.load_from))
+        compile_target, raised = backend.compile, {}
 
         def timed_compile(target: Target) -> Callable[..., Any]:
             start = time.perf_counter()
-            compiled = compile_target(target)
-            self._in_compile_s[target.name] += time.perf_counter() - start
-            return compiled
+            try:
+                return compile_target(target)
+            except Exception as error:
+                if target.name not in undo:
+                    raise
+                traceback.print_exc()
+                raised[target.name] = error.with_traceback(None)
+                return target.forward
+            finally:
+                self._in_compile_s[target.name] += time.perf_counter() - start
 
         backend.compile = timed_compile  # type: ignore[method-assign]
-        parts = [subject.part for subject in self._subjects]
-        apply_backend(backend, self._workload.pipeline, parts, targets)
-        synchronize(self._workload.device)
+        self.left_eager = apply_backend(backend, pipeline, self._chosen, targets, undo)
+        synchronize(device)
         self._applying_s = time.perf_counter() - started
+        # The targets themselves would keep freed weights alive.
+        self.notes = {target.name: target.notes for target in targets}
+        self.graphs = sum(target.graphs for target in targets)
+        for name, error in raised.items():
+            self._leave_eager(name, error, undo[name])
 
-    def make_first_calls(self) -> None:
-        for subject in self._subjects:
-            for call in subject.seen.calls:
-                laps = call_until_compiled(self._stopwatch, subject.repeatable(call))
-                if shapes_in(call) == shapes_in(subject.timed_call):
-                    self._first_calls[subject.name] += laps
-                else:
-                    fastest_s = min(lap.seconds for lap in laps)
-                    self._other_shapes_s[subject.name] += start_up_s(laps, fastest_s)
+    def _leave_eager(self, name: str, error: Exception, undo: Callable[[], None]) -> None:
+        """The attempt is no part of the compile time, since the deploy lines leave it out."""
+        undo()
+        self._applying_s -= self._in_compile_s[name]
+        self.left_eager[name] = RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
 
-    def warm_up_generation(self) -> None:
-        """The pipeline's own calls can still differ from the examples, and compile again."""
-        generation = _lap_and_whether_it_compiled(self._stopwatch, self._workload.generate)
-        self._generations.append(generation)
+    def _settle(self, call: TargetCall, expected: RecordedCall) -> None:
+        name, record = call.name, self._generation.record
+        firsts = {each.index for each in record.first_of_each_shape(name)}
+        if call.index not in firsts or name not in {part.name for part in self.compiled}:
+            return
+        work = FreshCalls(call.function, call.inputs)
+        stopwatch = Stopwatch(self._workload.device, prepare=work.prepare)
+        can_repeat = not record.skips_work(name)
+        laps = stopwatch.call_until_compiled(work) if can_repeat else []
+        self._first_calls[name][call.index] = laps
+        if call.index == 0:
+            work.prepare(3)
+            self._note_layer_runs(name, self._layers[name].count(work), expected.layer_runs)
+            if can_repeat and not _output_survives(work):
+                self.warnings.append(f"the next call of {name} overwrites its output")
 
-    def settle(self, measurement: Measurement) -> float:
-        """Now that full speed is known, fill in each target's compile time and return the total."""
-        figures, total_s = measurement.figures, self._applying_s
-        for subject in self._subjects:
-            name, target = subject.name, figures.targets[subject.name]
-            assert target.time
-            laps = self._first_calls[name] + measurement.warm_up_laps[name]
-            steady_ms = max(target.time.median_ms, target.time.wall_ms or 0)
-            lazy_s = start_up_s(laps, steady_ms / 1000) + self._other_shapes_s[name]
-            target.compile_s = self._in_compile_s[name] + lazy_s
-            target.first_call_s = laps[0].seconds
-            total_s += lazy_s
-        steady = figures.pipeline or figures.step
-        assert steady
-        for lap, compiled in self._generations:
-            excess_s = max(0, lap.seconds - steady.median_ms / 1000)
-            total_s += excess_s if compiled else start_up_s([lap], steady.median_ms / 1000)
-        return total_s
+    def _note_layer_runs(self, name: str, runs: int, eager_runs: int) -> None:
+        share = self.eager_shares[name] = min(1.0, runs / eager_runs) if eager_runs else None
+        if share == 1:
+            problem = f"{name} was not compiled: every layer of it ran eagerly"
+            if self.backend.must_compile:
+                raise BenchError(f"{problem}; is a variable such as TORCHDYNAMO_DISABLE set?")
+            self.warnings.append(problem)
 
+    def _steady_s(self, name: str, measurement: Measurement) -> Callable[[int], float]:
+        """The time of the call with each index, once nothing compiles."""
+        timing, runs = measurement.figures.targets[name].time, measurement.calls_ms.get(name, ())
+        least_ms = max(timing.median_ms, timing.wall_ms or 0) if timing else float("inf")
 
-def call_until_compiled(stopwatch: Stopwatch, work: Work) -> list[Lap]:
-    laps: list[Lap] = []
-    compiled = True
-    while len(laps) < _FEWEST_FIRST_CALLS or (compiled and len(laps) < _MOST_FIRST_CALLS):
-        lap, compiled = _lap_and_whether_it_compiled(stopwatch, work)
-        laps.append(lap)
-    return laps
+        def steady_s(index: int) -> float:
+            times = [calls[index] for calls in runs if index < len(calls)]
+            return max(median(times) if times else 0, least_ms) / 1000
+
+        return steady_s
 
 
-def _lap_and_whether_it_compiled(stopwatch: Stopwatch, work: Work) -> tuple[Lap, bool]:
-    before = compiler_activity()
-    return stopwatch.lap(work), compiler_activity() != before
+def hit_recompile_limit(error: BaseException) -> bool:
+    return type(error).__name__ == "FailOnRecompileLimitHit"
+
+
+def _output_survives(work: FreshCalls) -> bool:
+    """CUDA graphs write each result into the same memory, unless the backend copies it."""
+    first = tensors_in(work())
+    kept = [tensor.clone() for tensor in first]
+    work()
+    try:
+        return all(map(same, first, kept))
+    except RuntimeError:  # Inductor poisons the outputs that it has overwritten
+        return False
+
+
+def _undoing(pipeline: Any, part: Part) -> Callable[[], None]:
+    """A function that puts back the part's present methods and layers."""
+    module = part.module(pipeline)
+    tables = [table for each in module.modules() for table in (vars(each), child_modules(each))]
+    snapshots = [dict(table) for table in tables]
+
+    def undo() -> None:
+        for table, snapshot in zip(tables, snapshots, strict=True):
+            table.clear()
+            table.update(snapshot)
+        if part.module(pipeline) is not module:
+            owner, _, attribute = part.path.rpartition(".")
+            setattr(Part("", owner).module(pipeline) if owner else pipeline, attribute, module)
+
+    return undo

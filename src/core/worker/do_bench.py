@@ -22,8 +22,10 @@ def returns_all_samples() -> bool:
 
 
 class DoBench:
-    def __init__(self, work: Callable[[], object], per_call_s: float) -> None:
-        self._work = work
+    def __init__(
+        self, work: Callable[[], object], per_call_s: float, prepare: Callable[[int], None]
+    ) -> None:
+        self._work, self._prepare = work, prepare
         self._ms_per_sample = per_call_s * 1000
 
     def __call__(self, count: int) -> list[float]:
@@ -31,6 +33,7 @@ class DoBench:
         while (missing := count - len(samples)) > 0:
             # Ask for a little more than is missing: another round costs its untimed calls again.
             budget_ms = (missing * 1.05 + 1) * self._ms_per_sample
+            self._prepare(2 * missing + _UNTIMED_CALLS)
             taken, drawn = self._round(budget_ms, missing)
             if taken < missing:  # its own estimate includes the cache flush
                 self._ms_per_sample = budget_ms / taken

@@ -1,91 +1,194 @@
 """Time a workload as it now stands. Eager and every backend go through this same code."""
 
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean, median
 from typing import Any
 
-from ..contract.workload import Workload
+import torch
+
+from ..models.tensors import synchronize
 from ..protocol import Job
-from ..results.model import Figures, TargetFigures
-from .calls import nothing_compiles, time_checked
+from ..results.model import Figures, TargetFigures, Timing
+from ..results.stats import spread
+from .fresh import FreshCalls
+from .generation import Generation
+from .intercept import TargetCall, intercepting
 from .memory import MemoryMeter
 from .phases import Phases
-from .subject import Subject
+from .record import RecordedCall
 from .telemetry import Telemetry
-from .timing import Lap, Stopwatch, Work
+from .timing import Lap, Stopwatch, nothing_compiles, timing_of
 
 SHARED_GPU = "the GPU is shared with another process, so times, power and memory may be too high"
 
 _WIDE_INTERVAL = 0.05
+_DISAGREEMENT = {"cuda": 0.15, "cpu": 0.5}
+_NEGLIGIBLE_MS = 0.5
+_SHORTEST_MS = 1e-6
+_FIRST_TIMED_SEED = 2
 
 
 @dataclass
 class Measurement:
     figures: Figures = field(default_factory=Figures)
     warm_up_laps: dict[str, list[Lap]] = field(default_factory=dict)
+    calls_ms: dict[str, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
+    """By target, for each timed generation, the time of each call."""
     warnings: list[str] = field(default_factory=list)
     output: Any = None
-    """What the last generation returned."""
+    """What `generate` returned."""
 
 
 @dataclass(frozen=True)
 class Meter:
     job: Job
-    workload: Workload
-    subjects: Sequence[Subject]
-    stopwatch: Stopwatch
     telemetry: Telemetry
     phases: Phases
 
-    @property
-    def step(self) -> Subject:
-        return next(subject for subject in self.subjects if subject.name == self.workload.step)
-
-    def measure(self, phase_prefix: str = "") -> Measurement:
-        result = Measurement()
-        # The step goes last, and hands a device under load over to the generations.
-        for subject in sorted(self.subjects, key=lambda s: s.name == self.workload.step):
-            work = subject.timed_work()
-            self.phases.begin(f"{phase_prefix}warm-up")
-            result.warm_up_laps[subject.name] = self.stopwatch.warm_up(work)
-            self.phases.begin(f"{phase_prefix}timing")
-            with nothing_compiles(subject.name):
-                self._time_target(subject.name, work, result)
+    def measure(
+        self, generation: Generation, names: Collection[str], side: str = ""
+    ) -> Measurement:
+        """The named targets alone, and then whole generations."""
+        result = self.time_targets(generation, names, side)
+        self.phases.begin(f"{side}timing")
         with nothing_compiles("the generation"):
-            self._time_generations(result)
-        if self.telemetry.has_other_processes():
-            result.warnings.append(SHARED_GPU)
-        return result
-
-    def _time_target(self, name: str, work: Work, result: Measurement) -> None:
-        figures, is_step = result.figures, name == self.workload.step
-        steady, telemetry = result.warm_up_laps[name][-1], self.telemetry if is_step else None
-        checked = time_checked(name, work, self.stopwatch, steady, self.job.samples, telemetry)
-        timing, load = checked.timing, checked.load
-        figures.targets[name] = TargetFigures(time=timing)
-        result.warnings += checked.warnings
-        if not is_step:
-            return
-        figures.step, figures.clock_mhz, figures.power_w = timing, load.clock_mhz, load.power_w
-        if load.power_w and timing.wall_ms:
-            figures.energy_j = load.power_w * timing.wall_ms / 1000
-        if (width := timing.estimate.relative_half_width) > _WIDE_INTERVAL:
+            self._time_generations(generation, result)
+        for name in result.calls_ms:
+            _reconcile(generation, name, result)
+        step = result.figures.step = result.figures.targets[generation.workload.step].time
+        if step and (width := step.estimate.relative_half_width) > _WIDE_INTERVAL:
             result.warnings.append(
                 f"the step's time is known only to ±{width:.0%}; "
                 "quiet the machine, or raise --samples"
             )
+        if self.telemetry.has_other_processes():
+            result.warnings.append(SHARED_GPU)
+        return result
 
-    def _time_generations(self, result: Measurement) -> None:
+    def time_targets(
+        self, generation: Generation, names: Collection[str], side: str | None = None
+    ) -> Measurement:
+        """Each at its first call, where the pipeline has set up whatever that call needs.
+
+        `side` goes before the names of the phases. Without it, the present phase goes on.
+        """
+        result = Measurement(Figures(targets={p.name: TargetFigures() for p in generation.parts}))
+        # Repeating a call would only hit its cache.
+        timed = [name for name in names if not generation.record.skips_work(name)]
+
+        def visit(call: TargetCall, _: RecordedCall) -> None:
+            if call.index == 0 and call.name in timed:
+                self._time_target(generation, call, side, result)
+
+        generation.replay(visit)
+        result.figures.step = result.figures.targets[generation.workload.step].time
+        return result
+
+    def _time_target(
+        self, generation: Generation, call: TargetCall, side: str | None, result: Measurement
+    ) -> None:
+        name, figures, work = call.name, result.figures, FreshCalls(call.function, call.inputs)
+        stopwatch = Stopwatch(generation.workload.device, prepare=work.prepare)
+        self.phases.begin(self.phases.current if side is None else f"{side}warm-up")
+        laps = result.warm_up_laps[name] = stopwatch.warm_up(work)
+        self.phases.begin(self.phases.current if side is None else f"{side}timing")
+        telemetry = self.telemetry if name == generation.workload.step else None
+        with nothing_compiles(name):
+            per_call_s, samples = laps[-1].per_call_s, self.job.samples
+            checked = stopwatch.time_checked(name, work, per_call_s, samples, telemetry)
+        timing, load = checked.timing, checked.load
+        figures.targets[name].time = timing
+        result.warnings += checked.warnings
+        if telemetry:
+            figures.clock_mhz, figures.power_w = load.clock_mhz, load.power_w
+            if load.power_w and timing.wall_ms:
+                figures.energy_j = load.power_w * timing.wall_ms / 1000
+
+    def _time_generations(self, generation: Generation, result: Measurement) -> None:
+        workload, figures = generation.workload, result.figures
+        memory, turns = MemoryMeter(workload.device), 0
+
         def generate() -> None:
-            result.output = None  # or the last output would add to this one's peak memory
-            result.output = self.workload.generate()
+            nonlocal turns
+            if turns:
+                workload.generate_with_seed(workload.options.seed + _FIRST_TIMED_SEED + turns)
+            else:
+                result.output = workload.generate()
+            turns += 1
 
-        memory = MemoryMeter(self.workload.device)
-        if self.workload.is_pipeline:
-            result.figures.pipeline = self.stopwatch.time_generations(
-                generate, self.job.generations, most=self.job.samples
+        if workload.is_pipeline:
+            figures.pipeline = Stopwatch(workload.device).time_generations(
+                generate,
+                self.job.generations,
+                most=self.job.samples,
+                around=lambda: _timing_calls(generation, result.calls_ms),
             )
+            inside_ms = [
+                sum(map(sum, each)) for each in zip(*result.calls_ms.values(), strict=True)
+            ]
+            pairs = zip(figures.pipeline.samples_ms, inside_ms, strict=True)
+            figures.outside_targets_ms = max(0, median(total - inside for total, inside in pairs))
         else:
             generate()
-        result.figures.peak_memory_bytes = memory.peak_bytes()
-        result.figures.device_memory_bytes = memory.device_bytes()
+        figures.peak_memory_bytes = memory.peak_bytes()
+        figures.device_memory_bytes = memory.device_bytes()
+
+
+@contextmanager
+def _timing_calls(generation: Generation, found: dict[str, list[list[float]]]) -> Iterator[None]:
+    """Of the outermost targets. On a GPU by events, for which the host never waits."""
+    device, calls = generation.workload.device, generation.record.calls
+    parts = [part for part in generation.parts if not calls[part.name][0].within]
+    spans: dict[str, list[tuple[Any, Any]]] = {part.name: [] for part in parts}
+
+    def now() -> Any:
+        if device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def handle(call: TargetCall) -> Any:
+        start, output = now(), call.proceed()
+        spans[call.name].append((start, now()))
+        return output
+
+    with intercepting(generation.workload.pipeline, parts, handle):
+        yield
+    synchronize(device)
+    for name, pairs in spans.items():
+        times = (a.elapsed_time(b) if device.type == "cuda" else (b - a) * 1000 for a, b in pairs)
+        found[name].append([max(ms, _SHORTEST_MS) for ms in times] or [_SHORTEST_MS])
+
+
+def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
+    """A target's time alone is believed only if the same calls take that long in a generation."""
+    record, figures = generation.record, result.figures.targets[name]
+    figures.in_generation = timing_of([*map(sum, result.calls_ms[name])], "generation")
+    alike = {call.index for call in record.like(name, record.calls[name][0])}
+    typical = fmean if record.skips_work(name) else median
+    samples = [
+        typical(ms for index, ms in enumerate(calls) if index in alike)
+        for calls in result.calls_ms[name]
+    ]
+    alone, within = figures.time, timing_of(samples, "generation")
+    if alone is None:
+        figures.time = within
+    elif _disagree(alone, within, generation.workload.device):
+        figures.time, within.wall_ms = within, alone.wall_ms
+        result.warnings.append(
+            f"{name} takes {alone.median_ms:.4g} ms alone and {within.median_ms:.4g} ms in a "
+            "generation, so the latter is reported"
+        )
+
+
+def _disagree(alone: Timing, within: Timing, device: torch.device) -> bool:
+    excess_ms = within.median_ms - alone.median_ms
+    if device.type == "cuda" and alone.timer == "wall" and excess_ms < 0:
+        return False  # events miss some of this target's work, in a generation too
+    is_far = spread(alone.median_ms, within.median_ms) > _DISAGREEMENT[device.type]
+    return is_far and abs(excess_ms) > _NEGLIGIBLE_MS

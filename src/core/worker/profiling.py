@@ -4,8 +4,8 @@ import gzip
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +13,43 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ..files import read_json
-from ..models.capture import wrapping
 from ..models.tensors import synchronize
 from ..protocol import TRACE_FILE
 from ..results.model import Incident, Profile
 from .diagnosis import incident_at, tallied
-from .measuring import Meter
-from .subject import Subject
+from .fresh import FreshCalls
+from .generation import Generation
+from .intercept import TargetCall
+from .record import RecordedCall
 from .traces import breakdown
 
 _STEPS = 3
 _STEPS_LABEL = f"{_STEPS} steps"
 
 
-def take_profile(meter: Meter, folder: Path) -> Profile:
-    workload, on_gpu = meter.workload, meter.workload.device.type == "cuda"
-    step = meter.step.timed_work()
-    runs = [f"generation {number + 1}" for number in range(meter.job.generations or 1)]
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with profile(activities=activities) as profiler:
-        step()  # the profiler's own start-up
-        with _label(_STEPS_LABEL, workload.device):
-            for _ in range(_STEPS):
-                step()
-        with _targets_labelled(meter.subjects):
-            for run in runs:
-                with _label(run, workload.device):
-                    workload.generate()
+def take_profile(generation: Generation, count: int, folder: Path) -> Profile:
+    """Of a few steps alone, and then of `count` generations."""
+    workload, on_gpu = generation.workload, generation.workload.device.type == "cuda"
+    runs = [f"generation {number + 1}" for number in range(count)]
+
+    def trace_steps(call: TargetCall, _: RecordedCall) -> None:
+        if (call.name, call.index) == (workload.step, 0):
+            step = FreshCalls(call.function, call.inputs)
+            step.prepare(1 + _STEPS)
+            step()  # the profiler's own start-up
+            with _label(_STEPS_LABEL, workload.device):
+                for _step in range(_STEPS):
+                    step()
+
+    def labelled(call: TargetCall) -> Any:
+        with record_function(call.name):
+            return call.proceed()
+
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+        generation.replay(trace_steps)
+        for run in runs:
+            with _label(run, workload.device):
+                generation.run(labelled)
 
     plain = (folder / TRACE_FILE).with_suffix("")
     profiler.export_chrome_trace(str(plain))
@@ -47,7 +57,7 @@ def take_profile(meter: Meter, folder: Path) -> Profile:
     (folder / TRACE_FILE).write_bytes(gzip.compress(plain.read_bytes(), compresslevel=1))
     plain.unlink()
     steps = breakdown(events, _STEPS_LABEL, _STEPS, on_gpu)
-    generation = breakdown(events, runs[-1], 1, on_gpu)
+    whole = breakdown(events, runs[-1], 1, on_gpu)
     if not steps.top_kernels and on_gpu:
         raise RuntimeError("the profiler saw no kernel; does another tool hold CUPTI?")
     return Profile(
@@ -55,8 +65,8 @@ def take_profile(meter: Meter, folder: Path) -> Profile:
         groups_ms=steps.groups_ms,
         idle_ms=steps.idle_ms,
         top_kernels=steps.top_kernels,
-        generation_ms=generation.total_ms,
-        generation_idle_ms=generation.idle_ms,
+        generation_ms=whole.total_ms,
+        generation_idle_ms=whole.idle_ms,
         syncs=find_syncs(workload.generate) if on_gpu else None,
     )
 
@@ -99,13 +109,3 @@ def _label(name: str, device: torch.device) -> Iterator[None]:
     with record_function(name):
         yield
         synchronize(device)
-
-
-@contextmanager
-def _targets_labelled(subjects: Sequence[Subject]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for subject in subjects:
-            stack.enter_context(
-                wrapping(subject.module, subject.part.method, record_function(subject.name))
-            )
-        yield

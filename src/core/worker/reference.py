@@ -1,91 +1,77 @@
-"""Run a module in float32 without holding a float32 copy of all of it."""
+"""Run a model in float32, without changing its weights or holding a float32 copy of them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
-from ..contract.backend import Call
-from ..models.tensors import weights_in
-from ..models.torch_private import tree_map_only
+from ..models.precision import without_tf32
+from ..models.torch_private import tree_map
 
-_CAST_WHOLE_BELOW_BYTES = 2**30
+T = TypeVar("T")
+
 _HALF = (torch.bfloat16, torch.float16)
+_FLOAT32_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# What offloading and layerwise casting do to a weight, and questions that need no copy of it.
+_NO_ARITHMETIC = {
+    *("to", "cpu", "cuda", "detach", "pin_memory", "record_stream", "view", "__get__", "__set__"),
+    *("size", "dim", "numel", "data_ptr", "is_floating_point", "is_complex", "is_pinned"),
+    "_has_compatible_shallow_copy_type",
+}
 
 
-def in_float32(call: Call) -> Call:
-    widened: Call = tree_map_only(
-        torch.Tensor, lambda t: t.float() if t.dtype in _HALF else t, call
-    )
+def in_float32(tree: T) -> T:
+    widened: T = tree_map(_widened, tree)
     return widened
 
 
 @contextmanager
-def float32_module(module: nn.Module, whole_below: int = _CAST_WHOLE_BELOW_BYTES) -> Iterator[None]:
-    """Within this, `module` computes in true float32. A large one is cast a block at a time."""
-    is_large = sum(weight.nbytes for weight in weights_in(module)) >= whole_below
-    blocks = list(_listed_blocks(module)) if is_large else []
-    with ExitStack() as stack:
-        stack.enter_context(_without_tf32())
-        stack.enter_context(_widened(_tensors_outside(module, set(blocks))))
-        for block in blocks:
-            stack.enter_context(_widened_during_calls(block))
+def float32_arithmetic(device: torch.device) -> Iterator[None]:
+    """Within this, a model that is given float32 inputs computes in true float32."""
+    with without_tf32(), torch.autocast(device.type, enabled=False), _WidenOperands():
         yield
 
 
-def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of module lists that are called as a whole."""
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _listed_blocks(child)
+class _WidenOperands(TorchFunctionMode):
+    """Widens each weight as it is used, wherever it is stored until then."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _NO_ARITHMETIC and (name != "to" or _is_narrow(args[0])):
+            return func(*args, **kwargs)
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        written = args[:1] if is_in_place else ()
+        read, kwargs = in_float32((args[len(written) :], kwargs))
+        if name == "scaled_dot_product_attention":  # the model may insist on a 16-bit kernel
+            with sdpa_kernel(_FLOAT32_ATTENTION):
+                return func(*read, **kwargs)
+        return func(*written, *read, **kwargs)
 
 
-def _tensors_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[torch.Tensor]:
-    yield from weights_in(module, recurse=False)
-    for child in module.children():
-        if child not in blocks:
-            yield from _tensors_outside(child, blocks)
+def _is_narrow(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() < 4
 
 
-@contextmanager
-def _widened(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    originals = []
-    try:
-        for tensor in tensors:
-            if tensor.dtype in _HALF:
-                originals.append((tensor, tensor.data))
-                tensor.data = tensor.data.float()
-        yield
-    finally:
-        for tensor, data in originals:
-            tensor.data = data
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in _HALF else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "__tensor_flatten__") and _dequantises(value):
+        return value.dequantize().float()
+    return value.float() if value.dtype in _HALF else value
 
 
-@contextmanager
-def _widened_during_calls(block: nn.Module) -> Iterator[None]:
-    with ExitStack() as current_call:
-
-        def widen(*_: Any) -> None:
-            current_call.enter_context(_widened(_tensors_outside(block, set())))
-
-        with (
-            block.register_forward_pre_hook(widen),
-            block.register_forward_hook(lambda *_: current_call.close()),
-        ):
-            yield
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.allow_tf32 = convolution
+def _dequantises(tensor: torch.Tensor) -> bool:
+    return type(tensor).dequantize is not torch.Tensor.dequantize

@@ -1,32 +1,39 @@
 """Keep what a backend compiled, with all that an export will be checked against."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..contract.backend import Backend
+from ..contract.backend import Backend, Call, TargetChoice
 from ..contract.workload import Part, Workload
 from ..files import draft_of, write_json
+from ..models.apply import choose_parts
 from ..models.architecture import architecture_of, built_with, shapes_of
 from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
-from .subject import Subject
 
 
 class Saver:
     """Create it before the model has run, so that it sees the model as a user loads it."""
 
-    def __init__(self, workload: Workload, parts: Sequence[Part]) -> None:
+    def __init__(self, workload: Workload, choice: TargetChoice) -> None:
         self._built_with = built_with(workload.device)
+        # Any part may turn out to run in the loop, and so be a default.
+        parts = choose_parts(workload.parts, "all" if choice == "default" else choice)
         self._architectures = {p.name: architecture_of(p.module(workload.pipeline)) for p in parts}
 
-    def save(self, backend: Backend, subjects: Sequence[Subject], job_folder: Path) -> None:
+    def save(
+        self,
+        backend: Backend,
+        parts: Sequence[Part],
+        examples: Mapping[str, Sequence[Call]],
+        job_folder: Path,
+    ) -> None:
         """Leaves no folder if the backend saves nothing, or fails to."""
         targets = {
-            subject.name: {
-                "architecture": self._architectures[subject.name],
-                "inputs": [shapes_of(*call) for call in subject.seen.first_by_shape.values()],
+            part.name: {
+                "architecture": self._architectures[part.name],
+                "inputs": list(dict.fromkeys(tuple(shapes_of(*c)) for c in examples[part.name])),
             }
-            for subject in subjects
-            if subject.name in self._architectures
+            for part in parts
         }
         with draft_of(job_folder / SAVED_FOLDER) as draft:
             backend.save(draft)

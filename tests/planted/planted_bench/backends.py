@@ -72,7 +72,7 @@ class NotFinite(Backend):
 
 
 class NotFiniteOnce(Backend):
-    """Fails on the generation's last step, which is not among the inputs that are checked."""
+    """Fails on the generation's last step alone."""
 
     def compile(self, target):
         last = target.calls[-1].args[0]

@@ -1,0 +1,221 @@
+"""A worker's job from start to end: measure eager, apply the backend, check it and measure it."""
+
+import math
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ..errors import BenchError, Unsupported, summarise
+from ..models.precision import matmul_precision
+from ..models.tensors import synchronize
+from ..models.torch_private import compiler_activity, forbid_dynamo_fallback
+from ..planning.availability import missing_requirements
+from ..protocol import Job, Outcome
+from ..results.model import Diagnosis, Figures
+from .accuracy import Findings, follow
+from .baseline import Baseline
+from .compiling import RECOMPILE_LIMIT, Compilation, hit_recompile_limit
+from .diagnosis import CompilerLog, strict_fault
+from .environment import describe_environment
+from .images import pixels_of, psnr_db, save_pictures
+from .measuring import SHARED_GPU, Measurement, Meter
+from .memory import release_unused
+from .phases import Phases
+from .profiling import take_profile
+from .record import RecordedCall
+from .resizing import Resolution, first_fault
+from .saving import Saver
+from .telemetry import Telemetry
+
+_UNLIKE_DB = 15
+
+
+def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> None:
+    """Fills in `outcome` as it goes, so that a failed row still says where it ran."""
+    if missing := missing_requirements(job.requires):
+        raise Unsupported(missing)
+    workload_type = job.workload.load_factory()
+    forbid_dynamo_fallback()
+
+    phases.begin("build")
+    device = _set_up_torch(job)
+    meter = Meter(job, _look_at_machine(device, outcome), phases)
+    workload = workload_type(job.workload.load_options(), device, getattr(torch, job.dtype))
+    outcome.model = workload.describe()
+    synchronize(device)
+    if (precision := matmul_precision()) != job.matmul_precision:
+        outcome.warnings.append(f"the workload sets float32 matmul precision to {precision!r}")
+
+    saver = Saver(workload, job.backend.load_options().targets) if job.save else None
+    baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
+    outcome.warnings += baseline.warnings
+    resolutions = [Resolution(baseline, height, width) for height, width in job.resolutions]
+    eager = result = baseline.measure()
+    _describe_targets(baseline, eager.figures)
+    _add_eager_errors(baseline, eager.figures)
+    if compiler_activity().graphs:
+        outcome.warnings.append("the workload itself uses torch.compile, so eager is not all eager")
+
+    if job.is_baseline:
+        outcome.compile_s, outcome.diagnosis = 0.0, Diagnosis(graphs=compiler_activity().graphs)
+    else:
+        outcome.warnings += [w if w == SHARED_GPU else f"eager: {w}" for w in eager.warnings]
+        eager.output = None
+        compilation = Compilation(baseline)
+        with _diagnosing(compilation, job, outcome):
+            result = _measure_backend(baseline, compilation, outcome)
+        if saver and outcome.status == "ok":
+            phases.begin("save")
+            with _optional("it cannot be exported", outcome):
+                saver.save(compilation.backend, compilation.compiled, baseline.examples, folder)
+    phases.begin("image")
+    save_pictures(workload, result.output, folder)
+    if not job.is_baseline:
+        _compare_pictures(baseline, result, outcome)
+    if job.profile:
+        phases.begin("profile")
+        with _optional("it could not be profiled", outcome):
+            outcome.profile = take_profile(baseline.main, job.generations or 1, folder)
+    # Last, since a new shape may change the compiled code.
+    outcome.resizes = [resolution.outcome() for resolution in resolutions]
+    outcome.reject("inaccurate", first_fault(outcome.resizes))
+
+    outcome.baseline, outcome.measured = eager.figures, result.figures
+    outcome.flops = eager.figures.targets[workload.step].flops
+    outcome.pipeline_flops = baseline.main.record.total_flops() if workload.is_pipeline else None
+    outcome.warnings += result.warnings
+    for figures in (eager.figures, result.figures):
+        figures.error = figures.targets[workload.step].error
+
+
+def _set_up_torch(job: Job) -> torch.device:
+    torch.set_grad_enabled(False)
+    if matmul_precision() != job.matmul_precision:  # setting it masks a model's `fp32_precision`
+        torch.set_float32_matmul_precision(job.matmul_precision)
+    return torch.device("cuda", 0) if job.device == "cuda" else torch.device(job.device)
+
+
+def _look_at_machine(device: torch.device, outcome: Outcome) -> Telemetry:
+    telemetry = Telemetry(device)
+    outcome.environment = describe_environment(device) | telemetry.facts()
+    if telemetry.is_busy():
+        outcome.warnings.append(SHARED_GPU)
+    elif device.type == "cuda" and not telemetry.available:
+        outcome.warnings.append("NVML cannot read this GPU: no power, and no check that it is idle")
+    return telemetry
+
+
+def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outcome) -> Measurement:
+    meter, workload, main = baseline.meter, baseline.workload, baseline.main
+    precision, tolerance = matmul_precision(), meter.job.tolerance
+    meter.phases.begin("compile")
+    before = compilation.compile(baseline.examples, baseline.limits(main, tolerance))
+    outcome.reject("inaccurate", before.fault)
+    with compilation.backend.settings():
+        if (changed := matmul_precision()) != precision:
+            raise BenchError(
+                f"the backend changed float32 matmul precision to {changed!r}, which eager did "
+                "not get; set run.matmul_precision instead"
+            )
+    release_unused(workload.device)
+    meter.phases.begin("warm-up")
+    compilation.warm_up()
+    compiled = [part.name for part in compilation.compiled]
+    result = meter.measure(main, {workload.step, *compiled})
+
+    def is_familiar(name: str, call: RecordedCall) -> bool:
+        """A new shape would cost a recompile that the timed generation never pays."""
+        return bool(main.record.like(name, call))
+
+    meter.phases.begin("checks")
+    after = follow(baseline.other, baseline.limits(baseline.other, tolerance), is_familiar)
+    outcome.reject("inaccurate", after.fault and f"{after.fault}, on other inputs after timing")
+
+    outcome.compile_s = compilation.total_s(result)
+    _describe_targets(baseline, result.figures)
+    _add_errors(result.figures, before, after)
+    for name, target in result.figures.targets.items():
+        target.left_eager = compilation.left_eager.get(name)
+        if name in compiled:
+            target.eager_share = compilation.eager_shares.get(name)
+            target.compiled, target.notes = target.eager_share != 1, compilation.notes[name]
+            if not after.checked[name]:
+                outcome.warnings.append(f"{name} could not be checked on a second set of inputs")
+    outcome.warnings += compilation.warnings
+    outcome.warnings += [f"{k} is left eager: {why}" for k, why in compilation.left_eager.items()]
+    return result
+
+
+@contextmanager
+def _diagnosing(compilation: Compilation, job: Job, outcome: Outcome) -> Iterator[None]:
+    log = CompilerLog()
+    try:
+        yield
+    except Exception as error:
+        if not hit_recompile_limit(error):
+            raise
+        raise BenchError(
+            f"{RECOMPILE_LIMIT}; remove the cause in the diagnosis, or raise Dynamo's "
+            "recompile_limit"
+        ) from error
+    finally:  # it is of most use when the row fails
+        diagnosis = outcome.diagnosis = log.diagnose()
+    uncompiled = [name for name, share in compilation.eager_shares.items() if share == 1]
+    diagnosis.eager_targets = [*uncompiled, *compilation.left_eager]
+    graphs = (diagnosis.graphs or 0) + compilation.graphs
+    diagnosis.graphs = graphs if graphs or len(uncompiled) == len(compilation.compiled) else None
+    if diagnosis.cuda_graph_skips:
+        outcome.warnings.append("CUDA graphs were asked for and skipped")
+    if job.strict:
+        outcome.reject("failed", strict_fault(diagnosis))
+
+
+def _describe_targets(baseline: Baseline, figures: Figures) -> None:
+    record = baseline.main.record
+    for name, target in figures.targets.items():
+        first = record.calls[name][0]
+        target.flops = record.flops_of(name, first)
+        target.calls_per_generation = len(record.calls[name])
+        target.inputs = first.arguments
+
+
+def _add_eager_errors(baseline: Baseline, figures: Figures) -> None:
+    records = (baseline.main.record, baseline.other.record)
+    for name, target in figures.targets.items():
+        calls = [call for record in records for call in record.calls.get(name, ())]
+        errors = [error.overall for call in calls for error in call.eager_errors.values()]
+        target.error = max(errors, default=None)
+        target.inputs_checked = sum(bool(call.reference) for call in calls)
+
+
+def _add_errors(figures: Figures, *findings: Findings) -> None:
+    for name, target in figures.targets.items():
+        target.inputs_checked = sum(each.checked[name] for each in findings)
+        if errors := [each.errors[name] for each in findings if name in each.errors]:
+            error, target.error_limit = max(errors)
+            target.error = error if math.isfinite(error) else None
+
+
+def _compare_pictures(baseline: Baseline, result: Measurement, outcome: Outcome) -> None:
+    """No gate, because small differences grow over a generation that runs free."""
+    pixels, original = pixels_of(baseline.workload, result.output), baseline.main.record.pixels
+    if pixels is None or original is None or (psnr := psnr_db(pixels, original)) is None:
+        return
+    outcome.image_identical = math.isinf(psnr)
+    outcome.psnr_db = None if math.isinf(psnr) else psnr
+    if psnr < _UNLIKE_DB:
+        outcome.warnings.append("its image is nothing like eager's; look at both")
+
+
+@contextmanager
+def _optional(problem: str, outcome: Outcome) -> Iterator[None]:
+    """For work after the timing, without which the figures still stand."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        outcome.warnings.append(f"{problem}: {summarise(error)}")

@@ -1,0 +1,103 @@
+"""Run a workload along eager's record, to reach any call in its context without computing all."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..contract.workload import Part, Workload
+from ..models.tensors import named_leaves, named_tensors
+from .intercept import Handler, TargetCall, intercepting
+from .record import Record, RecordedCall, layout_of
+
+
+class Generation:
+    """One way to call a workload, with eager's record of it."""
+
+    record: Record
+
+    def __init__(
+        self,
+        workload: Workload,
+        generate: Callable[[], Any],
+        parts: list[Part],
+        templates: dict[str, Any] | None = None,
+    ) -> None:
+        self.workload, self.generate, self.parts = workload, generate, parts
+        self._templates = {} if templates is None else templates
+
+    def variant(self, generate: Callable[[], Any]) -> "Generation":
+        """It shares this one's list of parts."""
+        return Generation(self.workload, generate, self.parts, self._templates)
+
+    def run(self, handler: Handler) -> Any:
+        with intercepting(self.workload.pipeline, self.parts, handler):
+            return self.generate()
+
+    def expected(self, call: TargetCall) -> RecordedCall | None:
+        calls = self.record.calls.get(call.name, [])
+        return calls[call.index] if call.index < len(calls) else None
+
+    def replay(self, visit: Callable[[TargetCall, RecordedCall], None]) -> None:
+        """Show `visit` each call in its context, and answer it from the record where possible."""
+
+        def handle(call: TargetCall) -> Any:
+            if expected := self.expected(call):
+                visit(call, expected)
+            return self.answer(call)
+
+        self.run(handle)
+
+    def can_skip(self, call: TargetCall) -> bool:
+        expected = self.expected(call)
+        return bool(
+            expected and expected.can_be_skipped and _key(call.name, expected) in self._templates
+        )
+
+    def answer(self, call: TargetCall) -> Any:
+        """Eager's output. It takes no work once any call has shown the output's structure."""
+        if (expected := self.expected(call)) is None:
+            return call.proceed()
+        if self.can_skip(call):
+            template, devices = self._templates[_key(call.name, expected)]
+            return _with_tensors(
+                template,
+                lambda name, blank: torch.empty_like(blank, device=devices[name]).copy_(
+                    expected.outputs[name]
+                ),
+            )
+        output = call.proceed()
+        self.learn_structure(call, expected, output)
+        expected.hand_back(named_tensors(output))
+        return output
+
+    def learn_structure(self, call: TargetCall, expected: RecordedCall, output: Any) -> None:
+        is_new = expected.can_be_skipped and _key(call.name, expected) not in self._templates
+        if is_new and layout_of(named_leaves(output)) == expected.layout:
+            blank = _with_tensors(output, lambda _, each: torch.empty_like(each, device="meta"))
+            devices = {name: tensor.device for name, tensor in named_tensors(output).items()}
+            self._templates[_key(call.name, expected)] = blank, devices
+
+    def load(self, file: Path) -> bool:
+        if exists := file.exists():
+            self.record = torch.load(file, mmap=True, weights_only=False)  # this run wrote it
+        return exists
+
+    def save(self, file: Path) -> None:
+        partial = file.with_suffix(".partial")
+        with partial.open("wb") as stream:  # for a full disk's own error
+            torch.save(self.record, stream)
+        partial.replace(file)
+        self.load(file)  # mapped, it takes as little memory as in a later worker
+
+
+def _key(name: str, call: RecordedCall) -> str:
+    return f"{name} {call.layout}"
+
+
+def _with_tensors(tree: Any, replace: Callable[[str, Tensor], Tensor]) -> Any:
+    memo = {id(tensor): replace(name, tensor) for name, tensor in named_tensors(tree).items()}
+    return copy.deepcopy(tree, memo)

@@ -1,0 +1,152 @@
+"""Eager's generation, call by call: made once, then read by every worker of its environment."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..contract.backend import Call
+from ..models.tensors import describe, named_leaves, named_tensors
+from .distance import Distance, is_inexact, sketch
+
+CHANGED_INPUT = "input "
+"""Before the name of an input that a call wrote to, which then counts among its outputs."""
+
+_OUTPUT_SKETCH = 2**18
+_INPUT_SKETCH = 2**12
+_LARGEST_INPUT = 1e15
+_SKIPS_WORK_BELOW = 0.9
+
+
+@dataclass(kw_only=True)
+class RecordedCall:
+    index: int
+    within: str | None
+    signature: dict[str, str]
+    """The dtype and shape of each input, by name."""
+    arguments: dict[str, str]
+    """The same for a reader, by the parameters' names."""
+    inputs: dict[str, Tensor]
+    """Sketches."""
+    layout: dict[str, str]
+    """The dtype and shape of each output, or its value if it is no tensor."""
+    outputs: dict[str, Tensor]
+    is_whole: bool
+    """Whether `outputs` are the tensors themselves. Those of large repeated calls are sketches."""
+    can_be_skipped: bool
+    layer_runs: int
+    reference: dict[str, Tensor] = field(default_factory=dict)
+    """The outputs in float32, for a few calls."""
+    eager_errors: dict[str, Distance] = field(default_factory=dict)
+    flops: int | None = None
+
+    def as_stored(self, output: Tensor) -> Tensor:
+        is_sketched = is_inexact(output) and not self.is_whole
+        return sketch(output, _OUTPUT_SKETCH) if is_sketched else output
+
+    def hand_back(self, outputs: dict[str, Tensor]) -> None:
+        """Write eager's values into a call's own outputs, so that errors cannot add up.
+
+        In place, a backend that reuses its output's memory does the harm that it really would.
+        """
+        for name, output in outputs.items() if self.is_whole and not self.within else ():
+            if describe(output) == self.layout.get(name) and 0 not in output.stride():
+                with torch.inference_mode(output.is_inference()), torch.no_grad():
+                    output.copy_(self.outputs[name])
+
+
+@dataclass
+class Record:
+    order: list[str] = field(default_factory=list)
+    """The names of the outermost targets, as they were called."""
+    calls: dict[str, list[RecordedCall]] = field(default_factory=dict)
+    result: dict[str, Tensor] = field(default_factory=dict)
+    """Sketches of what the generation returned."""
+    pixels: Tensor | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
+    """Each problem, with its first cause."""
+
+    def first_of_each_shape(self, name: str) -> list[RecordedCall]:
+        firsts = {repr(call.signature): call for call in reversed(self.calls[name])}
+        return sorted(firsts.values(), key=lambda call: call.index)
+
+    def like(self, name: str, call: RecordedCall) -> list[RecordedCall]:
+        return [other for other in self.calls.get(name, ()) if other.signature == call.signature]
+
+    def skips_work(self, name: str) -> bool:
+        """Whether some calls run fewer layers than others of their shape, as under a step cache."""
+        for first in self.first_of_each_shape(name):
+            runs = [call.layer_runs for call in self.like(name, first)]
+            if min(runs) < _SKIPS_WORK_BELOW * max(runs):
+                return True
+        return False
+
+    def flops_of(self, name: str, call: RecordedCall) -> int | None:
+        """Counted on the first call of its shape."""
+        return None if self.skips_work(name) else self.like(name, call)[0].flops
+
+    def total_flops(self) -> int | None:
+        counts = [
+            (self.flops_of(name, first), len(self.like(name, first)))
+            for name in self.calls
+            for first in self.first_of_each_shape(name)
+            if not first.within
+        ]
+        known = [flops * calls for flops, calls in counts if flops is not None]
+        return sum(known) if len(known) == len(counts) else None
+
+    def keep_only(self, names: Collection[str]) -> None:
+        self.calls = {name: calls for name, calls in self.calls.items() if name in names}
+        for call in (call for calls in self.calls.values() for call in calls):
+            call.within = call.within if call.within in names else None
+
+
+def input_leaves(inputs: Call) -> dict[str, Any]:
+    return named_leaves({**dict(enumerate(inputs.args)), **inputs.kwargs})
+
+
+def signature_of(inputs: Call) -> dict[str, str]:
+    leaves = sorted(input_leaves(inputs).items())
+    return {name: describe(leaf) if isinstance(leaf, Tensor) else "" for name, leaf in leaves}
+
+
+def output_leaves(output: Any) -> dict[str, Any]:
+    """A Python float is rounded like any other, so it is judged as a tensor."""
+    leaves = named_leaves(output).items()
+    return {k: torch.tensor(leaf) if isinstance(leaf, float) else leaf for k, leaf in leaves}
+
+
+def outputs_of(output: Any, inputs_before: Call, inputs_after: Call) -> dict[str, Any]:
+    before, after = (named_tensors(input_leaves(each)) for each in (inputs_before, inputs_after))
+    changed = (name for name in before if name in after and not same(before[name], after[name]))
+    return output_leaves(output) | {CHANGED_INPUT + name: after[name] for name in changed}
+
+
+def layout_of(outputs: dict[str, Any]) -> dict[str, str]:
+    def described(leaf: Any) -> str:
+        if isinstance(leaf, Tensor):
+            return describe(leaf)
+        return repr(leaf) if isinstance(leaf, int | str) else "an object"
+
+    return {name: described(leaf) for name, leaf in outputs.items() if leaf is not None}
+
+
+def sketches_of(leaves: dict[str, Any]) -> dict[str, Tensor]:
+    def bounded(tensor: Tensor) -> Tensor:  # masks hold infinities
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.float().nan_to_num(_LARGEST_INPUT).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)
+
+    return {k: sketch(bounded(v), _INPUT_SKETCH) for k, v in named_tensors(leaves).items()}
+
+
+def result_of(output: Any, pixels: Tensor | None) -> dict[str, Tensor]:
+    return sketches_of({"output": output} if pixels is None else {"picture": pixels})
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    if describe(first) != describe(second) or first.device != second.device:
+        return False
+    return bool(((first == second) | ((first != first) & (second != second))).all())

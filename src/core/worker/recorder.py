@@ -1,0 +1,166 @@
+"""Make eager's record of a generation, with float32 references and FLOPs for a few calls."""
+
+import inspect
+import traceback
+from types import NoneType
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import BenchError, summarise
+from ..models.evidence import LayerCounter
+from ..models.tensors import copied, describe, named_leaves, named_tensors, tensors_in
+from .distance import distance, is_inexact
+from .flops import count_flops
+from .generation import Generation
+from .images import pixels_of
+from .intercept import TargetCall
+from .record import (
+    CHANGED_INPUT,
+    Record,
+    RecordedCall,
+    input_leaves,
+    layout_of,
+    output_leaves,
+    outputs_of,
+    result_of,
+    signature_of,
+    sketches_of,
+)
+from .reference import float32_arithmetic, in_float32
+
+_WHOLE_BELOW_BYTES = 2**25
+_MOST_EAGER_ERROR = 0.5
+
+
+def make_record(generation: Generation) -> None:
+    workload, record = generation.workload, Record()
+    modules = {part: part.module(workload.pipeline) for part in generation.parts}
+    layers = {part.name: LayerCounter(module) for part, module in modules.items()}
+    methods = {part.name: getattr(module, part.method) for part, module in modules.items()}
+    callers: set[str | None] = set()
+
+    def handle(call: TargetCall) -> Any:
+        earlier, before, results = record.calls.setdefault(call.name, []), copied(call.inputs), []
+        record.order += [] if call.within else [call.name]
+        callers.add(call.within)
+        layer_runs = layers[call.name].count(lambda: results.append(call.proceed()))
+        [output] = results
+        leaves = outputs_of(output, before, call.inputs)
+        layout, tensors = layout_of(leaves), named_tensors(leaves)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        is_whole = size < _WHOLE_BELOW_BYTES or all(each.layout != layout for each in earlier)
+        is_alone = not call.within and call.name not in callers
+        recorded = RecordedCall(
+            index=call.index,
+            within=call.within,
+            signature=signature_of(before),
+            arguments=_arguments(call, methods[call.name]),
+            inputs=_on_host(sketches_of(input_leaves(before))),
+            layout=layout,
+            outputs={},
+            is_whole=is_whole,
+            can_be_skipped=is_whole and is_alone and _is_plain_result(output, leaves),
+            layer_runs=layer_runs,
+        )
+        recorded.outputs = _on_host({k: recorded.as_stored(v) for k, v in tensors.items()})
+        earlier.append(recorded)
+        generation.learn_structure(call, recorded, output)
+        return output
+
+    output = generation.run(handle)
+    record.pixels = pixels_of(workload, output)
+    record.result = _on_host(result_of(output, record.pixels))
+    generation.record = record
+
+
+def add_references(generation: Generation, spread: bool) -> None:
+    """For each target's last call; with `spread`, also its middle one and each shape's first."""
+    record = generation.record
+
+    def indices(name: str) -> set[int]:
+        if record.skips_work(name):  # later calls depend on the state that earlier ones leave
+            return {0}
+        count, firsts = len(record.calls[name]), record.first_of_each_shape(name)
+        return {count - 1, *((count // 2, *(call.index for call in firsts)) if spread else ())}
+
+    wanted = {name: indices(name) for name in record.calls}
+
+    def visit(call: TargetCall, expected: RecordedCall) -> None:
+        if call.index in wanted[call.name]:
+            _add_reference(generation, call, expected)
+
+    generation.replay(visit)
+    for name, calls in record.calls.items():
+        if problem := _why_meaningless(calls, must_be_nonzero=name == generation.workload.step):
+            raise BenchError(f"the workload's accuracy cannot be checked: {name} {problem}")
+
+
+def _add_reference(generation: Generation, call: TargetCall, expected: RecordedCall) -> None:
+    workload, outputs = generation.workload, {}
+
+    def compute() -> None:
+        inputs = in_float32(copied(call.inputs))
+        with workload.reference_settings(), float32_arithmetic(workload.device):
+            outputs.update(output_leaves(call.function(*inputs.args, **inputs.kwargs)))
+        outputs.update({CHANGED_INPUT + k: leaf for k, leaf in input_leaves(inputs).items()})
+
+    def warn(problem: str, error: Exception) -> None:
+        traceback.print_exc()
+        generation.record.warnings.setdefault(problem, summarise(error))
+
+    try:
+        try:
+            expected.flops = count_flops(compute)
+        except Exception as error:
+            compute()
+            warn(f"the FLOPs of {call.name} could not be counted", error)
+        reference = {name: expected.as_stored(outputs[name]) for name in expected.outputs}
+    except Exception as error:
+        warn(f"{call.name} cannot run in float32, so it is held to eager alone", error)
+        return
+    expected.reference = _on_host(reference)
+    expected.eager_errors = {
+        name: distance(expected.outputs[name].to(exact.device), exact)
+        for name, exact in reference.items()
+        if is_inexact(exact)
+    }
+
+
+def _why_meaningless(calls: list[RecordedCall], must_be_nonzero: bool) -> str | None:
+    """Against such a record any backend would pass, or none."""
+    outputs = [tensor for call in calls for tensor in call.outputs.values()]
+    error = max((each.overall for call in calls for each in call.eager_errors.values()), default=0)
+    if must_be_nonzero and not any(tensor.any() for tensor in outputs):
+        return "returns no tensor, or only zeros"
+    if not all(each.isfinite().all() for call in calls for each in call.reference.values()):
+        return "returns NaN or infinity in float32"
+    if not all(tensor.isfinite().all() for tensor in outputs):
+        return "returns NaN or infinity in eager; try another --dtype"
+    if error >= _MOST_EAGER_ERROR:
+        return f"has error {error:.2g} already in eager; is it random, or --dtype too low?"
+    return None
+
+
+def _arguments(call: TargetCall, method: Any) -> dict[str, str]:
+    parameters = inspect.signature(method).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    args, kwargs = call.inputs
+    positional = {names[i] if i < len(names) else str(i): arg for i, arg in enumerate(args)}
+    return {
+        name: ", ".join(map(describe, tensors))
+        for name, value in (positional | kwargs).items()
+        if (tensors := tensors_in(value))
+    }
+
+
+def _is_plain_result(output: Any, leaves: dict[str, Any]) -> bool:
+    """Whether the record holds all that the call leaves behind."""
+    is_plain = all(
+        isinstance(v, Tensor | int | str | NoneType) for v in named_leaves(output).values()
+    )
+    return is_plain and not any(name.startswith(CHANGED_INPUT) for name in leaves)
+
+
+def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
