@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-_UNTIMED_CALLS = 7
+UNTIMED_CALLS = 7
 
 
 @functools.cache
@@ -33,7 +33,7 @@ class DoBench:
         while (missing := count - len(samples)) > 0:
             # Ask for a little more than is missing: another round costs its untimed calls again.
             budget_ms = (missing * 1.05 + 1) * self._ms_per_sample
-            self._prepare(2 * missing + _UNTIMED_CALLS)
+            self._prepare(2 * missing + UNTIMED_CALLS)
             taken, drawn = self._round(budget_ms, missing)
             if taken < missing:  # its own estimate includes the cache flush
                 self._ms_per_sample = budget_ms / taken
@@ -55,5 +55,5 @@ class DoBench:
         # Older releases give only quantiles, which stand for samples if there were as many calls.
         ranks = [rank / (wanted - 1) for rank in range(wanted)] if wanted > 1 else [0.5, 0.5]
         drawn = load_do_bench()(counted, warmup=0, rep=budget_ms, quantiles=ranks)
-        taken = calls - _UNTIMED_CALLS
+        taken = calls - UNTIMED_CALLS
         return taken, drawn if taken >= wanted else []

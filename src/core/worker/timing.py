@@ -15,7 +15,7 @@ from ..models.tensors import synchronize
 from ..models.torch_private import compiler_activity
 from ..results.model import Timer, Timing
 from ..results.stats import SMALLEST_RANK_INTERVAL, median_estimate
-from .do_bench import DoBench, load_do_bench
+from .do_bench import UNTIMED_CALLS, DoBench, load_do_bench
 from .telemetry import Load, Telemetry
 
 Work = Callable[[], object]
@@ -96,15 +96,18 @@ class Stopwatch:
 
     def warm_up(self, work: Work) -> list[Lap]:
         """Keep the device under load until two laps in a row agree."""
-        if self._device.type == "cuda":
+        kind = self._device.type
+        if kind == "cuda":
             load_do_bench()
         laps = [self.lap(work)]
         while True:
             laps.append(self.lap(work, self._calls_per_lap(laps[-1].per_call_s)))
             elapsed = sum(lap.seconds for lap in laps)
             settled = abs(laps[-1].per_call_s / laps[-2].per_call_s - 1) <= _SETTLED
-            enough = _SHORTEST_WARM_UP_S if settled else _LONGEST_WARM_UP_S
-            if elapsed >= enough[self._device.type]:
+            # do_bench goes on warming the card before its first sample.
+            still_to_come = UNTIMED_CALLS * laps[-1].per_call_s if kind == "cuda" else 0
+            is_over = elapsed + still_to_come >= _LONGEST_WARM_UP_S[kind]
+            if is_over or (settled and elapsed >= _SHORTEST_WARM_UP_S[kind]):
                 return laps
 
     def time_checked(
@@ -171,7 +174,7 @@ class Stopwatch:
     def _back_to_back_ms(self, work: Work, per_call_s: float, seconds: float) -> float:
         """What a call costs as a pipeline makes it: no cache flush, and every stream included."""
         calls = self._calls_per_lap(per_call_s)
-        laps = math.ceil(seconds / (calls * per_call_s))
+        laps = max(1, round(seconds / (calls * per_call_s)))
         return median(self.lap(work, calls).per_call_s for _ in range(laps)) * 1000
 
     def _calls_per_lap(self, per_call_s: float) -> int:
