@@ -12,6 +12,7 @@ from .spelling import folded, with_plain_keys
 from .validation import merge
 
 _MOST_LINES_TRIED = 50
+_MOST_CHARACTERS_PARSED = 2**21
 
 
 def with_line(error: ConfigError, layers: Sequence[Mapping[str, Any]]) -> ConfigError:
@@ -77,6 +78,8 @@ def _line_of(key: Sequence[str], text: str) -> int | None:
     """The last line with the key's name before which the key is not yet set."""
     lines = text.split("\n")
     candidates = [i for i, line in enumerate(lines) if folded(key[-1]) in folded(line)]
+    if len(text) * min(len(candidates), _MOST_LINES_TRIED) > _MOST_CHARACTERS_PARSED:
+        return None
     found = None
     for index in candidates[:_MOST_LINES_TRIED]:
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..contract.backend import TargetChoice
 from ..errors import ConfigError, require_choice, require_positive, unknown
+from .limits import MOST_RESOLUTIONS, require_counts_in_limits
 from .spelling import as_registered, plain_setting, with_plain_keys
 from .sweeps import without
 from .validation import as_plain_data, merge, validate
@@ -24,7 +25,7 @@ _WORKLOAD_KEYS = (
     "seed",
     "weights",
 )
-_RESOLUTION = re.compile(r"([1-9]\d*) ?[xX×] ?([1-9]\d*)")
+_RESOLUTION = re.compile(r"([1-9]\d{0,8}) ?[xX×] ?([1-9]\d{0,8})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,15 +64,18 @@ class RunSettings:
         require_positive(
             self, "warmup_generations", "repeats", "max_tolerance", "timeout", "budget"
         )
+        require_counts_in_limits(self)
         require_choice("executor", self.executor, ("local", "ray"))
         if self.resume and not self.out:
             raise ValueError("resume needs --out, the folder of the run to continue")
         for name in ("samples", "generations"):
             if (count := getattr(self, name)) is not None and count < 2:
                 raise ValueError(f"{name} must be at least 2 to give an interval, got {count}")
-        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d{1,9})?", self.device):
             raise ValueError(unknown("device", self.device, ("cpu", "cuda", "cuda:N")))
         self._check_devices()
+        if len(self.resolutions) > MOST_RESOLUTIONS:
+            raise ValueError(f"resolutions has more than the limit of {MOST_RESOLUTIONS}")
         for resolution in self.resolutions:
             parse_resolution(resolution, "resolutions")
         if self.backends == []:
@@ -114,6 +118,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         require_positive(self, "repeats")
+        require_counts_in_limits(self)
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env: {name!r} cannot be set as an environment variable")

@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from .limits import LARGEST_FILE_BYTES, parse_toml
 from .spelling import with_plain_keys
 from .syntax import explained
 
 DEFAULT_FILE = Path("bench.toml")
-LARGEST_FILE_BYTES = 2**20
 
 
 class FileTables(dict[str, Any]):
     """Tables that remember their file, so that an error can name its line."""
 
     def __init__(self, path: Path, text: str) -> None:
-        super().__init__(with_plain_keys(tomllib.loads(text)))
+        try:
+            tables = parse_toml(text)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+        super().__init__(with_plain_keys(tables))
         self.path, self.text = path, text
         self.notes: list[str] = []
 
@@ -44,8 +48,6 @@ def read_file(path: Path | None) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {explained(error, text)}") from None
-    except RecursionError:
-        raise ConfigError(f"{path} nests its values too deeply") from None
     _anchor_paths(tables, path.absolute().parent)
     return tables
 
@@ -54,13 +56,13 @@ def read_assignment(text: str) -> dict[str, Any]:
     """The tables that `KEY=VALUE` sets. A value that is not TOML is taken as text."""
     key, equals, literal = text.partition("=")
     try:
-        node = tomllib.loads(f"{key} = 0") if equals else {}
+        node = _parse_flag(f"{key} = 0") if equals else {}
     except tomllib.TOMLDecodeError:
         node = {}
     if not node:
         raise ConfigError(f"--set {text!r}: expected KEY=VALUE, such as workload.height=512")
     try:
-        value = tomllib.loads(f"value = {literal}")["value"]
+        value = _parse_flag(f"value = {literal}")["value"]
     except tomllib.TOMLDecodeError:
         value = literal
     tables = node
@@ -68,6 +70,13 @@ def read_assignment(text: str) -> dict[str, Any]:
         node = node[name]
     node[name] = value
     return tables
+
+
+def _parse_flag(text: str) -> dict[str, Any]:
+    try:
+        return parse_toml(text)
+    except ConfigError as error:
+        raise ConfigError(f"--set: {error}") from None
 
 
 def _encoding(raw: bytes) -> str:

@@ -1,11 +1,13 @@
 """The other ways in which people write keys and values."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from ..errors import ConfigError
+from .limits import parse_toml
 
 _DTYPES = {
     **dict.fromkeys(("bf16",), "bfloat16"),
@@ -36,7 +38,7 @@ def plain_setting(key: str, value: Any) -> Any:
         value = [item.strip() for item in str(value).split(",") if item.strip()]
     if key == "devices" and isinstance(value, list):
         indices = (str(item).lower().removeprefix("cuda:") for item in value)
-        return [int(index) if index.isdecimal() else index for index in indices]
+        return [int(index) if re.fullmatch(r"\d{1,9}", index) else index for index in indices]
     if key in _WORDS and isinstance(value, str):
         word = value.strip().lower().removeprefix("torch.")
         return _DTYPES.get(word, word) if key == "dtype" else word
@@ -47,8 +49,8 @@ def unquoted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are a number or a boolean in quotes, such as "1024", as what they spell."""
     spelt = {}
     for key, text in values.items():
-        with suppress(tomllib.TOMLDecodeError):
-            value = tomllib.loads(f"value = {text.lower()}")["value"] if type(text) is str else None
+        with suppress(tomllib.TOMLDecodeError, ConfigError):
+            value = parse_toml(f"value = {text.lower()}")["value"] if type(text) is str else None
             if isinstance(value, int | float):
                 spelt[key] = value
     return spelt

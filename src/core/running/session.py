@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.blame import with_line
+from ..config.limits import require_small
 from ..config.settings import Config, parse_config
 from ..config.sources import FileTables
 from ..errors import ConfigError
@@ -25,6 +26,8 @@ from .slots import Slot, open_slots
 
 def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
+    for layer in layers:
+        require_small(layer)
     for note in (n for layer in layers if isinstance(layer, FileTables) for n in layer.notes):
         on_progress(Progress(message=note))
     try:

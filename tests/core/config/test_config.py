@@ -97,10 +97,11 @@ def test_the_repositorys_file_leaves_the_choice_to_the_machine(plan, gpu, worklo
 def test_fused_is_a_default_only_for_its_models():
     registry = Registry()
     is_default = registry.backends["fused"].default
-    others = [name for name in registry.workloads if not is_default(name, "cuda")]
-    assert others == ["lumiere", "lumiere-tiny"]
-    repositories = {spec.defaults.get("repository") for spec in registry.workloads.values()}
-    assert [is_default(name, "cuda") for name in repositories - {None}] == [True] * 3
+    joined = {name for name in registry.workloads if is_default(name, "cuda")}
+    assert joined == {"flux-dev", "flux-schnell", "flux-tiny", "hunyuan-dit", "hunyuan-dit-tiny"}
+    for name, spec in registry.workloads.items():
+        if repository := spec.defaults.get("repository"):
+            assert is_default(repository, "cuda") == (name in joined)
     assert not is_default("google/ddpm-cifar10-32", "cuda")
 
 
