@@ -14,7 +14,13 @@ from .options import (
     InductorOptions,
     NexfortOptions,
 )
-from .toolchain import aoti_obstacle, inductor_obstacle, triton_obstacle
+from .toolchain import (
+    aoti_obstacle,
+    c_compiler_obstacle,
+    eager_obstacle,
+    fused_obstacle,
+    inductor_obstacle,
+)
 
 
 def _cost(regional_s: float, whole_s: float) -> Callable[[CompilerOptions], float]:
@@ -53,7 +59,7 @@ _FUSED = BackendSpec(
     options=FusedOptions,
     fixed={"fp8": False},
     requires=("triton",),
-    obstacle=triton_obstacle,
+    obstacle=fused_obstacle,
     default=fused_is_a_default,
     compile_cost=10,
 )
@@ -62,6 +68,7 @@ _NEXFORT = BackendSpec(
     f"{__name__}.nexfort:Nexfort",
     description="onediff's closed-source compiler, on torch 2.4",
     options=NexfortOptions,
+    obstacle=c_compiler_obstacle,
     compile_cost=600,
     tolerance=lambda options: 0.1 if options.quantize else None,
     environment=Environment(
@@ -115,6 +122,7 @@ def bench_register_backends() -> list[BackendSpec]:
             "eager",
             f"{__name__}.eager:Eager",
             description="no compiler: the baseline of every run",
+            obstacle=eager_obstacle,
             baseline=True,
             default=True,
         ),

@@ -1,23 +1,68 @@
 """Whether the programs that the compilers call are installed. Imports no torch."""
 
 import os
+import re
 import shutil
 import sys
+import sysconfig
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+
+_OLDEST_TRITON = (3, 6)
+_TRITON_DISTRIBUTIONS = ("triton", "pytorch-triton")  # the second comes with torch's nightlies
+
+
+def eager_obstacle(device: str) -> str | None:
+    """On a GPU, every step is timed by Triton's `do_bench`, which first builds Triton's driver."""
+    return c_compiler_obstacle(device) or (_missing_python_header() if device == "cuda" else None)
 
 
 def inductor_obstacle(device: str) -> str | None:
-    return _missing_cpp_compiler() if device == "cpu" else None
+    if device == "cpu":
+        return _missing_cpp_compiler() or _missing_python_header()
+    return eager_obstacle(device)
 
 
 def aoti_obstacle(device: str) -> str | None:
-    return _missing_cpp_compiler() or (_missing_cuda_toolkit() if device == "cuda" else None)
+    toolkit = _missing_cuda_toolkit() if device == "cuda" else None
+    return _missing_cpp_compiler() or toolkit or eager_obstacle(device)
+
+
+def fused_obstacle(device: str) -> str | None:
+    return triton_obstacle(device) or eager_obstacle(device)
+
+
+def c_compiler_obstacle(device: str) -> str | None:
+    """The places where Triton looks for it."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if device != "cuda" or any(map(shutil.which, compilers)):
+        return None
+    return f"needs the C compiler {' or '.join(compilers)} for Triton; install it, or set CC"
 
 
 def triton_obstacle(device: str) -> str | None:
     """Triton's interpreter runs kernels on a CPU, slowly, which is how they are tested there."""
     is_interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    return None if device == "cuda" or is_interpreted else "needs an NVIDIA GPU"
+    return _old_triton() if device == "cuda" or is_interpreted else "needs an NVIDIA GPU"
+
+
+def _old_triton() -> str | None:
+    for distribution in _TRITON_DISTRIBUTIONS:
+        with suppress(PackageNotFoundError):
+            found = version(distribution)
+            is_old = tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRITON
+            oldest = ".".join(map(str, _OLDEST_TRITON))
+            return f"needs Triton {oldest} or later, and {found} is installed" if is_old else None
+    return None  # the spec's `requires` names a missing one
+
+
+def _missing_python_header() -> str | None:
+    folder = Path(sysconfig.get_path("include", "posix_prefix"))
+    extra = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH"))
+    if any(Path(each, "Python.h").exists() for each in (folder, *extra.split(os.pathsep)) if each):
+        return None
+    return f"needs Python.h in {folder}; install Python's headers, such as the package python3-dev"
 
 
 def _missing_cpp_compiler() -> str | None:

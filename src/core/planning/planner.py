@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ..config.limits import MOST_WORKERS
 from ..config.settings import Config, Variant
 from ..config.spelling import as_registered
 from ..config.sweeps import MOST_CELLS, grid_size
@@ -86,12 +87,16 @@ class Planner:
 
     def _fit_contenders(self, name: str, device: str) -> list[Contender]:
         made = self._contenders.get(name) or make_contenders(name, self._config, self._registry)
-        spec, reason = made[0].spec, None
+        spec, variant, reason = made[0].spec, made[0].variant, None
         if device not in spec.devices:
             reason = f"runs only on {' or '.join(spec.devices)}, not on {device}"
-        # A variant's own variables, or another machine, may have what this process lacks.
-        elif spec.obstacle and not made[0].variant.env and self._config.run.executor == "local":
-            reason = spec.obstacle(device)
+        # A variant's own variables or packages, or another machine, may have what is lacking here.
+        elif self._config.run.executor == "local" and not (
+            variant.env or variant.python or variant.packages
+        ):
+            # Every worker times eager too, and so needs what that needs.
+            specs = [spec] if spec.environment else [spec, self._registry.baseline()]
+            reason = next(filter(None, (s.obstacle(device) for s in specs if s.obstacle)), None)
         return [replace(contender, unavailable=reason) for contender in made]
 
     def _provisioned(self, contenders: list[Contender]) -> list[Contender]:
@@ -111,6 +116,14 @@ class Planner:
         cells = max([grid_size(config.sweep, "sweep") * for_each_case, *sizes.values()])
         if cells > MOST_CELLS:
             raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
+        workers = grid_size(config.sweep, "sweep") * sum(
+            sizes.get(n, 1) * (variants.get(n, Variant()).repeats or config.run.repeats)
+            for n in {self._registry.baseline().name, *names}
+        )
+        if workers > MOST_WORKERS:
+            raise ConfigError(
+                f"this run has {workers:,} workers, and the limit is {MOST_WORKERS:,}"
+            )
 
 
 def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[WorkloadSpec, str]:
