@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import BenchError
+from ..core.secrets import without_credentials
 
 EXIT_FAULT = 1
 EXIT_BAD_USAGE = 2
@@ -34,7 +35,7 @@ def errors_as_exit_codes() -> Iterator[None]:
     try:
         yield
     except (BenchError, OSError) as error:
-        print(f"bench-backends: {printable(str(error))}", file=sys.stderr)
+        print(f"bench-backends: {printable(without_credentials(str(error)))}", file=sys.stderr)
         usage = isinstance(error, BenchError)
         raise typer.Exit(EXIT_BAD_USAGE if usage else EXIT_FAULT) from None
     except KeyboardInterrupt:

@@ -41,13 +41,15 @@ def remove_environments(names: Sequence[str]) -> None:
     """A name is one from `env list`, or its first part, which stands for all that share it."""
     by_name = {environment.name: [environment] for environment in all_stored()}
     for environment in all_stored():
-        by_name.setdefault(environment.name.rpartition("-")[0], []).append(environment)
+        if label := environment.name.rpartition("-")[0]:
+            by_name.setdefault(label, []).append(environment)
     for name in names:
         if name not in by_name:
             raise ConfigError(unknown("environment", name, by_name))
     for environment in dict.fromkeys(each for name in names for each in by_name[name]):
         environment.remove()
-        _say(f"Removed {environment.name}")
+        kept = f"; what else {environment.folder} holds is kept" * environment.folder.exists()
+        _say(f"Removed {environment.name}{kept}")
 
 
 def _say(line: str) -> None:

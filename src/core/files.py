@@ -1,9 +1,10 @@
 """Files and folders that are either whole or absent, whenever the process is killed."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -51,13 +52,27 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(folder.rename(_partial(folder)), ignore_errors=True)
 
 
-def remove_partials(folder: Path) -> None:
-    """Clear away what a killed process was writing or removing there."""
+def remove_partials(folder: Path, is_own: Callable[[str], object]) -> None:
+    """Clear away what a killed process was writing or removing there, by its final name."""
     for partial in list(folder.glob(_PARTIAL.format("*"))):
+        if not is_own(partial.stem[1:]):
+            continue
         if partial.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
         else:
             partial.unlink()
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each file, by its path within the folder."""
+    digests = {}
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while piece := file.read(2**20):
+                digest.update(piece)
+        digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    return digests
 
 
 def _partial(path: Path) -> Path:

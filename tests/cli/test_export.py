@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from bench_backends import BenchError, Unsupported, optimize
+from bench_backends import BenchError, Unsupported, export, optimize
 from support import bench, command
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export")]
@@ -127,6 +127,13 @@ def test_damaged_export_is_refused(exported, workload, tmp_path):
     (folder / "compiled/package-1.pt2").write_bytes(b"cut short")
     with pytest.raises(BenchError, match=r"package-1\.pt2 is missing or changed"):
         optimize(workload().pipeline, saved=folder)
+
+
+def test_run_whose_saved_files_are_damaged_is_not_exported(exported, tmp_path):
+    out = shutil.copytree(exported / "out", tmp_path / "out")
+    (out / "jobs/02-aoti-regional/compiled/package-1.pt2").write_bytes(b"cut short")
+    with pytest.raises(BenchError, match=r"package-1\.pt2 is missing, changed or new"):
+        export(out, "aoti-regional", tmp_path / "export")
 
 
 @pytest.mark.parametrize(

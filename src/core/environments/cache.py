@@ -1,21 +1,33 @@
 """The built environments in the user's cache folder."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from ..files import read_json, write_json
-from .installer import Installer, InstallError
+from ..config.validation import adapter
+from ..files import read_json, remove_partials, write_json
+from ..results.store import as_damage_to
+from ..secrets import without_credentials
+from .installer import INSTALLER_FILES, LOG_FILE, Installer, InstallError
 from .request import EnvironmentRequest
 
 CACHE_VARIABLE = "BENCH_BACKENDS_CACHE"
 _READY_FILE = "ready.json"
+_NAME = re.compile(r"[A-Za-z0-9-]*-[0-9a-f]{10}")
+# In the order of removal: a half-removed environment is not ready, and still shows whose it is.
+_CONTENTS = (_READY_FILE, "venv", *INSTALLER_FILES, LOG_FILE)
+
+
+@dataclass
+class _Ready:
+    pins: list[str]
 
 
 @dataclass(frozen=True)
@@ -31,13 +43,20 @@ class StoredEnvironment:
         return self.folder / "venv/bin/python"
 
     @property
+    def is_own(self) -> bool:
+        """Whether bench-backends made it. Every build begins by writing uv's log."""
+        return bool(_NAME.fullmatch(self.name)) and (self.folder / LOG_FILE).is_file()
+
+    @property
     def is_ready(self) -> bool:
         """The marker is written last. The interpreter is a link, whose target can vanish."""
         return (self.folder / _READY_FILE).exists() and self.python.exists()
 
     @property
     def pins(self) -> list[str]:
-        return list(read_json(self.folder / _READY_FILE)["pins"])
+        with as_damage_to(self.folder / _READY_FILE):
+            ready = adapter(_Ready).validate_python(read_json(self.folder / _READY_FILE))
+        return [without_credentials(pin) for pin in ready.pins]
 
     def size_bytes(self) -> int:
         return sum(file.lstat().st_size for file in self.folder.rglob("*") if not file.is_dir())
@@ -57,7 +76,10 @@ class StoredEnvironment:
                 if self.is_ready:
                     return
                 self._clear()
-                self.folder.mkdir()
+                for path in filter(os.path.lexists, (self.folder / name for name in _CONTENTS)):
+                    raise InstallError(f"{path} is in the way, and bench-backends did not make it")
+                self.folder.mkdir(exist_ok=True)
+                (self.folder / LOG_FILE).touch()
                 try:
                     pins = Installer(self.folder, say, show).build(request)
                     write_json(self.folder / _READY_FILE, {"pins": pins})
@@ -68,10 +90,17 @@ class StoredEnvironment:
             raise InstallError(str(error)) from None
 
     def _clear(self) -> None:
-        # The marker goes first, so that a half-removed environment is not used either.
-        (self.folder / _READY_FILE).unlink(missing_ok=True)
-        if self.folder.exists():
-            shutil.rmtree(self.folder)
+        """Files that the user has put beside the environment stay."""
+        if not self.is_own:
+            return
+        remove_partials(self.folder, _CONTENTS.__contains__)
+        for path in (self.folder / name for name in _CONTENTS):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
 
 
 def cache_folder() -> Path:
@@ -86,7 +115,8 @@ def stored(request: EnvironmentRequest) -> StoredEnvironment:
 
 
 def all_stored() -> list[StoredEnvironment]:
-    return [StoredEnvironment(path) for path in sorted(cache_folder().glob("*")) if path.is_dir()]
+    folders = map(StoredEnvironment, sorted(cache_folder().glob("*")))
+    return [environment for environment in folders if environment.is_own]
 
 
 @contextmanager

@@ -97,6 +97,7 @@ def package_name(package: str) -> str:
     try:
         return canonicalize_name(Requirement(package).name)
     except InvalidRequirement:
+        package = re.sub(r"[?#].*", "", package) if "://" in package else package
         last = re.sub(
             r"(\.git)?(@[^@]*)?$", "", package.partition(".git@")[0].rstrip("/").split("/")[-1]
         )

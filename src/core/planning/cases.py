@@ -51,7 +51,7 @@ def open_cases(config: Config, registry: Registry, default: str = "") -> Iterato
             point["resolution"] = f"{width}x{height}"
         options = _options(specs[name], config, tables)
         swept = {key: own.get(key, options.get(key, value)) for key, value in point.items()}
-        yield OpenCase(Configured(specs[name], options), settings, secrets.hidden_in(swept))
+        yield OpenCase(Configured(specs[name], options), settings, secrets.hidden_in_data(swept))
 
 
 def _require_sweepable(sweep: Mapping[str, Any]) -> None:

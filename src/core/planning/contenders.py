@@ -62,7 +62,7 @@ def make_contenders(name: str, config: Config, registry: Registry) -> list[Conte
         options = checked_options(spec, merge(given, tables), where)
         # A label shows the value that ran, not its spelling.
         swept = {k: options.get(k, v) if isinstance(v, str) else v for k, v in point.items()}
-        contenders.append(replace(unswept, options=options, swept=secrets.hidden_in(swept)))
+        contenders.append(replace(unswept, options=options, swept=secrets.hidden_in_data(swept)))
     if any(contender.options["targets"] == [] for contender in contenders):
         raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
     return contenders

@@ -26,7 +26,7 @@ class Configured(Generic[S]):
     @cached_property
     def public_options(self) -> dict[str, Any]:
         """As they are stored: a token may have been passed as an option."""
-        return Secrets().hidden_in(self.options)
+        return Secrets().hidden_in_data(self.options)
 
     def recipe(self, factory: str | None = None) -> Recipe:
         kind = self.spec.options
@@ -179,4 +179,4 @@ class Plan:
             run |= {"workload": first.workload.spec.name, "dtype": first.dtype}
             workload = first.workload.options
         tables = {"run": run, "workload": workload, "backends": backends, "sweep": sweep}
-        return Secrets().hidden_in(tables)
+        return Secrets().hidden_in_data(tables)

@@ -1,6 +1,7 @@
 """Run a child under a deadline, and leave none of its descendants behind."""
 
 import os
+import select
 import signal
 import subprocess
 import time
@@ -9,9 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..secrets import Secrets
 from .family import FAMILY_VARIABLE, kill_family
+from .logs import LogWriter
 
 _POLL_S = 0.1
+_PIPE_BYTES = 2**20  # a pipe holds no more, so one read empties it
 
 
 def supervise(
@@ -20,8 +24,12 @@ def supervise(
     log: Path,
     timeout_s: float,
     on_tick: Callable[[], None] = lambda: None,
+    secrets: Secrets | None = None,
 ) -> int | None:
-    """Return the exit status, or None if the time ran out. The last tick comes after the exit."""
+    """Return the exit status, or None if the time ran out. The last tick comes after the exit.
+
+    The output passes through this process, so that no kill can leave a secret in the log.
+    """
     family = uuid.uuid4().hex
     deadline = time.monotonic() + timeout_s
     with (
@@ -31,22 +39,40 @@ def supervise(
             command,
             env={**env, FAMILY_VARIABLE: family},
             stdin=subprocess.PIPE,
-            stdout=output,
+            stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         ) as child,
     ):
+        assert child.stdout
+        pipe, writer = child.stdout.fileno(), LogWriter(output, secrets or Secrets())
         try:
-            while True:
-                status = child.poll()
+            while (status := child.poll()) is None and time.monotonic() < deadline:
                 on_tick()
-                if status is not None or time.monotonic() >= deadline:
-                    return status
-                time.sleep(_POLL_S)
+                _copy_for(_POLL_S, pipe, writer)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
             kill_family(family)
+            writer.write(_read(pipe, 0))
+            writer.finish()
+    on_tick()
+    return status
+
+
+def _copy_for(seconds: float, pipe: int, writer: LogWriter) -> None:
+    end = time.monotonic() + seconds
+    while (left_s := end - time.monotonic()) > 0:
+        if data := _read(pipe, left_s):
+            writer.write(data)
+        else:  # a pipe that the child has closed is always ready
+            time.sleep(max(0, end - time.monotonic()))
+
+
+def _read(pipe: int, wait_s: float) -> bytes:
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return os.read(pipe, _PIPE_BYTES) if poller.poll(wait_s * 1000) else b""
 
 
 def describe_exit(status: int) -> str:
@@ -58,8 +84,3 @@ def describe_exit(status: int) -> str:
         name = f"signal {-status}"
     hint = ", which often means that the machine ran out of memory" if name == "SIGKILL" else ""
     return f"was killed by {name}{hint}"
-
-
-def last_line(log: Path) -> str:
-    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-    return lines[-1].strip() if lines else ""

@@ -1,5 +1,6 @@
 """A worker's private folders and environment."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ..protocol import SANDBOX_VARIABLE
-from ..secrets import Secrets
+from ..secrets import VALUES_VARIABLE, Secrets
 
 _ALWAYS_LENT = ("bench_backends", "pluggy")
 
@@ -41,9 +43,13 @@ class Sandbox:
 
 @contextmanager
 def sandbox(
-    python: str | None, packages: Iterable[str], variables: Mapping[str, str]
+    python: str | None, packages: Iterable[str], variables: Mapping[str, str], options: Any
 ) -> Iterator[Sandbox]:
-    """Empty compiler caches, and just enough of the parent's packages to run a job."""
+    """Empty compiler caches, and just enough of the parent's packages to run a job.
+
+    `options` are those that the job is given, which may hold secrets.
+    """
+    secrets = Secrets(variables, options=options)
     folder = Path(tempfile.mkdtemp(prefix="bench-"))
     try:
         lent = _lend({*_ALWAYS_LENT, *packages}, folder / "lent")
@@ -54,12 +60,13 @@ def sandbox(
             (folder / name).mkdir()
             env[variable] = str(folder / name)
         env |= {**variables, SANDBOX_VARIABLE: str(folder)}
+        env[VALUES_VARIABLE] = json.dumps(secrets.given)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), env.get("PYTHONPATH")]))
         yield Sandbox(
             folder,
             _without_spaces(python, folder) if python else sys.executable,
             env,
-            Secrets(variables),
+            secrets,
         )
     finally:
         shutil.rmtree(folder, ignore_errors=True)

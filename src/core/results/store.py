@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -23,24 +24,43 @@ from .soundness import require_sound
 T = TypeVar("T")
 
 RESULTS_FILE = "results.json"
+PAGE_FILE = "report.html"
 JOBS_FOLDER = "jobs"
+_LOCK_FILE = ".lock"
+_PAGE_START = re.compile(rb'<!doctype html>\n<html lang="en">\n(<.*>\n)+<title>bench-backends: ')
 _DEFAULT_PARENT = Path("bench-results")
 _MOST_ROWS_INDENTED = 100  # indenting is ten times as slow, and the file is rewritten often
 
 
 def require_unused(folder: Path) -> None:
-    if (folder / RESULTS_FILE).exists():
+    if os.path.lexists(folder / RESULTS_FILE):
         raise ConfigError(f"{folder} already holds a run; choose another --out, or --resume")
-    if (folder / JOBS_FOLDER).exists():
+    if os.path.lexists(folder / JOBS_FOLDER):
         raise ConfigError(
             f"{folder} already holds a run's folder {JOBS_FOLDER}; choose another --out"
         )
+    if os.path.lexists(folder / PAGE_FILE):
+        raise _in_the_way(folder / PAGE_FILE)
+
+
+def may_write_page(folder: Path) -> bool:
+    """Whether there is none yet, or one that bench-backends wrote."""
+    page = folder / PAGE_FILE
+    if page.is_symlink() or not page.is_file():
+        return not os.path.lexists(page)
+    with page.open("rb") as file:
+        return bool(_PAGE_START.match(file.read(1000).lstrip()))
 
 
 def require_usable(out: Path, resume: bool) -> None:
     """What `claimed_folder` would refuse, found without writing."""
     if not (resume and _is_begun(out)):
         require_unused(out)
+    if not may_write_page(out):
+        raise _in_the_way(out / PAGE_FILE)
+    # Locking empties the file.
+    if (lock := out / _LOCK_FILE).is_symlink() or (lock.exists() and lock.stat().st_size):
+        raise _in_the_way(lock)
     nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise ConfigError(f"cannot write to {out}: {os.strerror(errno.ENOTDIR)}")
@@ -53,7 +73,7 @@ def claimed_folder(out: Path | None, resume: bool) -> Iterator[Path]:
     """The folder of a run, which no other process may work in meanwhile."""
     folder = out if out and resume and _is_begun(out) else claim_folder(out)
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
     except Timeout:
         raise ConfigError(f"another run is working in {folder}") from None
     with lock:
@@ -68,6 +88,8 @@ def claim_folder(out: Path | None) -> Path:
         folder = out or _DEFAULT_PARENT / (stamp if attempt == 1 else f"{stamp}-{attempt}")
         if out:
             require_unused(out)
+        elif os.path.lexists(folder):
+            continue
         try:
             (folder / JOBS_FOLDER).mkdir(parents=True)
         except OSError as error:
@@ -102,12 +124,8 @@ def load_run(path: Path) -> Run:
 def read_versioned(
     file: Path, kind: type[T], newest: int, what: str, check: Callable[[T], None] = lambda _: None
 ) -> T:
-    try:
+    with as_damage_to(file):
         data = json.loads(file.read_bytes(), parse_constant=_refuse_constant)
-    except OSError as error:
-        raise BenchError(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise BenchError(f"{file} is damaged: {error}") from None
     schema = data.get("schema") if isinstance(data, dict) else None
     if not isinstance(schema, int):
         raise BenchError(f"{file} is not {what} of bench-backends: it has no schema number")
@@ -116,16 +134,26 @@ def read_versioned(
             f"{file} has schema {schema}, and this version reads up to {newest}; "
             "upgrade bench-backends"
         )
-    try:
+    with as_damage_to(file):
         loaded: T = adapter(kind).validate_python(data)
         check(loaded)
+    return loaded
+
+
+@contextmanager
+def as_damage_to(file: Path) -> Iterator[None]:
+    """Turns what goes wrong in reading and checking a stored file into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise BenchError(f"cannot read {file}: {error.strerror}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
-        raise BenchError(f"{file} is damaged: {key}: {problem['msg']}") from None
-    except ValueError as error:
+        cause = f"{key}: {problem['msg']}".removeprefix(": ")
+        raise BenchError(f"{file} is damaged: {cause}") from None
+    except (ValueError, RecursionError) as error:
         raise BenchError(f"{file} is damaged: {error}") from None
-    return loaded
 
 
 def file_of(run: Run, relative: str | None) -> Path | None:
@@ -146,6 +174,10 @@ def pick_row(run: Run, name: str) -> Row:
         some = "; ".join(f"{row.id} for {labelled(name, row.swept | row.case)}" for row in rows[:4])
         raise ConfigError(f"{len(rows)} rows are called {name}; give an id, such as {some}")
     return rows[0]
+
+
+def _in_the_way(file: Path) -> ConfigError:
+    return ConfigError(f"this run would overwrite {file}; move it, or choose another --out")
 
 
 def _is_begun(out: Path) -> bool:

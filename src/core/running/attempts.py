@@ -4,14 +4,18 @@ import errno
 import json
 import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pydantic import FiniteFloat, ValidationError
+
 from ..config.validation import adapter
-from ..files import read_json, write_bytes, write_json
-from ..protocol import EVENTS_FILE, JOB_FILE, LOG_FILE, OUTCOME_FILE, TICKET_FILE, Outcome
+from ..files import read_json
+from ..protocol import EVENTS_FILE, OUTCOME_FILE, TICKET_FILE, Outcome
+from ..results.store import as_damage_to
 from ..secrets import Secrets
 
 
@@ -45,28 +49,38 @@ class Attempt:
 
 
 def read_ticket(folder: Path) -> Ticket:
-    return Ticket(**read_json(folder / TICKET_FILE))
+    with as_damage_to(folder / TICKET_FILE):
+        ticket: Ticket = adapter(Ticket).validate_python(read_json(folder / TICKET_FILE))
+    return ticket
 
 
 def read_attempt(folder: Path, secrets: Secrets, outcome: Outcome | None = None) -> Attempt:
-    """First clears the folder of secrets, which a backend may have printed or raised."""
-    for file in (folder / JOB_FILE, folder / OUTCOME_FILE):
-        if file.exists() and (hidden := secrets.hidden_in(data := read_json(file))) != data:
-            write_json(file, hidden)
-    if (log := folder / LOG_FILE).exists():
-        text = log.read_bytes().decode(errors="surrogateescape")
-        if (hidden := secrets.hidden_in(text)) != text:
-            write_bytes(log, hidden.encode(errors="surrogateescape"))
-    outcome = outcome or adapter(Outcome).validate_python(read_json(folder / OUTCOME_FILE))
-    return Attempt(read_ticket(folder), outcome, folder, EventLog(folder).durations())
+    """Raises `BenchError` if its ticket or its outcome is damaged."""
+    if outcome is None:
+        with as_damage_to(folder / OUTCOME_FILE):
+            data = read_json(folder / OUTCOME_FILE)
+            json.dumps(data, allow_nan=False)
+            outcome = adapter(Outcome).validate_python(secrets.hidden_in_data(data))
+    events = EventLog(folder)
+    phases_s = events.durations()
+    if events.is_damaged:
+        outcome.warnings.append(f"its {EVENTS_FILE} is damaged, so phases_s is incomplete")
+    return Attempt(read_ticket(folder), outcome, folder, phases_s)
+
+
+@dataclass
+class _Event:
+    phase: str
+    time: FiniteFloat
 
 
 class EventLog:
-    """When each phase began."""
+    """When each phase began. No figure rests on it, so damage costs only the lines it hits."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / EVENTS_FILE
         self._reported = 0
+        self.is_damaged = False
 
     def new_phases(self) -> list[str]:
         phases = [phase for phase, _ in self._starts()[self._reported :]]
@@ -74,7 +88,7 @@ class EventLog:
         return phases
 
     def last_phase(self) -> str:
-        return self._starts()[-1][0]
+        return starts[-1][0] if (starts := self._starts()) else "an unknown phase"
 
     def durations(self) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
@@ -83,5 +97,14 @@ class EventLog:
         return {phase: round(seconds, 3) for phase, seconds in totals.items()}
 
     def _starts(self) -> list[tuple[str, float]]:
-        whole_lines = self._path.read_bytes().split(b"\n")[:-1]
-        return [(event["phase"], event["time"]) for event in map(json.loads, whole_lines)]
+        starts = []
+        try:
+            whole_lines = self._path.read_bytes().split(b"\n")[:-1]
+        except OSError:
+            whole_lines = []
+        for line in whole_lines:
+            with suppress(ValidationError):
+                event = adapter(_Event).validate_json(line)
+                starts.append((event.phase, event.time))
+        self.is_damaged = not starts or len(starts) < len(whole_lines)
+        return starts

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from ..errors import BenchError
 from ..files import draft_of, write_json
 from ..processes.process import describe_exit, supervise
 from ..processes.sandbox import Sandbox
@@ -42,9 +43,10 @@ def launch(
 ) -> Attempt:
     """`check` is called ten times a second, and raises `Stopped` to end the worker."""
     with draft_of(folder) as draft:
-        write_json(draft / JOB_FILE, asdict(job))
+        write_json(draft / JOB_FILE, box.secrets.hidden_in_data(asdict(job)))
         write_json(draft / TICKET_FILE, asdict(ticket))
         draft.rename(folder)
+    write_json(box.folder / JOB_FILE, asdict(job))  # the worker deletes this copy as it starts
     events = EventLog(folder)
     log_phase(folder, FIRST_PHASE)
 
@@ -55,7 +57,7 @@ def launch(
 
     command = [box.python, "-m", WORKER_MODULE, "job", str(folder.absolute())]
     try:
-        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, tick)
+        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, tick, box.secrets)
         fault = _fault(status, events.last_phase(), timeout_s)
     except Stopped as stop:
         if not (folder / OUTCOME_FILE).exists():
@@ -68,7 +70,12 @@ def launch(
     log_phase(folder, "")
     if not (folder / OUTCOME_FILE).exists():
         write_json(folder / OUTCOME_FILE, asdict(fault))
-    attempt = read_attempt(folder, box.secrets)
+    try:
+        attempt = read_attempt(folder, box.secrets)
+    except BenchError as error:
+        # In place of the damaged one, so that resuming finds this row failed too.
+        write_json(folder / OUTCOME_FILE, asdict(Outcome(status="failed", reason=str(error))))
+        attempt = read_attempt(folder, box.secrets)
     if attempt.met_a_full_disk:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return attempt

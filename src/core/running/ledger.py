@@ -8,12 +8,24 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from ..errors import ConfigError, summarise
+from ..errors import BenchError, ConfigError, summarise
 from ..files import remove_folder, remove_partials
 from ..planning.plan import Cell, Plan
-from ..protocol import JOB_FILE, OUTCOME_FILE
+from ..protocol import (
+    BUILT_FOR_FILE,
+    EVENTS_FILE,
+    IMAGE_FILE,
+    JOB_FILE,
+    LOG_FILE,
+    OUTCOME_FILE,
+    SAVED_FOLDER,
+    TICKET_FILE,
+    TRACE_FILE,
+    VIDEO_FILE,
+)
 from ..registry import DISTRIBUTION
 from ..results.model import Row, Run, Status
+from ..results.soundness import require_sound
 from ..results.store import JOBS_FOLDER, save_run
 from ..results.verdict import judge
 from ..secrets import Secrets
@@ -21,6 +33,13 @@ from .attempts import Attempt, read_attempt, read_ticket
 from .rows import add_warm_start, build_row, empty_row
 
 _UNFINISHED = "the run ended before this row did"
+_JOB_NAME = re.compile(r"(\d{2,9})-[A-Za-z0-9-]*")
+RECORDS_FOLDER = "records"
+JOB_CONTENTS = (
+    *(JOB_FILE, TICKET_FILE, EVENTS_FILE, OUTCOME_FILE, LOG_FILE, IMAGE_FILE, VIDEO_FILE),
+    *(TRACE_FILE, TRACE_FILE.removesuffix(".gz"), SAVED_FOLDER, BUILT_FOR_FILE),
+)
+"""Anything else in a job's folder is the user's."""
 
 
 class Ledger:
@@ -46,12 +65,12 @@ class Ledger:
         require_jobs_kept(stored, self._out)
         self._run.cut_short_s = stored.cut_short_s
         jobs, unfinished = self._out / JOBS_FOLDER, []
-        remove_partials(jobs)
+        remove_partials(jobs, lambda name: name == RECORDS_FOLDER or _JOB_NAME.fullmatch(name))
         for folder in sorted(jobs.glob("*")):
-            if not (number := re.match(r"(\d+)-", folder.name)):
+            if not (number := _JOB_NAME.fullmatch(folder.name)):
                 continue
             self._jobs = max(self._jobs, int(number[1]))
-            if not self._adopt(folder) and (folder / JOB_FILE).exists():
+            if not self._adopt(folder) and self._holds_only_a_job(folder):
                 unfinished.append(folder)
         for folder in unfinished:
             remove_folder(folder)
@@ -63,12 +82,23 @@ class Ledger:
             return False
         with _as_damage_to(folder):
             cell = self._cells[read_ticket(folder).row]
-            remove_partials(folder)
+            remove_partials(folder, JOB_CONTENTS.__contains__)
             attempt = read_attempt(folder, Secrets(cell.contender.variant.env))
             if attempt.met_a_full_disk:
                 return False
             self.record(attempt)
+            require_sound(Run(results=[self._rows[cell.id]]))
         return True
+
+    def _holds_only_a_job(self, folder: Path) -> bool:
+        """Whether it is of this run's making, and the user has put nothing into it."""
+        try:
+            is_own = not folder.is_symlink() and read_ticket(folder).row in self._cells
+        except BenchError:
+            return False
+        if is_own:
+            remove_partials(folder, JOB_CONTENTS.__contains__)
+        return is_own and all(path.name in JOB_CONTENTS for path in folder.iterdir())
 
     def new_folder(self, name: str) -> Path:
         self._jobs += 1
@@ -123,9 +153,12 @@ class Ledger:
 def require_jobs_kept(stored: Run, out: Path) -> None:
     """Rows are rebuilt from their jobs' folders, so resuming would drop one that has none."""
     finished: Counter[str] = Counter()
-    for outcome in (out / JOBS_FOLDER).glob(f"[0-9]*-*/{OUTCOME_FILE}"):
-        with _as_damage_to(outcome.parent):
-            ticket = read_ticket(outcome.parent)
+    for folder in (out / JOBS_FOLDER).glob("*"):
+        if not _JOB_NAME.fullmatch(folder.name):
+            continue
+        if (folder / OUTCOME_FILE).exists():
+            with _as_damage_to(folder):
+                ticket = read_ticket(folder)
             finished[ticket.row] += not ticket.is_warm_start
     for row in stored:
         if row.status == "ok" and row.repeats > finished[row.id]:
@@ -136,8 +169,10 @@ def require_jobs_kept(stored: Run, out: Path) -> None:
 def _as_damage_to(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"cannot resume: {folder} is damaged: {summarise(error)}") from None
+    except Exception as error:  # figures of the right type may still make no sense
+        cause = summarise(error)
+        problem = cause if isinstance(error, BenchError) else f"{folder} is damaged: {cause}"
+        raise ConfigError(f"cannot resume: {problem}") from None
 
 
 def planned_rows(plan: Plan, status: Status, reason: str) -> list[Row]:

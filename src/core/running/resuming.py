@@ -67,7 +67,7 @@ def _input_digests(plan: Plan) -> dict[str, str]:
     workloads = [case.workload for case in plan.cases]
     entries = entry_files(workload.spec.name for workload in workloads)
     digests, secrets = input_digests(entries, (w.options for w in workloads)), Secrets()
-    return code_digests(entries) | {secrets.hidden_in(key): v for key, v in digests.items()}
+    return code_digests(entries) | {secrets.hidden_in_data(key): v for key, v in digests.items()}
 
 
 def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:

@@ -17,7 +17,7 @@ from ..results.model import Run
 from ..results.store import JOBS_FOLDER
 from .attempts import Attempt, Ticket
 from .launch import Stopped
-from .ledger import Ledger, unwritable
+from .ledger import RECORDS_FOLDER, Ledger, unwritable
 from .schedule import Turn, turns_of
 from .slots import Order, Slot, SlotLost
 
@@ -63,7 +63,7 @@ class Runner:
         self._put_overlong_last()
         self._ledger.save()
         # A draft, so that resuming clears away what a killed run leaves of it.
-        records = draft_of(self._out / JOBS_FOLDER / "records")
+        records = draft_of(self._out / JOBS_FOLDER / RECORDS_FOLDER)
         with records as self._records, ThreadPoolExecutor(len(self._slots)) as pool:
             try:
                 while self._advance(pool):

@@ -80,7 +80,9 @@ class LocalSlot(Slot):
         def show(prefix: str) -> Callable[[str], None]:
             return lambda phase: on_progress(Progress(phase=prefix + phase))
 
-        with lock, sandbox(contender.python, packages, {**contender.env, **self._pinning()}) as box:
+        variables = {**contender.env, **self._pinning()}
+        options = [job.backend.options, job.workload.options, contender.packages]
+        with lock, sandbox(contender.python, packages, variables, options) as box:
             attempts = [launch(job, ticket, order.folder, box, timeout_s, show(""), check)]
             saved = order.folder.absolute() / SAVED_FOLDER
             if (folder := order.warm_start_folder) and attempts[0].outcome.status == "ok":

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..errors import Unsupported, summarise
 from ..files import read_json, write_json
-from ..protocol import JOB_FILE, OUTCOME_FILE, Job, Outcome
+from ..protocol import JOB_FILE, OUTCOME_FILE, SANDBOX_VARIABLE, Job, Outcome
+from ..secrets import Secrets
 from .lifeline import stop_with_parent
 from .phases import Phases
 from .probe import run_probe
@@ -16,11 +17,14 @@ from .probe import run_probe
 
 def main(mode: str, folder: Path) -> None:
     undisturbed = stop_with_parent()
-    request = read_json(folder / JOB_FILE)
+    # The copy in the job's folder lacks the secrets.
+    request_file = Path(os.environ[SANDBOX_VARIABLE], JOB_FILE)
+    request, secrets = read_json(request_file), Secrets()
+    request_file.unlink()
     answer = run_probe(request) if mode == "probe" else _run_job(Job.from_json(request), folder)
     # Cleaning up kills the compilers and removes their caches, which is no failure of theirs.
     with undisturbed:
-        write_json(folder / OUTCOME_FILE, asdict(answer))
+        write_json(folder / OUTCOME_FILE, secrets.hidden_in_data(asdict(answer)))
     sys.stdout.flush()
     sys.stderr.flush()
     # A normal exit would wait for whatever threads and pools a compiler left running.

@@ -1,6 +1,8 @@
 """Clean up and stop if the parent dies without the chance to do it."""
 
+import atexit
 import os
+import select
 import shutil
 import signal
 import threading
@@ -16,11 +18,20 @@ def stop_with_parent() -> AbstractContextManager[object]:
     """
     lifeline, undisturbed = os.dup(0), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a prompt fails instead of hanging
-    threading.Thread(target=_watch, args=[lifeline, undisturbed], daemon=True).start()
+    sandbox = os.environ[SANDBOX_VARIABLE]
+    watcher = threading.Thread(target=_watch, args=[lifeline, undisturbed, sandbox], daemon=True)
+    watcher.start()
+    atexit.register(_let_finish, watcher, lifeline)
     return undisturbed
 
 
-def _watch(lifeline: int, undisturbed: threading.Lock) -> None:
+def _let_finish(watcher: threading.Thread, lifeline: int) -> None:
+    """Printing fails once the parent is dead, which can end the worker before the clean-up."""
+    if select.select([lifeline], [], [], 1)[0]:
+        watcher.join()
+
+
+def _watch(lifeline: int, undisturbed: threading.Lock, sandbox: str) -> None:
     os.read(lifeline, 1)
     undisturbed.acquire()
     try:
@@ -31,5 +42,5 @@ def _watch(lifeline: int, undisturbed: threading.Lock) -> None:
 
         kill_family(os.environ[FAMILY_VARIABLE])
     finally:
-        shutil.rmtree(os.environ.get(SANDBOX_VARIABLE, ""), ignore_errors=True)
+        shutil.rmtree(sandbox, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..contract.backend import Backend, Call, TargetChoice
 from ..contract.workload import Part, Workload
-from ..files import draft_of, write_json
+from ..files import draft_of, file_digests, write_json
 from ..models.apply import choose_parts
 from ..models.architecture import architecture_of, built_with, shapes_of
 from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
@@ -39,5 +39,5 @@ class Saver:
             backend.save(draft)
             if any(draft.iterdir()):
                 facts = {"built_with": self._built_with, "targets": targets}
-                write_json(job_folder / BUILT_FOR_FILE, facts)
+                write_json(job_folder / BUILT_FOR_FILE, facts | {"files": file_digests(draft)})
                 draft.rename(job_folder / SAVED_FOLDER)

@@ -8,8 +8,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...core.errors import BenchError
 from ...core.files import write_text
+from ...core.processes.logs import log_end
 from ...core.results.model import Row, Run, Verdict
-from ...core.results.store import file_of
+from ...core.results.store import PAGE_FILE, file_of, may_write_page
 from ...core.secrets import Secrets
 from ..commands import deploy_lines, repeat_command
 from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
@@ -18,11 +19,9 @@ from ..sheets import Sheet, breakdown, diagnosis_sheets, sheet, sheet_of
 from . import charts
 from .pictures import Gallery, Triptych
 
-PAGE_FILE = "report.html"
-
 _MOST_CASES_DRAWN = 12
 _MOST_LOGS = 50
-_LOG_END_BYTES = 4000
+_LOG_END_CHARACTERS = 4000
 _MOST_KERNELS = 10
 _MOST_INCIDENTS = 50
 
@@ -83,8 +82,13 @@ def render_chart(run: Run) -> str:
 
 
 def write_page(run: Run) -> None:
-    if run.folder:
+    if run.folder and may_write_page(run.folder):
         write_text(run.folder / PAGE_FILE, render(run))
+    elif run.folder:
+        run.warnings.append(
+            f"another {PAGE_FILE} appeared in {run.folder} and was left alone; "
+            "`bench-backends report --format html` prints this run's"
+        )
 
 
 def _case(gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
@@ -112,10 +116,11 @@ def _trouble(run: Run, warnings: int) -> str:
 
 
 def _log_end(run: Run, row: Row) -> str:
-    if not (log := file_of(run, row.log)):
+    if not (log := file_of(run, row.log)) or not log.is_file():
         return ""
-    lines = log.read_bytes()[-_LOG_END_BYTES:].decode(errors="replace").splitlines()
-    return Secrets().hidden_in("\n".join(map(printable, lines)))
+    # Secrets go first: one that is cut short or escaped could not be found afterwards.
+    lines = Secrets().hidden_in(log_end(log))[-_LOG_END_CHARACTERS:].splitlines()
+    return "\n".join(map(printable, lines))
 
 
 def _environment(run: Run) -> Sheet:
