@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -11,9 +12,20 @@ from support import COMMAND, PLANTED, Finished, bench, is_running, planted_envir
 
 pytestmark = pytest.mark.slow
 
+SMALL_NODE = {"num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
 SWEEP = f"""
 run = {{ workload = "{PLANTED}/troubled.py:build", backends = ["counted"], samples = 2 }}
 sweep.height = [1, 2]
+"""
+# With no GPU here, a task that holds no CPUs stands in for a job on one.
+COMMAND_WITHOUT_CPUS = """
+from dataclasses import replace
+from bench_backends.cli import main
+from bench_backends.core.running.cluster import _Share
+
+submit = _Share.submit
+_Share.submit = lambda share, *task: submit(replace(share, cpus=0), *task)
+main()
 """
 
 
@@ -25,11 +37,10 @@ def cluster(tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
-    small = {"num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
-    head = {"num_cpus": 1, "include_dashboard": False, **small}
+    head = {"num_cpus": 1, "include_dashboard": False, **SMALL_NODE}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
-        yield cluster, cluster.add_node(num_cpus=1, **small)
+        yield cluster, cluster.add_node(num_cpus=1, **SMALL_NODE)
     finally:
         cluster.shutdown()
 
@@ -72,3 +83,30 @@ def test_no_cluster_is_not_replaced_by_this_machine(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         run = bench(tmp_path, "--executor", "ray", RAY_ADDRESS=f"127.0.0.1:{deaf.getsockname()[1]}")
     assert (run.status, "no Ray cluster" in run.stderr) == (2, True), run.stderr
+
+
+def test_crashed_task_costs_no_node_and_one_without_cpus_keeps_its_threads(tmp_path, monkeypatch):
+    # This interpreter reports its threads, or kills the Ray worker that started it.
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "threads ${OMP_NUM_THREADS-all}"\n$THEN $PPID\n')
+    python.chmod(0o755)
+    config = f"""
+        backends.eager = {{ python = "{python}", env.THEN = "kill -9" }}
+        backends.next = {{ use = "eager", python = "{python}", env.THEN = "true" }}
+    """
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    head = {"num_cpus": 1, "include_dashboard": False, **SMALL_NODE}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        arguments = ["--executor", "ray", "--workload", "toy", "--backends", "next"]
+        command = [sys.executable, "-c", COMMAND_WITHOUT_CPUS]
+        run = bench(
+            tmp_path, *arguments, config=config, command=command, RAY_ADDRESS=cluster.address
+        )
+    finally:
+        cluster.shutdown()
+    crashed, following = run.rows.values()
+    assert (crashed["status"], "WorkerCrashedError" in crashed["reason"]) == ("failed", True)
+    assert (run.out / following["log"]).read_text() == "threads all\n"

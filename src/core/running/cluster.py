@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..config.settings import RunSettings
 from ..environments.provision import provision
 from ..errors import BenchError, ConfigError, Unsupported, summarise
@@ -33,6 +35,7 @@ from .slots import LocalSlot, Order, Slot, SlotLost
 _POLL_S = 0.1
 _KNOCK_S = 10
 _FIRST_ANSWER_S = 300
+_THREADS = "OMP_NUM_THREADS"
 
 
 @contextmanager
@@ -128,18 +131,16 @@ class _NodeSlot(Slot):
 
         node = f"node {self._share.node[:8]}"
         on_progress(Progress(phase=f"running on {node}"))
-        task = self._share.submit(_run_here, order, self.kind, self._records)
         try:
-            while not ray.wait([task], timeout=_POLL_S)[0]:
-                check()
-            attempts, archive = ray.get(task)
-        except Stopped:
-            ray.cancel(task, force=True)
-            raise
+            task = self._share.submit(_run_here, order, self.kind, self._records)
+            attempts, archive = _result_of(task, check)
         except (ray.exceptions.RayTaskError, ray.exceptions.OutOfMemoryError) as error:
             status: Status = "unavailable" if isinstance(error, Unsupported) else "failed"
             raise Stopped(status, f"on {node}: {_cause(error)}") from None
         except ray.exceptions.RayError as error:
+            # Ray raises the same for a task's crashed process as for a node that went down with it.
+            if self._node_answers(check):
+                raise Stopped("failed", f"on {node}: {_cause(error)}") from None
             raise SlotLost(f"{node} is lost: {_cause(error)}") from None
         # Unpacked aside, so that a folder in place is always a whole one.
         with draft_of(order.folder) as aside:
@@ -148,6 +149,44 @@ class _NodeSlot(Slot):
             for folder in sorted(aside.iterdir()):
                 folder.rename(order.folder.with_name(folder.name))
         return [replace(a, folder=order.folder.with_name(a.folder.name)) for a in attempts]
+
+    def _node_answers(self, check: Callable[[], None]) -> bool:
+        import ray
+
+        try:
+            _result_of(replace(self._share, cpus=0, gpus=0).submit(lambda _: None), check)
+        except ray.exceptions.RayError:
+            return False
+        return True
+
+
+def _result_of(task: Any, check: Callable[[], None]) -> Any:
+    import ray
+
+    try:
+        while not ray.wait([task], timeout=_POLL_S)[0]:
+            check()
+    except Stopped:
+        ray.cancel(task, force=True)
+        raise
+    return ray.get(task)
+
+
+@contextmanager
+def _nodes_own_threads(share: _Share) -> Iterator[None]:
+    """Ray limits a task that holds no CPUs to one thread, unless the user has chosen a number."""
+    import ray
+
+    chosen = ray.get_runtime_context().runtime_env.get("env_vars", {})
+    raylet = psutil.Process(os.getppid())
+    if share.cpus or _THREADS not in os.environ or _THREADS in {*chosen, *raylet.environ()}:
+        yield
+        return
+    limit = os.environ.pop(_THREADS)
+    try:
+        yield
+    finally:
+        os.environ[_THREADS] = limit
 
 
 def _slot_here(share: _Share) -> LocalSlot:
@@ -171,7 +210,7 @@ def _run_here(share: _Share, order: Order, kind: str, records: str) -> tuple[lis
         if contender.unavailable:
             raise Unsupported(contender.unavailable)
     (kept := Path(tempfile.gettempdir(), records)).mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+    with _nodes_own_threads(share), tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         warm = order.warm_start_folder
         here = replace(
             order,
