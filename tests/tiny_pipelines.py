@@ -112,6 +112,18 @@ def img2img():
     return d.StableDiffusionImg2ImgPipeline(*parts, None, None, requires_safety_checker=False)
 
 
+def controlled(nets):
+    denoiser = unet(cross_attention_dim=16)
+    sizes = {"conditioning_embedding_out_channels": (4, 8)}
+    controls = [d.ControlNetModel.from_unet(denoiser, **sizes) for _ in range(nets)]
+    for weight in (weight for net in controls for weight in net.parameters() if not weight.any()):
+        torch.nn.init.normal_(weight, std=0.1)
+    parts = vae(), clip(), tokenizer(), denoiser, controls if nets > 1 else controls[0]
+    return d.StableDiffusionControlNetPipeline(
+        *parts, d.DDIMScheduler(), None, None, requires_safety_checker=False
+    )
+
+
 def dit():
     return d.DiTPipeline(d.DiTTransformer2DModel(out_channels=8, **DIT), vae(), d.DDIMScheduler())
 

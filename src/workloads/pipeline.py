@@ -32,7 +32,8 @@ from .parts import find_parts, modules_of
 from .pictures import Size, opened_pictures, pictures_in, seeded_input, side_by_side, videos_in
 from .weights import describe_modules, freeze
 
-_OTHER_STEPS = 4  # enough to reach a second denoiser
+_FEW_STEPS = 4  # enough to reach a second denoiser
+_MORE_WORDS = ", seen from afar in the soft light of an early morning" * 3  # past a padding to 32
 _USUAL_PICTURE_SIDE = 512
 _USUAL_FRAMES = 17
 
@@ -65,6 +66,7 @@ class DiffusersWorkload(Workload):
         self._parameters = parameters_of(self.pipeline)
         # Made once, so that making them is no part of a timed generation.
         self._arguments = self.arguments(other=False)
+        self.has_prompt = "prompt" in self._parameters and not options.embeddings
 
     @abstractmethod
     def build_pipeline(self) -> Any:
@@ -112,15 +114,19 @@ class DiffusersWorkload(Workload):
         return self._call(self._arguments, seed)
 
     def generate_other(self) -> Any:
-        arguments = self.arguments(other=True)
+        return self._generate_other(self.arguments(other=True))
+
+    def _generate_other(self, arguments: dict[str, Any]) -> Any:
         output = self._call(arguments, self.options.seed + 1)
         self._require_size(output, arguments.get("num_frames"))
         return output
 
     def generate_resized(self, height: int, width: int) -> Any:
-        resized = copy.copy(self)
-        resized.options = replace(self.options, height=height, width=width)
-        return resized.generate_other()
+        return self._generate_briefly(height=height, width=width)
+
+    def generate_with_longer_prompt(self) -> Any:
+        prompt = call_arguments(self.options, self.pipeline)["prompt"]
+        return self._generate_briefly(prompt=prompt + _MORE_WORDS)
 
     def image(self, output: Any) -> Image.Image | None:
         pictures = pictures_in(output)
@@ -196,6 +202,11 @@ class DiffusersWorkload(Workload):
         frames = self._value(arguments, "num_frames") or _USUAL_FRAMES
         for name in self._seeded_pictures():
             pictures[name] = seeded_input(name, self._picture_size(), options.seed + other, frames)
+            nets = getattr(getattr(self.pipeline, "controlnet", None), "nets", ())
+            if nets and name == (
+                "control_image" if "control_image" in self._parameters else "image"
+            ):
+                pictures[name] = [pictures[name]] * len(nets)
         return pictures
 
     def _picture_size(self) -> Size:
@@ -217,13 +228,19 @@ class DiffusersWorkload(Workload):
             changes["prompt"] = another_prompt(arguments["prompt"])
         if "class_labels" in arguments:
             changes["class_labels"] = [abs(label - 1) for label in arguments["class_labels"]]
+        return changes
+
+    def _generate_briefly(self, **options: Any) -> Any:
+        changed = copy.copy(self)
+        changed.options = replace(self.options, **options)
+        arguments = changed.arguments(other=True)
         # A strength skips steps, and a schedule of the user's own fixes their number.
         skips = "strength" in self._parameters and {"image", "video"} & arguments.keys()
         is_fixed = skips or {"sigmas", "timesteps"} & arguments.keys()
         if "num_inference_steps" in self._parameters and not is_fixed:
-            steps = self._value(arguments, "num_inference_steps") or _OTHER_STEPS
-            changes["num_inference_steps"] = min(steps, _OTHER_STEPS)
-        return changes
+            steps = self._value(arguments, "num_inference_steps") or _FEW_STEPS
+            arguments["num_inference_steps"] = min(steps, _FEW_STEPS)
+        return changed._generate_other(arguments)
 
     def _require_size(self, output: Any, frames: int | None) -> None:
         is_enlarged = re.search("Upscale|SuperResolution", type(self.pipeline).__name__)

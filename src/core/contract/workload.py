@@ -45,6 +45,8 @@ class Workload(ABC):
     step: str
     """The name of the part whose call is a step."""
 
+    has_prompt = False
+    """Whether it takes a text whose length may change the targets' shapes."""
     is_pipeline: ClassVar[bool] = True
     """False when `generate` is just one step, so that there is no generation to time."""
 
@@ -59,7 +61,7 @@ class Workload(ABC):
 
     @abstractmethod
     def generate_other(self) -> Any:
-        """Run it, as briefly as possible, on other inputs of the same shapes.
+        """Run it on other inputs of the same shapes, best with the same schedule.
 
         Backends never see these inputs before their accuracy is checked on them.
         """
@@ -71,6 +73,12 @@ class Workload(ABC):
     def generate_resized(self, height: int, width: int) -> Any:
         """Run it, as briefly as possible, at another resolution. For a `resizable` spec."""
         raise NotImplementedError(f"{type(self).__name__} does not define generate_resized()")
+
+    def generate_with_longer_prompt(self) -> Any:
+        """Run it, as briefly as possible, on a prompt of another length. For `has_prompt`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} does not define generate_with_longer_prompt()"
+        )
 
     def image(self, output: Any) -> Image | None:
         """A picture of what `generate` returned."""

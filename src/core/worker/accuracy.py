@@ -242,4 +242,4 @@ def _furthest(sketches: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 
 
 def _as(key: str) -> str:
-    return f" as output {key}" if key else ""
+    return f" as output{''.join(f'[{part}]' for part in key.split('.'))}" if key else ""

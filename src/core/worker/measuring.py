@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..contract.workload import Workload
+from ..errors import BenchError
 from ..models.tensors import synchronize
 from ..protocol import Job
 from ..results.model import Figures, TargetFigures, Timing
@@ -27,6 +29,7 @@ SHARED_GPU = "the GPU is shared with another process, so times, power and memory
 
 _WIDE_INTERVAL = 0.05
 _DISAGREEMENT = {"cuda": 0.15, "cpu": 0.5}
+_REMEMBERED = 5
 _NEGLIGIBLE_MS = 0.5
 _SHORTEST_MS = 1e-6
 _FIRST_TIMED_SEED = 2
@@ -179,6 +182,13 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
     if alone is None:
         figures.time = within
     elif _disagree(alone, within, generation.workload.device):
+        repeats_itself = type(generation.workload).generate_with_seed is Workload.generate_with_seed
+        if repeats_itself and alone.median_ms > _REMEMBERED * within.median_ms:
+            raise BenchError(
+                f"{name} takes {alone.median_ms:.4g} ms on new inputs and {within.median_ms:.4g} "
+                "ms on those that every generation of this workload repeats, as if it remembered "
+                "them; give the workload a generate_with_seed"
+            )
         figures.time, within.wall_ms = within, alone.wall_ms
         result.warnings.append(
             f"{name} takes {alone.median_ms:.4g} ms alone and {within.median_ms:.4g} ms in a "

@@ -81,8 +81,11 @@ def add_references(generation: Generation, spread: bool) -> None:
     def indices(name: str) -> set[int]:
         if record.skips_work(name):  # later calls depend on the state that earlier ones leave
             return {0}
-        count, firsts = len(record.calls[name]), record.first_of_each_shape(name)
-        return {count - 1, *((count // 2, *(call.index for call in firsts)) if spread else ())}
+        # Zeros, as from a ControlNet outside its window, say nothing of eager's error.
+        calls = record.calls[name]
+        telling = [call for call in calls if any(map(Tensor.any, call.outputs.values()))] or calls
+        others = (telling[len(telling) // 2], *record.first_of_each_shape(name)) if spread else ()
+        return {call.index for call in (telling[-1], *others)}
 
     wanted = {name: indices(name) for name in record.calls}
 

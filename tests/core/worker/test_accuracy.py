@@ -83,13 +83,13 @@ def overwrite_an_input(args, _):
 FAULTS = {
     "has error 0.1": lambda _, o: o | {"sample": o["sample"] * 1.105},
     "in one place": shrink_a_row,
-    "as output sample": lambda _, o: o | {"copy": o["sample"], "sample": o["copy"]},
+    "as output[sample]": lambda _, o: o | {"copy": o["sample"], "sample": o["copy"]},
     "float64[4096, 64] instead of": lambda _, o: o | {"sample": o["sample"].double()},
     "[1, 64] instead of": lambda _, o: o | {"sample": o["sample"][:1]},
     "returned nothing instead of": lambda _, o: {"sample": o["sample"]},
-    "differs from eager in 1 of 262144 values as output positive": flip_a_flag,
-    "returned 7 instead of 4096 as output rows": lambda _, o: o | {"rows": 7},
-    "NaN or infinity as output mean": lambda _, o: o | {"mean": o["mean"] * math.nan},
+    "differs from eager in 1 of 262144 values as output[positive]": flip_a_flag,
+    "returned 7 instead of 4096 as output[rows]": lambda _, o: o | {"rows": 7},
+    "NaN or infinity as output[mean]": lambda _, o: o | {"mean": o["mean"] * math.nan},
     "overwrote its input 1": overwrite_an_input,
 }
 

@@ -1,6 +1,7 @@
 """Targets, times and compilation, in the context that a pipeline gives them."""
 
 import time
+from functools import partial
 
 import accelerate
 import diffusers
@@ -8,13 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from bench_backends import Backend, Call, Unsupported
+from bench_backends import Backend, BenchError, Call, Unsupported, Workload
 from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.core.worker import recorder
 from bench_backends.core.worker.accuracy import follow
 from bench_backends.core.worker.compiling import Compilation
 from bench_backends.core.worker.fresh import FreshCalls
 from bench_backends.workloads.parts import find_parts
+from support import ROOT
 
 DYNAMO = {
     "backend": "bench_backends.backends.dynamo:Dynamo",
@@ -277,3 +279,48 @@ def test_inference_mode_compiles_once(build, baseline_of):
     compiled(baseline)
     baseline.meter.measure(baseline.main, ["transformer"])
     assert compiler_activity().graphs == before + 1
+
+
+class KeepsOutputsByTimestep(Backend):
+    """Right in its first generation, and at the steps that every schedule shares."""
+
+    def compile(self, target):
+        known = {}
+
+        def forward(*args, **kwargs):
+            key = kwargs["timestep"].item()
+            if key == 1 or key not in known:
+                known[key] = target.forward(*args, **kwargs)
+            return (known[key][0].clone(),)
+
+        return forward
+
+
+def test_state_that_outlives_a_generation_is_caught(build, baseline_of):
+    backend = f"{__name__}:KeepsOutputsByTimestep"
+    baseline = baseline_of(build("flux-tiny", steps=7, depth=1), backend, targets=["transformer"])
+    compiled(baseline)
+    assert "in call 2 of 7" in follow(baseline.other, baseline.limits(baseline.other, None)).fault
+
+
+def test_remembering_a_workload_that_repeats_itself_fails(build, baseline_of, monkeypatch):
+    workload = build("flux-tiny", steps=2, depth=1)
+    workload.generate = partial(workload.generate_with_seed, 0)
+    monkeypatch.setattr(type(workload), "generate_with_seed", Workload.generate_with_seed)
+    baseline = baseline_of(workload, f"{__name__}:RemembersValues", targets=["transformer"])
+    compiled(baseline)
+    with pytest.raises(BenchError, match="as if it remembered them"):
+        baseline.meter.measure(baseline.main, ["transformer"])
+
+
+@pytest.mark.parametrize("nets", [1, 2])
+def test_controlnet_is_a_target_with_the_limit_of_its_working_calls(build, baseline_of, nets):
+    window = {"control_guidance_start": 0.15, "control_guidance_end": 0.5}
+    call = {key: [value] * nets if nets > 1 else value for key, value in window.items()}
+    options = {"arguments": {"nets": nets}, "call": call, "steps": 6, "height": 16, "width": 16}
+    workload = build(f"{ROOT}/tests/tiny_pipelines.py:controlled", torch.bfloat16, **options)
+    baseline = baseline_of(workload)
+    assert [part.name for part in baseline.chosen] == ["unet", "controlnet", "vae.decode"]
+    calls = baseline.main.record.calls["controlnet"]
+    assert [call.index for call in calls if call.reference] == [0, 2]
+    assert min(error.overall for error in calls[2].eager_errors.values()) > 1e-3
