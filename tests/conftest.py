@@ -22,6 +22,7 @@ from bench_backends import Call, Target
 if not torch.cuda.is_available():
     with patch.dict(os.environ, TRITON_INTERPRET="1"):
         import_module("bench_backends.backends.fused.kernels")
+        import_module("triton.experimental.gluon")  # the first launch would, and must agree
 
 
 def pytest_runtest_setup(item):

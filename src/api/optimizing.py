@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..core.contract.specs import BackendSpec
+    from ..core.models.capture import Recording
     from ..core.planning.plan import Configured
     from ..core.results.exports import Manifest
 
@@ -47,6 +49,7 @@ def optimize(
 
     from ..core.models.apply import (
         apply_backend,
+        autocast_of,
         choose_parts,
         dispensable,
         load_backend,
@@ -65,18 +68,21 @@ def optimize(
 
     with torch.no_grad(), temporary_variables(spec.env):
         compiler = load_backend(chosen.recipe())
-        calls, order = _example_calls(pipeline, holder, all_parts, example, spec.name)
+        recordings, order = _run_example(pipeline, holder, all_parts, example)
         parts = choose_parts(with_loop_as_default(all_parts, step, order), choice)
         left_eager = {} if example is None else _never_called(parts, order, choice)
         parts = [part for part in parts if part.name not in left_eager]
         targets = [
-            make_target(holder, part, calls[part.name], _device_of(part.module(holder)))
+            make_target(holder, part, calls, _device_of(part.module(holder)))
             for part in parts
+            for calls in [recordings[part.name].calls if recordings else _NoExample(spec.name)]
         ]
         if export:
             export.load_into(compiler, targets)
         optional = dispensable(parts, choice, step, order)
-        left_eager |= apply_backend(compiler, holder, parts, targets, optional)
+        first = targets[0]
+        with autocast_of(recordings[first.name], first.device) if recordings else nullcontext():
+            left_eager |= apply_backend(compiler, holder, parts, targets, optional)
     for name, reason in left_eager.items():
         warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
     parts = [part for part in parts if part.name not in left_eager]
@@ -160,16 +166,16 @@ def _device_of(module: Any) -> Any:
     return next((weight.device for weight in weights_in(module)), torch.get_default_device())
 
 
-def _example_calls(
-    pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None, backend: str
-) -> tuple[dict[str, list[Call]], list[str]]:
+def _run_example(
+    pipeline: Any, holder: Any, parts: Sequence[Part], example: Example | None
+) -> tuple[dict[str, Recording], list[str]]:
     """By name, and the names in the order of their calls."""
     import torch
 
     from ..core.models.capture import recording
 
     if example is None:
-        return {part.name: _NoExample(backend) for part in parts}, []
+        return {}, []
     order: list[str] = []
     with recording({p.name: (p.module(holder), p.method) for p in parts}, order) as recordings:
         if isinstance(example, Mapping):
@@ -184,7 +190,7 @@ def _example_calls(
             raise ConfigError(
                 "example must be a dict, a tensor, a tuple of arguments or a function"
             )
-    return {name: each.calls for name, each in recordings.items()}, order
+    return recordings, order
 
 
 class _NoExample(list[Call]):

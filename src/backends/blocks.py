@@ -59,7 +59,7 @@ def repeated_blocks(target: Target) -> list[Block]:
 
 def run_examples(target: Target) -> None:
     """Call it before anything is installed in place of the target's method."""
-    for args, kwargs in copied(target.calls):
+    for args, kwargs in copied([*target.calls]):
         inference = any(tensor.is_inference() for tensor in tensors_in((args, kwargs)))
         with torch.inference_mode(inference), torch.no_grad():
             getattr(target.module, target.method)(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ class Compiler(Backend, ABC):
         for target in targets:
             if self.options.cuda_graphs:
                 require_capturable(target.name, target.calls)
-            if not isinstance(self.options.targets, list) and _decodes_frame_by_frame(target):
+            is_named = isinstance(self.options.targets, list)
+            if not is_named and _decodes_frame_by_frame(pipeline, target):
                 raise Unsupported(
                     "it decodes in a Python loop over frames, which tracing would unroll; "
                     "name it in targets to compile it all the same"
@@ -71,14 +73,17 @@ class Compiler(Backend, ABC):
         else:
             self.compile_blocks(target, blocks)
         # One graph around all blocks: a graph for each would overwrite its neighbour's output.
-        return CudaGraphed(target.name, target.forward)
+        return CudaGraphed(target, target.forward)
 
     def _blocks(self, target: Target) -> list[Block]:
         """Finding them takes example calls, which a process that loads saved work has none of."""
         if target.name not in self._regions:
-            found = {b.module for b in repeated_blocks(target)} if self.options.regional else ()
+            found = {b.module for b in repeated_blocks(target)} if self.options.regional else set()
             paths = [path for path, module in target.module.named_modules() if module in found]
             self._regions[target.name] = paths
+            if self.options.regional and self.needs_example is False:
+                unaided = repeated_blocks(replace(target, calls=[]))
+                self.needs_example = found != {block.module for block in unaided}
         return [Block(target.module.get_submodule(path)) for path in self._regions[target.name]]
 
     def _compile_blocks_with_proof(self, target: Target, blocks: Sequence[Block]) -> None:
@@ -92,14 +97,15 @@ class Compiler(Backend, ABC):
 
     def _prepare(self, target: Target) -> None:
         if self.options.fuse_qkv:
-            target.notes["fused_qkv_layers"] = fuse_qkv(target.module)
+            target.notes["fused_qkv_layers"] = fuse_qkv(target)
         if self.options.channels_last:
             target.notes["channels_last_weights"] = to_channels_last(target.module)
 
 
-def _decodes_frame_by_frame(target: Target) -> bool:
+def _decodes_frame_by_frame(pipeline: Any, target: Target) -> bool:
     """As the causal VAEs of Wan and Qwen-Image do, with a cache of features between frames."""
     if target.method != "decode" or not hasattr(target.module, "clear_cache"):
         return False
-    latents = tensors_in(target.calls[0]) if target.calls else []
-    return not latents or any(each.dim() == 5 and each.shape[2] > 1 for each in latents)
+    if not target.calls:
+        return hasattr(pipeline, "video_processor") or not hasattr(pipeline, "image_processor")
+    return any(each.dim() == 5 and each.shape[2] > 1 for each in tensors_in(target.calls[0]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import Unsupported
+from .. import Target, Unsupported
 from ..core.models.tensors import tensors_in
 from .signature import Signature, split, split_call
 
@@ -26,17 +26,25 @@ def require_capturable(name: str, inputs: Any) -> None:
 class CudaGraphed:
     """Captures a graph for each signature, and keeps the few most recently used."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, target: Target, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._name = name
+        self._name, self._device = target.name, target.device
         self._function = function
         self._graphs: dict[Signature, _Graph] = {}
+        # A replay runs no Python, so nothing that was compiled would notice these.
+        target.on_change.append(self._graphs.clear)
+        target.follows -= {"autocast", "gradients"}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature, tensors = split_call(args, kwargs)
+        require_capturable(self._name, tensors)
+        # Streams and graphs belong to the current GPU, whichever holds the tensors.
+        with torch.cuda.device(self._device):
+            return self._replay(signature, tensors)
+
+    def _replay(self, signature: Signature, tensors: Sequence[torch.Tensor]) -> Any:
         graph = self._graphs.pop(signature, None)
         if graph is None:
-            require_capturable(self._name, tensors)
             if len(self._graphs) >= _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             graph = _Graph(self._function, signature, tensors)

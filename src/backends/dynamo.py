@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from .. import Backend, Target
+from ..core.contract.backend import FOLLOWED_BY_DYNAMO
 from ..core.errors import require_choice
 from ..core.models.torch_private import patch_settings, tree_map_only
 from .keep_eager import KeptEager
 from .options import DynamoOptions, TracingOptions
 from .settings import checked_settings
+
+_READ_LIVE_WEIGHTS = ("eager", "aot_eager", "cudagraphs")
 
 
 class Tracer:
@@ -32,6 +35,11 @@ class Tracer:
                 stack.enter_context(self.kept_eager.applied())
             yield
 
+    def prepare(self, target: Target, copies_weights: bool) -> None:
+        self.kept_eager.disable_hooks(target.module)
+        target.is_traced = True
+        target.follows |= FOLLOWED_BY_DYNAMO | (set() if copies_weights else {"weights"})
+
     def compile(self, function: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
         options = self._options
         compiled: Callable[..., Any] = torch.compile(
@@ -42,6 +50,7 @@ class Tracer:
 
 class Dynamo(Backend):
     must_compile = True
+    needs_example = False
 
     def __init__(self, options: DynamoOptions) -> None:
         super().__init__(options)
@@ -54,8 +63,8 @@ class Dynamo(Backend):
         return self._tracer.settings()
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        self._tracer.kept_eager.disable_hooks(target.module)
         name, config = self.options.name, self.options.config
+        self._tracer.prepare(target, copies_weights=name not in _READ_LIVE_WEIGHTS)
         compiled = self._tracer.compile(target.forward, backend=name, options=config or None)
         return with_lasting_outputs(compiled) if name == "cudagraphs" else compiled
 

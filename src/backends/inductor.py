@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Target
-from ..core.models.torch_private import is_compile_option, patch_settings
+from ..core.models.torch_private import is_compile_option, is_freezing, patch_settings
 from .blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
@@ -15,6 +15,8 @@ from .options import InductorOptions
 
 
 class Inductor(Compiler):
+    needs_example = False
+
     def __init__(self, options: InductorOptions) -> None:
         super().__init__(options)
         self._tracer = Tracer(options)
@@ -42,7 +44,7 @@ class Inductor(Compiler):
         self._is_loaded = True
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        self._tracer.kept_eager.disable_hooks(target.module)
+        self._tracer.prepare(target, copies_weights=is_freezing(self.inductor_settings))
         return super().compile(target)
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:

@@ -50,7 +50,7 @@ class Nexfort(Backend):
             for target in wanted:
                 target.notes["component"] = _COMPONENT_OF_TARGET[target.name]
                 if options.fuse_qkv:  # compile_pipe's own flag does nothing for these models
-                    target.notes["fused_qkv_layers"] = fuse_qkv(target.module)
+                    target.notes["fused_qkv_layers"] = fuse_qkv(target)
             ignores = [*options.ignore, *_other_components(pipeline, wanted)]
             if options.quantize:
                 onediffx.quantize_pipe(pipeline, ignores=ignores, quant_type=options.quantize)

@@ -1,26 +1,81 @@
 """Changes made to a model before it is compiled. Each returns how much it changed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import Target, Unsupported
+from ..core.models.adapters import is_adapter, is_merged_adapter, without_adapter
+from ..core.models.capture import is_replaced
 from ..core.models.tensors import weights_in
+from ..core.models.torch_private import forward_hooks
 
+_FUSED_FROM = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def require_fusable(targets: Sequence[Target]) -> None:
-    if not any(hasattr(target.module, "fuse_qkv_projections") for target in targets):
+    fusable = [target for target in targets if hasattr(target.module, "fuse_qkv_projections")]
+    if not fusable:
         raise Unsupported("fuse_qkv: none of the targets can fuse its QKV projections")
+    for path, layer in (each for target in fusable for each in target.module.named_modules()):
+        if hasattr(layer, "fuse_projections"):
+            _require_plain(path, layer, {name for each in _FUSED_FROM.values() for name in each})
 
 
-def fuse_qkv(module: Any) -> int:
+def fuse_qkv(target: Target) -> int:
+    module: Any = target.module
     if hasattr(module, "fuse_qkv_projections"):
         module.fuse_qkv_projections()
-    return sum(bool(getattr(layer, "fused_projections", False)) for layer in module.modules())
+    fused = {k: v for k, v in module.named_modules() if getattr(v, "fused_projections", False)}
+
+    def share_weights() -> None:
+        for path, attention in fused.items():
+            for name, sources in _FUSED_FROM.items():
+                if getattr(attention, name, None) is not None:
+                    _require_plain(path, attention, sources)
+                    _share(getattr(attention, name), [getattr(attention, k) for k in sources])
+
+    share_weights()
+    target.on_change.append(share_weights)
+    return len(fused)
+
+
+def _require_plain(path: str, attention: nn.Module, names: Collection[str]) -> None:
+    for name, layer in attention.named_children():
+        layer = without_adapter(layer) if is_merged_adapter(layer) else layer
+        is_changed = any(forward_hooks(layer)) or is_replaced(layer, "forward")
+        if name in names and (type(layer) is not nn.Linear or is_changed):
+            what = "LoRA or other adapter" if is_adapter(layer) else "hook or replaced layer"
+            raise Unsupported(f"fuse_qkv would run past the {what} at {path}.{name}")
+
+
+def _share(fused: nn.Module, sources: Sequence[nn.Module]) -> None:
+    """The original weights become views of the fused one, so that writing to them takes effect.
+
+    The fused one becomes a buffer that no checkpoint holds, so that the model's own still load.
+    """
+    for name in ("weight", "bias"):
+        parts = [getattr(without_adapter(source), name) for source in sources]
+        if any(part is None for part in parts):
+            if getattr(fused, name) is not None or any(part is not None for part in parts):
+                raise Unsupported("fuse_qkv needs a bias in all of Q, K and V, or in none")
+            continue
+        whole, sizes = getattr(fused, name), [len(part) for part in parts]
+        if [p.data_ptr() for p in parts] == [rows.data_ptr() for rows in whole.split(sizes)]:
+            continue
+        whole = torch.cat([part.detach() for part in parts])
+        for part, rows in zip(parts, whole.split(sizes), strict=True):
+            part.data = rows
+        delattr(fused, name)
+        fused.register_buffer(name, whole, persistent=False)
 
 
 def to_channels_last(module: nn.Module) -> int:

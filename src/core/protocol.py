@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from .results.model import Diagnosis, Figures, Profile, Resize, Status
+from .results.model import Diagnosis, Figures, NewShape, Profile, Resize, Status
 
 JOB_FILE = "job.json"
 TICKET_FILE = "ticket.json"
@@ -71,6 +71,7 @@ class Job:
     profile: bool = False
     resolutions: Sequence[Sequence[int]] = ()
     """Each a height and a width."""
+    other_prompt_length: bool = True
     save: bool = False
     load_from: str | None = None
     records: str | None = None
@@ -78,7 +79,7 @@ class Job:
 
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""
-        return replace(self, profile=False, resolutions=(), save=False)
+        return replace(self, profile=False, resolutions=(), other_prompt_length=False, save=False)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
@@ -102,6 +103,8 @@ class Outcome:
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)
+    other_prompt_length: NewShape | None = None
+    needs_example: bool | None = None
     model: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -59,10 +59,11 @@ def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
     if not (first := lossless or lossy):
         return ""
     lines = ["import bench_backends as bb", *_preconditions(first)]
-    lines += [f"# Lossy, with error {first.error or 0:.2g}."] * first.lossy + _call(first)
+    lines += [f"# Lossy, with error {first.error or 0:.2g}."] * first.lossy
+    lines += [*_limit(first, rows), *_call(first)]
     if lossless and lossy:
         lines.append(f"# Or faster and lossy, with error {lossy.error or 0:.2g}:")
-        lines += [f"# {line}" for line in _call(lossy)]
+        lines += [*_limit(lossy, rows), *(f"# {line}" for line in _call(lossy))]
     return "\n".join(map(printable, lines))
 
 
@@ -73,6 +74,22 @@ def _preconditions(row: Row) -> Iterator[str]:
         yield f"# Measured with these variables set: {', '.join(variables)}"
     if (precision := row.params.get("matmul_precision", "highest")) != "highest":
         yield from ("import torch", f"torch.set_float32_matmul_precision({precision!r})")
+
+
+def _limit(row: Row, rows: Sequence[Row]) -> Iterator[str]:
+    if not _takes_any_prompt(row):
+        times = {
+            other.label: other.pipeline.median_ms
+            for other in rows
+            if other.pipeline and other.status == "ok" and other.lossy <= row.lossy
+            if _takes_any_prompt(other)
+        }
+        instead = f"; for any length, use {min(times, key=times.__getitem__)}" if times else ""
+        yield f"# Only for prompts of as many tokens as the example's{instead}."
+
+
+def _takes_any_prompt(row: Row) -> bool:
+    return row.other_prompt_length is None or row.other_prompt_length.status == "ok"
 
 
 def _call(row: Row) -> list[str]:
@@ -87,7 +104,9 @@ def _call(row: Row) -> list[str]:
     arguments = [f"{name}={value!r}" for name, value in options.items()]
     if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
-    arguments = [subject, repr(row.use), *arguments, f"example={example}"]
+    arguments = [subject, repr(row.use), *arguments]
+    if row.needs_example is not False:
+        arguments.append(f"example={example}")
     if len(line := f"bb.optimize({', '.join(arguments)})") <= _LONGEST_LINE:
         return [line]
     return ["bb.optimize(", *(f"    {argument}," for argument in arguments), ")"]

@@ -20,8 +20,9 @@ def incidents(rows: Sequence[Row], most: int) -> Iterator[str]:
         found = {row.label: incidents_of(row) for row in rows}
         yield from map(printable, _sentences(kind, found, most))
     for row in rows:
-        for resize in (resize for resize in row.resizes if resize.reason):
-            yield printable(f"{row.label} at {resize.width}x{resize.height}: {resize.reason}")
+        for name, shape in row.new_shapes.items():
+            if shape.reason:
+                yield printable(f"{row.label} at {name}: {shape.reason}")
 
 
 def _sentences(kind: str, found: dict[str, Sequence[Incident]], most: int) -> Iterator[str]:

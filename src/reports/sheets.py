@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.results.model import KERNEL_GROUPS, Resize, Row, TargetFigures
+from ..core.results.model import KERNEL_GROUPS, NewShape, Row, TargetFigures
 from .content import (
     BACKEND,
     NOT_MEASURED,
@@ -78,7 +78,7 @@ def _target_time(target: TargetFigures | None) -> str:
 
 
 def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:
-    sheets = [_counts(rows), _kernel_groups(rows), _kernels(rows, most_kernels), _resizes(rows)]
+    sheets = [_counts(rows), _kernel_groups(rows), _kernels(rows, most_kernels), _new_shapes(rows)]
     return [each for each in sheets if each.lines]
 
 
@@ -128,28 +128,28 @@ def _kernels(rows: Sequence[Row], most: int) -> Sheet:
     return sheet("Top kernels of a step", header, lines)
 
 
-def _resizes(rows: Sequence[Row]) -> Sheet:
+def _new_shapes(rows: Sequence[Row]) -> Sheet:
     lines = [
         [
             BACKEND.cell(row),
-            f"{resize.width}x{resize.height}",
-            _cost(resize),
-            time_text(resize.step),
-            speedup_text(resize.speedup, resize.speedup_ci95),
-            error_text(resize.error),
+            name,
+            _cost(shape),
+            time_text(shape.step),
+            speedup_text(shape.speedup, shape.speedup_ci95),
+            error_text(shape.error),
         ]
         for row in rows
-        for resize in row.resizes
+        for name, shape in row.new_shapes.items()
     ]
-    header = dict.fromkeys(("backend", "size", "costs"), False)
+    header = dict.fromkeys(("backend", "at", "costs"), False)
     return sheet(
         "New shapes", header | dict.fromkeys(("step ms", "step speed-up", "error"), True), lines
     )
 
 
-def _cost(resize: Resize) -> str:
-    if resize.status != "ok":
-        return resize.status
-    if resize.recompiled:
-        return f"recompile, {figure(resize.cost_s, 2)} s"
-    return "nothing" if (resize.cost_s or 0) < _NEGLIGIBLE_S else f"{figure(resize.cost_s, 2)} s"
+def _cost(shape: NewShape) -> str:
+    if shape.status != "ok":
+        return shape.status
+    if shape.recompiled:
+        return f"recompile, {figure(shape.cost_s, 2)} s"
+    return "nothing" if (shape.cost_s or 0) < _NEGLIGIBLE_S else f"{figure(shape.cost_s, 2)} s"

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from bench_backends import Unsupported, measure
+from bench_backends import Target, Unsupported, measure
 from bench_backends.backends.cuda_graphs import CudaGraphed
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
@@ -33,6 +33,12 @@ def test_do_bench_gives_the_count_asked_for(cycles, all_samples, monkeypatch):
     timing = stopwatch.time_calls(work, stopwatch.lap(work, 2).per_call_s, count=12)
     assert (timing.timer, len(timing.samples_ms)) == ("do_bench", 12)
     assert timing.median_ms > cycles / 4e6
+
+
+def graph_of(function, device="cuda"):
+    return CudaGraphed(
+        Target("model", None, "forward", function, [], torch.device(device)), function
+    )
 
 
 def test_measure_finds_the_gpu_by_itself():
@@ -68,7 +74,7 @@ def test_another_process_on_the_gpu_is_noticed():
 
 def test_peak_memory_includes_the_intermediates_of_a_cuda_graph():
     x = torch.ones(1, device=GPU)
-    graphed = CudaGraphed("model", lambda x: x.repeat(2**28).sum())
+    graphed = graph_of(lambda x: x.repeat(2**28).sum())
     graphed(x)
     meter = MemoryMeter(GPU)
     graphed(x)
@@ -76,7 +82,7 @@ def test_peak_memory_includes_the_intermediates_of_a_cuda_graph():
 
 
 def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
-    graphed = CudaGraphed("model", lambda x, scale: {"y": x * scale})
+    graphed = graph_of(lambda x, scale: {"y": x * scale})
     ones = torch.ones(4, device=GPU)
     outputs = [graphed(ones, 2), graphed(ones * 5, 2), graphed(ones, 3), graphed(ones[:2], 2)]
     assert [out["y"].tolist() for out in outputs] == [[2] * 4, [10] * 4, [3] * 4, [2] * 2]
@@ -85,7 +91,7 @@ def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
 
 
 def test_graph_captured_in_inference_mode_replays_outside_it():
-    graphed = CudaGraphed("double", lambda x: x * 2)
+    graphed = graph_of(lambda x: x * 2)
     with torch.inference_mode():
         graphed(torch.ones(2, device=GPU))
     assert graphed(torch.full((2,), 3.0, device=GPU)).tolist() == [6, 6]
@@ -109,3 +115,9 @@ def test_attention_counts_as_on_the_cpu():
 def test_random_weights_equal_the_cpus(build):
     on_cpu, on_gpu = (build("flux-tiny", torch.bfloat16, device) for device in ("cpu", "cuda"))
     assert on_gpu.describe()["fingerprint"] == on_cpu.describe()["fingerprint"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_cuda_graph_on_a_gpu_that_is_not_the_current_one():
+    graphed = graph_of(lambda x: x * 2, "cuda:1")
+    assert [graphed(torch.tensor(x, device="cuda:1")).item() for x in (1, 2, 3)] == [2, 4, 6]

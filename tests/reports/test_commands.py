@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from bench_backends import Run, compare
+from bench_backends import Run, Unsupported, compare
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.commands import deploy_lines, repeat_command
@@ -15,9 +16,16 @@ from support import COMMAND, ROOT, pipeline_row, planted_environment, row, run_o
 STORED = ROOT / "tests/fixtures/schema-1.json"
 
 
-def lines_for(*rows):
-    run = run_of(row("eager", 100), *rows)
+_DECIDE_THE_LINES = ("options", "model", "needs_example", "other_prompt_length")
+
+
+def lines_of(rows):
+    run = run_of(*rows)
     return deploy_lines(run.verdict, run.results)
+
+
+def lines_for(*rows):
+    return lines_of([row("eager", 100), *rows])
 
 
 def test_deploy_lines_apply_the_winner_with_its_exact_options(monkeypatch):
@@ -116,3 +124,40 @@ def test_deploy_lines_leave_out_a_target_that_was_left_eager():
 
 def test_repeat_command_has_a_flag_for_frames():
     assert "--frames 17" in repeat_command(Run(results=[], config={"workload": {"frames": 17}}))
+
+
+@pytest.mark.slow
+def test_deploy_lines_on_prompts_of_two_lengths(tmp_path, build):
+    small = {"depth": 1, "height": 32, "width": 32, "steps": 2}
+    backends = ["inductor-regional", "aoti-regional"]
+    settings = {"device": "cpu", "samples": 2, "targets": ["transformer"], "out": tmp_path}
+    run = compare(backends, "qwen-image-tiny", workload_options=small, **settings)
+    lazy, static = (run[name].other_prompt_length for name in backends)
+    assert (lazy.status, lazy.recompiled, static.status) == ("ok", True, "refused")
+    assert "another prompt length" in html.render(run)
+
+    def deploy(winner):
+        """As if it had won, which a shared CPU cannot be trusted to show."""
+        rows = [pipeline_row("eager", 1000)]
+        for name in backends:
+            measured = {key: getattr(run[name], key) for key in _DECIDE_THE_LINES}
+            rows.append(pipeline_row(name, 500 if name == winner else 800, 50, **measured))
+        pipe, lines = build("qwen-image-tiny", **small).pipeline, lines_of(rows)
+        exec(lines, {"pipe": pipe})
+        return lines, pipe
+
+    def draw(pipe, prompt):
+        call = run["eager"].model["call"] | {"prompt": prompt, "output_type": "latent"}
+        return pipe(**call, generator=torch.manual_seed(0)).images
+
+    eager, usual = build("qwen-image-tiny", **small).pipeline, run["eager"].model["call"]["prompt"]
+    lines, pipe = deploy("inductor-regional")
+    assert ("example" in lines, "#" in lines) == (False, False)
+    for prompt in (usual, "a cat"):
+        torch.testing.assert_close(draw(pipe, prompt), draw(eager, prompt), atol=1e-3, rtol=0)
+
+    lines, pipe = deploy("aoti-regional")
+    assert "as many tokens as the example's; for any length, use inductor-regional." in lines
+    torch.testing.assert_close(draw(pipe, usual), draw(eager, usual), atol=1e-3, rtol=0)
+    with pytest.raises(Unsupported, match="built for other inputs"):
+        draw(pipe, "a cat")

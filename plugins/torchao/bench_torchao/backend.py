@@ -20,6 +20,7 @@ _ALIGNMENT = 16  # of the 8-bit matrix kernels
 
 class Torchao(Backend):
     must_compile = True
+    needs_example = False
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         if not any(_layers_to_quantise(target) for target in targets):
@@ -35,6 +36,8 @@ class Torchao(Backend):
 
     def compile(self, target: Target) -> Callable[..., Any]:
         layers = _layers_to_quantise(target)
+        target.is_traced = True
+        target.follows |= {"weights", "storage", "settings", "autocast"}
         quantize_(target.module, self._config(), filter_fn=lambda layer, _: layer in layers)
         target.notes["quantised_layers"] = len(layers)
         blocks = _declared_blocks(target.module) if self.options.regional else []

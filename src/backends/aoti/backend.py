@@ -48,11 +48,15 @@ class Aoti(Compiler):
         super().load(folder)
         self._saved = SavedPackages(folder)
 
+    def compile(self, target: Target) -> Callable[..., Any]:
+        target.follows |= {"weights", "storage"}  # packages take them as inputs, and check them
+        return super().compile(target)
+
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
         # A pipeline's last call is the typical one: the first may have other strides.
         examples = {} if self._saved else dict(split_call(*call) for call in target.calls)
         compiled = self._packaged(target, "", target.method, examples)
-        return CudaGraphed(target.name, compiled) if cuda_graphs else compiled
+        return CudaGraphed(target, compiled) if cuda_graphs else compiled
 
     def compile_blocks(self, target: Target, blocks: Sequence[Block]) -> None:
         modules = [block.module for block in blocks]

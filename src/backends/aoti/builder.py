@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -95,8 +96,14 @@ class _WeightsAsInputs(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         names = [f"module.{name}" for name in self.weights.names]
         weights = dict(zip(names, tensors[: len(names)], strict=True))
-        args, kwargs = self._signature.filled(tensors[len(names) :])
-        return tuple(split(self._call(weights, args, kwargs))[1])
+        count = len(names) + len(self.weights.scales)
+        args, kwargs = self._signature.filled(tensors[count:])
+        with ExitStack() as restore:
+            scales = zip(self.weights.scales, tensors[len(names) : count], strict=True)
+            for (scaling, adapter), scale in scales:
+                restore.callback(scaling.__setitem__, adapter, scaling[adapter])
+                scaling[adapter] = scale
+            return tuple(split(self._call(weights, args, kwargs))[1])
 
 
 class _MethodCaller(nn.Module):

@@ -27,6 +27,8 @@ class Package:
     output: Signature
     size_conditions: str | None
     """For dynamic shapes: what the sizes of the weights and inputs must satisfy."""
+    takes_scales: bool = True
+    """Packages that 0.1.0 saved hold a LoRA's scales as constants."""
 
     def __call__(self, weights: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
         strides = self.input_strides or map(contiguous_strides, inputs)
@@ -39,7 +41,7 @@ class PackagedForward:
 
     def __init__(self, name: str, module: nn.Module, packages: Mapping[Signature, Package]) -> None:
         self._name = name
-        self._weights = LiveWeights(module)
+        self._weights = LiveWeights(module, all(each.takes_scales for each in packages.values()))
         self._packages = dict(packages)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ def save_packages(folder: Path, by_module: Mapping[str, Packages]) -> None:
                 "input_strides": package.input_strides,
                 "output": package.output.to_json(),
                 "size_conditions": package.size_conditions,
+                "takes_scales": package.takes_scales,
             }
             for signature, package in packages.items()
         ]
@@ -50,6 +51,7 @@ class SavedPackages:
                 entry["input_strides"],
                 Signature.from_json(entry["output"]),
                 entry["size_conditions"],
+                entry.get("takes_scales", False),
             )
             for entry in self._index[module]
         }

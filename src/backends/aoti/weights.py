@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from ... import Unsupported
+from ...core.models.adapters import tensor_scales
 from ...core.models.torch_private import own_tensors
 
 
 class LiveWeights:
     """Looks the tensors up on every call, so that loading other weights just works."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, with_scales: bool = True) -> None:
+        """The scales of a LoRA that can be hot-swapped come last, and have no names."""
         self.names: list[str] = []
         self._slots: list[tuple[dict[str, Any], str]] = []
         for prefix, layer in module.named_modules():
@@ -20,6 +22,9 @@ class LiveWeights:
                 for key in (key for key, tensor in table.items() if tensor is not None):
                     self.names.append(f"{prefix}.{key}".removeprefix("."))
                     self._slots.append((table, key))
+        layers = module.modules() if with_scales else ()
+        self.scales = [(vars(each)["scaling"], k) for each in layers for k in tensor_scales(each)]
+        self._slots += self.scales
         self._addresses: list[int] = []
         self.layouts = [_layout(table[key]) for table, key in self._slots]
 
@@ -28,7 +33,8 @@ class LiveWeights:
         # A new dtype, device or memory format means new memory, and addresses are quick to compare.
         addresses = [tensor.data_ptr() for tensor in tensors]
         if addresses != self._addresses:
-            for name, tensor, layout in zip(self.names, tensors, self.layouts, strict=True):
+            names = [*self.names, *["a LoRA's scale"] * len(self.scales)]
+            for name, tensor, layout in zip(names, tensors, self.layouts, strict=True):
                 if _layout(tensor) != layout:
                     raise Unsupported(
                         f"the AOTInductor package was built for {name} as {layout}, "

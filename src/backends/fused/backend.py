@@ -9,17 +9,18 @@ import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 
 from ... import Backend, Target, Unsupported
+from ...core.models.precision import autocast_dtype
 from ..cuda_graphs import CudaGraphed
 from ..options import FusedOptions
 from ..prepare import to_channels_last
 from ..toolchain import triton_obstacle
 from .flux import Flux
-from .guards import Arguments, ModelWatch, for_inference, refusal, seal_weights
+from .guards import Arguments, refusal, seal_weights
 from .hunyuan import Hunyuan
 from .kernels import compiled_on_first_call
 from .obstacles import fp8_obstacle, model_obstacle
 from .scheduling import keep_timesteps_on_host
-from .stock import Stock, layers_in
+from .stock import Stock
 from .vae import decode
 
 _DENOISERS: dict[type, type[Flux | Hunyuan]] = {
@@ -31,10 +32,8 @@ _WAY_OUT = "The option targets can leave it out"
 
 class Fused(Backend):
     must_compile = True
-
-    def __init__(self, options: FusedOptions) -> None:
-        super().__init__(options)
-        self._stock: dict[str, Stock] = {}
+    needs_example = False
+    options: FusedOptions
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in targets:
@@ -48,7 +47,10 @@ class Fused(Backend):
 
     def compile(self, target: Target) -> Callable[..., Any]:
         fuse = self._fuse_denoiser if _is_denoiser(target) else self._fuse_decoder
-        return for_inference(target.name, fuse(target), target.device)
+        target.follows.add("training")  # these models have no dropout
+        if not (self.options.fp8 and _is_denoiser(target)):
+            target.follows.add("weights")
+        return fuse(target)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
         super().compile_pipeline(pipeline, targets)
@@ -57,7 +59,7 @@ class Fused(Backend):
 
     def _fuse_decoder(self, target: Target) -> Callable[..., Any]:
         decoder = target.module.get_submodule("decoder")
-        stock = self._stock[target.name].of("decoder")
+        target.follows |= {"storage", "autocast"}  # torch's convolutions read the live weights
         to_channels_last(decoder)
         fused = _prepared(functools.partial(decode, decoder), target.device)
 
@@ -66,13 +68,9 @@ class Fused(Backend):
                 raise refusal(target.name, "the argument latent_embeds")
             if sample.dtype == torch.float64:
                 raise refusal(target.name, "float64")
-            layers = dict(layers_in(decoder))
-            if departure := stock.departure(layers) or stock.other_weight(layers):
-                raise refusal(target.name, departure)
             return fused(sample)
 
-        # Guarded itself, since `tiled_decode` reaches it without passing `decode`.
-        decoder.forward = for_inference(target.name, forward, target.device)
+        decoder.forward = forward
         return target.forward
 
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
@@ -81,23 +79,21 @@ class Fused(Backend):
         step = _prepared(_DENOISERS[type(model)](model, self.options.fp8), target.device)
         if self.options.fp8:
             seal_weights(target.name, model)
-        watch = ModelWatch(target.name, model, self._stock[target.name])
         cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
         target.notes.update(cuda_graphs=cuda_graphs, fp8=self.options.fp8)
         if cuda_graphs:
-            # A graph that is captured from a changed model would outlive the change.
-            step = CudaGraphed(target.name, watch.before(step))
+            step = CudaGraphed(target, step)
+        target.follows.add("autocast")  # `forward` turns it off, where that changes no dtype
 
         @functools.wraps(target.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             inputs = arguments.select(args, kwargs)
             if (given := inputs["hidden_states"].dtype) != dtype:
                 raise refusal(target.name, f"inputs in {given} to weights in {dtype}")
-            try:
-                with torch.autocast(target.device.type, enabled=False):
-                    return step(**inputs)
-            finally:  # it takes milliseconds, which pass while the GPU works
-                watch.require_unchanged()
+            if (cast := autocast_dtype(target.device.type)) not in (None, dtype):
+                raise refusal(target.name, f"autocast to {cast} with weights in {dtype}")
+            with torch.autocast(target.device.type, enabled=False):
+                return step(**inputs)
 
         return forward
 
@@ -106,16 +102,22 @@ class Fused(Backend):
         if not _is_denoiser(target) and (type(model), target.method) != (AutoencoderKL, "decode"):
             known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
             return f"{type(model).__name__}.{target.method}; they know {known}. {_WAY_OUT}"
-        stock = self._stock[target.name] = Stock.for_model(model)
-        obstacle = model_obstacle(model, stock)
+        obstacle = model_obstacle(model, Stock.for_model(model))
         if self.options.fp8 and _is_denoiser(target):
             return obstacle or fp8_obstacle(model, target.device)
         return obstacle
 
 
 def _prepared(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Triton's interpreter compiles nothing."""
-    return compiled_on_first_call(function) if device.type == "cuda" else function
+    if device.type != "cuda":  # Triton's interpreter compiles nothing
+        return function
+    compiled = compiled_on_first_call(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.cuda.device(device):  # Triton launches on the current GPU
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _is_denoiser(target: Target) -> bool:

@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ...core.models.adapters import without_adapter
 from ...core.models.torch_private import linear_gelu, row_scaled_linear
 from .kernels import Quantised, quantise
-from .stock import without_adapter
 
 
 class Dense:

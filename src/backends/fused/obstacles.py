@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .stock import HOOKED, Stock, has_replaced_forward, layers_in
+from ...core.models.capture import is_replaced
+from .stock import HOOKED, Stock, layers_in
 
 _REQUIRED_CONFIG = {"activation_fn": "gelu-approximate", "act_fn": "silu"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -19,7 +20,7 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
             return f"{key} = {model.config[key]!r}"
     if others := set(model.config.get("up_block_types", ())) - {"UpDecoderBlock2D"}:
         return f"the decoder block {min(others)}"
-    if has_replaced_forward(model):
+    if is_replaced(model, "forward"):
         return HOOKED
     layers = dict(layers_in(model))
     return stock.departure(layers) or stock.other_weight(layers) or _weight_obstacle(layers)

@@ -8,9 +8,9 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...core.models.adapters import without_adapter
 from .dense import Dense, Fp8Dense, free_weights
 from .kernels import GroupedLinear, Quantised, Rotary, normalise_heads_, residual_norm
-from .stock import without_adapter
 
 
 def dense_type(fp8: bool) -> type[Dense]:

@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import sys
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from ...core.models.torch_private import has_global_forward_hooks
+from ...core.models.code_watch import sites_of
+from ...core.models.torch_private import global_forward_hooks
 
 # Step caches replace `forward`, and some patches for images that tile replace `__init__`.
 _ENTRIES = ("__init__", "__call__", "forward")
@@ -25,12 +28,16 @@ class Classes:
         }
 
     def patch(self) -> str | None:
-        if has_global_forward_hooks():
+        if global_forward_hooks():
             return "hooks on all modules, such as FlopCounterMode installs"
         for kind, names in self._methods.items():
             for name in names:
                 if not _is_original(kind, name):
                     return f"a replaced method {kind.__name__}.{name}"
+            entry = "forward" if issubclass(kind, nn.Module) else "__call__"
+            for owner, name in sites_of(kind, entry):
+                if inspect.ismodule(owner) and _is_foreign(owner, name):
+                    return f"a replaced function {owner.__name__}.{name}"
         return None
 
 
@@ -48,6 +55,15 @@ def _is_original(kind: type, name: str) -> bool:
         if owner not in (base.__name__ for base in kind.__mro__):
             return False
     return _is_the_librarys(method)
+
+
+def _is_foreign(module: ModuleType, name: str) -> bool:
+    if name == "scaled_dot_product_attention":  # fused code calls it too, patched or not
+        return False
+    function, is_in_library = getattr(module, name), module.__name__.startswith(_LIBRARIES)
+    if not (is_in_library and inspect.isfunction(function)) or _is_the_librarys(function):
+        return False
+    return function.__globals__["__name__"].partition(".")[0] not in sys.stdlib_module_names
 
 
 def _is_the_librarys(method: Any) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
 
-from ...core.models.torch_private import forward_hooks
+from ...core.models.adapters import is_adapter, is_merged_adapter, without_adapter
+from ...core.models.capture import is_replaced
+from ...core.models.torch_private import attention_backend_of_process, forward_hooks
 from .patches import Classes, own_methods
 
 HOOKED = "hooks, such as offloading and caching install"
@@ -27,10 +28,6 @@ class Stock:
     def for_model(cls, model: Any) -> Self:
         with torch.device("meta"):
             return cls(type(model).from_config(model.config))
-
-    def of(self, path: str) -> Self:
-        """What is below one of its layers."""
-        return type(self)(self._layers[path])
 
     def departure(self, layers: dict[str, nn.Module]) -> str | None:
         """The first thing among a model's layers that is not stock."""
@@ -55,23 +52,9 @@ class Stock:
 def layers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """All below `module`, looking through adapters that are fused into their weights."""
     for name, child in module.named_children():
-        layer = without_adapter(child) if _is_fused_adapter(child) else child
+        layer = without_adapter(child) if is_merged_adapter(child) else child
         yield prefix + name, layer
         yield from layers_in(layer, f"{prefix}{name}.")
-
-
-def without_adapter(layer: Any) -> nn.Module:
-    base: nn.Module = layer.get_base_layer() if _is_adapter(layer) else layer
-    return base
-
-
-def has_replaced_forward(layer: nn.Module) -> bool:
-    """accelerate's and diffusers' hooks work that way. Removing one leaves the bound method."""
-    return "forward" in vars(layer) and _is_replaced(layer, "forward")
-
-
-def _is_replaced(layer: nn.Module, method: str) -> bool:
-    return getattr(vars(layer)[method], "__func__", None) is not getattr(type(layer), method)
 
 
 def _weight_names(layer: nn.Module) -> set[str]:
@@ -94,26 +77,17 @@ def _changed_setting(layer: nn.Module, settings: dict[str, object]) -> str | Non
     return None
 
 
-def _is_adapter(layer: nn.Module) -> bool:
-    return hasattr(type(layer), "get_base_layer")
-
-
-def _is_fused_adapter(layer: Any) -> bool:
-    """peft then runs the base layer alone. With adapters disabled, it would unfuse them first."""
-    return _is_adapter(layer) and layer.merged and not layer.disable_adapters
-
-
 def _difference(layer: Any, stock: Any) -> str | None:
-    if _is_adapter(layer):
+    if is_adapter(layer):
         return "a LoRA that is not fused into the weights"
     if stock is None:
         return f"an added {type(layer).__name__} layer"
     if type(layer) is not type(stock):
         return f"{type(layer).__name__} in place of {type(stock).__name__}"
-    if has_replaced_forward(layer) or any(forward_hooks(layer)):
+    if is_replaced(layer, "forward") or any(forward_hooks(layer)):
         return HOOKED
     for method in own_methods(layer.__class__).intersection(vars(layer)):
-        if _is_replaced(layer, method):
+        if is_replaced(layer, method):
             return f"a replaced method {method}"
     if "processor" in vars(stock):
         return _processor_difference(layer.processor, stock.processor)
@@ -125,7 +99,7 @@ def _processor_difference(processor: Any, stock: Any) -> str | None:
         return f"the attention processor {type(processor).__name__}"
     # None leaves the choice to the process. HunyuanDiT's processor has no choice.
     backend = getattr(processor, "_attention_backend", "native")
-    if (backend := backend or _AttentionBackendRegistry.get_active_backend()[0]) != "native":
+    if (backend := backend or attention_backend_of_process()) != "native":
         return f"the attention backend {getattr(backend, 'value', backend)}"
     if getattr(processor, "_parallel_config", None) is not None:
         return "attention that is split among GPUs"

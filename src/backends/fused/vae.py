@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from ...core.models.adapters import without_adapter
 from .kernels import group_norm_silu, with_bias
-from .stock import without_adapter
 
 
 def decode(decoder: Any, latents: Tensor) -> Tensor:

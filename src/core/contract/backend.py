@@ -6,12 +6,21 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
     import torch
 
 TargetChoice = Literal["default", "all"] | list[str]
+
+ChangeKind = Literal[
+    "weights", "storage", "settings", "training", "layers", "hooks", "code", "autocast", "gradients"
+]
+"""What a user may change after `optimize`. `weights` are values written in place, and `storage` is
+a weight that was moved, cast or replaced."""
+ALL_CHANGES: frozenset[ChangeKind] = frozenset(get_args(ChangeKind))
+FOLLOWED_BY_DYNAMO = ALL_CHANGES - {"weights", "hooks", "code"}
+"""Its own guards miss the rest, since the compiler behind it may have copied the weights."""
 
 
 class Call(NamedTuple):
@@ -45,6 +54,12 @@ class Target:
     """JSON values that the backend wants stored with this target's figures."""
     graphs: int = 0
     """How many graphs the backend compiled for it without Dynamo, whose own are counted."""
+    follows: set[ChangeKind] = field(default_factory=set)
+    """Later changes to the model that reach the compiled code. Any other is refused."""
+    is_traced: bool = False
+    """Dynamo traces the live model. It then traces again, in place of a refusal of any change."""
+    on_change: list[Callable[[], None]] = field(default_factory=list)
+    """Called after a change other than to the weights' values. They may raise `Unsupported`."""
 
     def install(self, compiled: Callable[..., Any]) -> None:
         """Make the module run `compiled` in place of its method."""
@@ -59,6 +74,7 @@ class Target:
             finally:
                 attributes[method] = installed
 
+        around_module.around = compiled  # type: ignore[attr-defined]
         attributes[method] = around_module if hasattr(compiled, "named_modules") else compiled
 
 
@@ -80,6 +96,9 @@ class Backend:
 
     is_dynamic: bool = False
     """What it saves serves other shapes too. If not, `optimize` refuses them after `load`."""
+
+    needs_example: bool | None = None
+    """Whether the deploy lines must pass one. If None, whether it read any target's `calls`."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..contract.backend import Backend, Call, Target, TargetChoice, attribute_of
 from ..contract.workload import Part
 from ..errors import BenchError, ConfigError, Unsupported, summarise, unknown
 from ..protocol import Recipe
+from .capture import Recording
+from .guard import Edits, guard_regions, guarded
 
 
 def choose_parts(parts: Sequence[Part], choice: TargetChoice) -> list[Part]:
@@ -62,21 +65,39 @@ def apply_backend(
     targets: Sequence[Target],
     optional: Collection[str] = (),
 ) -> dict[str, str]:
-    """Compile in place. The backend's settings then hold during calls of the parts, only.
+    """Compile in place. The backend's settings and the guard then surround each call of the parts.
 
     Returns the `optional` targets that the backend refuses, each with its reason.
     """
     refused = _refusals(backend, pipeline, targets, optional)
+    taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
+    edits = {part: Edits(target) for part, target in taken.items()}
     with backend.settings():
-        backend.compile_pipeline(pipeline, [t for t in targets if t.name not in refused])
-    for part in (part for part in parts if part.name not in refused):
-        module = part.module(pipeline)
+        backend.compile_pipeline(pipeline, list(taken.values()))
+    for part in taken:
+        edits[part].read(part.module(pipeline))
+    # Inner targets first, since the guard of an outer one would take theirs for a change.
+    for part in sorted(taken, key=lambda part: -part.path.count(".")):
+        module, target = part.module(pipeline), taken[part]
+        entries = [each.method for each in taken if each.module(pipeline) is module]
         attribute = attribute_of(module, part.method)
         compiled = getattr(module, attribute)
         if not callable(compiled):
             raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
-        setattr(module, attribute, _under_settings(backend, compiled))
+        with backend.settings():
+            guard_regions(target, module, edits[part])
+        setattr(
+            module,
+            attribute,
+            guarded(target, module, edits[part], _under(backend, compiled), entries),
+        )
     return refused
+
+
+def autocast_of(recording: Recording, device: torch.device) -> AbstractContextManager[object]:
+    """To compile under, if the example ran under it."""
+    dtype = recording.autocast.get(device.type)
+    return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
 
 
 def _refusals(
@@ -99,7 +120,7 @@ def _refusals(
     return refused
 
 
-def _under_settings(backend: Backend, compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _under(backend: Backend, compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         with backend.settings():

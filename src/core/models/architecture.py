@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..machine import cpu_name
+from ..machine import cpu_features, cpu_name
 from .precision import matmul_precision
 from .tensors import describe, tensors_in
 from .torch_private import forward_hooks
 
 # Entries of a diffusers configuration that vary with how it was loaded, and compute nothing.
 _BOOKKEEPING = ("_use_default_values", "_name_or_path", "_diffusers_version", "_class_name")
+CPU_FEATURES = "CPU features"
 _LONGEST_SHOWN = 60
 _MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward", "name_or_path"} - {"training"}
 
@@ -49,6 +50,8 @@ def built_with(device: torch.device) -> dict[str, str]:
         "torch": str(torch.__version__),
         "device": processor,
         "float32 matmul precision": matmul_precision(),
+        # Also for a GPU, whose kernels AOTInductor launches from C++ built with -march=native.
+        CPU_FEATURES: " ".join(cpu_features()),
     }
 
 

@@ -6,7 +6,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
+
 from ..contract.backend import Call
+from .precision import autocast_dtype
 from .tensors import copied, shapes_in
 
 K = TypeVar("K")
@@ -17,6 +20,8 @@ class Recording:
     count: int = 0
     first_by_shape: dict[object, Call] = field(default_factory=dict)
     last: Call | None = None
+    autocast: dict[str, torch.dtype | None] = field(default_factory=dict)
+    """By type of device, during the last call."""
 
     @property
     def calls(self) -> list[Call]:
@@ -28,6 +33,7 @@ class Recording:
     def add(self, call: Call) -> None:
         self.count += 1
         self.last = copied(call)
+        self.autocast = {device: autocast_dtype(device) for device in ("cpu", "cuda")}
         self.first_by_shape.setdefault(shapes_in(call), self.last)
 
 
@@ -62,8 +68,20 @@ def observing(module: Any, method: str, on_call: Callable[[Call], None]) -> Iter
         yield
 
 
+def is_replaced(layer: Any, method: str) -> bool:
+    """accelerate's and diffusers' hooks replace `forward`. Removing one leaves the bound method."""
+    own = vars(layer).get(method)
+    return own is not None and getattr(own, "__func__", None) is not getattr(type(layer), method)
+
+
+def is_observer(method: Any) -> bool:
+    return getattr(method, "is_observer", False) is True
+
+
 @contextmanager
 def replaced(module: Any, attribute: str, value: Any) -> Iterator[None]:
+    """`value` wraps the method and leaves its result alone, so the guard looks through it."""
+    value.is_observer = True
     # Not `setattr`, which torch.compile's wrapper would pass on to the module within.
     attributes = vars(module)
     original = {attribute: attributes[attribute]} if attribute in attributes else {}

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..contract.backend import Backend, Target
+from ..contract.backend import Backend, Target, attribute_of
 from ..errors import Unsupported
 from ..protocol import SAVED_FOLDER
 from ..results.exports import ExportedTarget, read_manifest
-from .architecture import architecture_of, built_with, shapes_of
-from .tensors import weights_in
+from .architecture import CPU_FEATURES, architecture_of, built_with, shapes_of
+from .tensors import tensors_in, weights_in
 
 
 class Export:
@@ -24,7 +25,7 @@ class Export:
         """Changes nothing unless every target fits."""
         for target in targets:
             exported = self.manifest.targets[target.name]
-            _require_same("this process", self.manifest.built_with, built_with(target.device))
+            _require_machine(dict(self.manifest.built_with), built_with(target.device))
             _require_same(target.name, exported.architecture, architecture_of(target.module))
             for args, kwargs in target.calls if target.calls and not backend.is_dynamic else ():
                 _require_shapes(target.name, exported, args, kwargs)
@@ -35,16 +36,35 @@ class Export:
 
     def guard(self, backend: Backend, name: str, module: torch.nn.Module, method: str) -> None:
         """Hold the compiled method's later calls to the same."""
+        method = attribute_of(module, method)
         compiled, exported = getattr(module, method), self.manifest.targets[name]
 
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if not backend.is_dynamic:
                 _require_shapes(name, exported, args, kwargs)
-            with torch.no_grad():
+            # Gradients would make a lazy compiler start over, unless they are really wanted.
+            is_wanted = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+            is_wanted = is_wanted or (torch.is_grad_enabled() and _is_trainable(module))
+            with nullcontext() if is_wanted else torch.no_grad():
                 return compiled(*args, **kwargs)
 
         setattr(module, method, call)
+
+
+def _is_trainable(module: torch.nn.Module) -> bool:
+    return any(weight.requires_grad for _, weight in module.named_parameters())
+
+
+def _require_machine(exported: dict[str, str], actual: Mapping[str, str]) -> None:
+    needed, present = (set(each.get(CPU_FEATURES, "").split()) for each in (exported, actual))
+    if missing := sorted(needed - present):
+        raise Unsupported(
+            f"the export does not fit this machine: its CPU lacks {', '.join(missing)}, which the "
+            "compiled code may use; export it on a CPU like this one"
+        )
+    exported.pop(CPU_FEATURES, None)
+    _require_same("this process", exported, actual)
 
 
 def _require_same(subject: str, exported: Mapping[str, str], actual: Mapping[str, str]) -> None:

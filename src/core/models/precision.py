@@ -1,4 +1,4 @@
-"""Whether float32 is computed as TF32. torch has two APIs for that, and reading one can raise."""
+"""Autocast, and whether float32 is computed as TF32. torch has two APIs for the latter."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +19,10 @@ def matmul_precision() -> str:
         backends: Any = torch.backends
         chosen = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
         return "medium" if "bf16" in chosen else "high" if "tf32" in chosen else "highest"
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 @contextmanager

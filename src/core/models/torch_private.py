@@ -6,6 +6,7 @@ Imports of compiler modules are deferred, so that they count as compile time whe
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -109,6 +110,11 @@ def is_compile_option(key: str) -> bool:
     return is_accepted and not key.startswith(("freezing", "triton.cudagraph"))
 
 
+def is_freezing(settings: Mapping[str, Any]) -> bool:
+    """Whether Inductor, with these settings over its own, folds weights into the compiled code."""
+    return bool(settings.get("freezing", _config("inductor").freezing))
+
+
 def patch_settings(compiler: Compiler, values: Mapping[str, Any]) -> AbstractContextManager[object]:
     patch: AbstractContextManager[object] = _config(compiler).patch(dict(values))
     return patch
@@ -193,9 +199,41 @@ def call_site(module: torch.nn.Module, method: str) -> tuple[str, Callable[..., 
     return method, getattr(module, method)
 
 
-def has_global_forward_hooks() -> bool:
+def global_forward_hooks() -> list[Any]:
     tables = torch.nn.modules.module
-    return bool(tables._global_forward_pre_hooks or tables._global_forward_hooks)
+    return [*tables._global_forward_pre_hooks.values(), *tables._global_forward_hooks.values()]
+
+
+def attention_backend_of_process() -> str | None:
+    """The one that diffusers' attention processors use unless they have their own."""
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    return dispatch._AttentionBackendRegistry._active_backend.value if dispatch else "native"
+
+
+def plain_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """By suffix of its name: the tensor itself, or those that a quantised one is made of."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {"": tensor}
+    parts = ((name, getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return {f".{name}{k}": v for name, part in parts for k, v in plain_tensors(part).items()}
+
+
+def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """How often torch has seen each written to. It does not count for inference tensors."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def is_traced_from(layer: torch.nn.Module, function: Any) -> bool:
+    """Whether `function` is just `torch.compile` of the layer, or of one of its methods."""
+    if getattr(getattr(function, "around", None), "_orig_mod", None) is layer:
+        return True
+    # By its globals, since `functools.wraps` copies the attribute to any wrapper.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    return home.startswith("torch._dynamo") and getattr(original, "__self__", None) is layer
 
 
 def linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

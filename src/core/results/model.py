@@ -131,11 +131,9 @@ class Profile:
 
 
 @dataclass(kw_only=True)
-class Resize:
-    """The backend at a resolution that it was not compiled for."""
+class NewShape:
+    """The backend on shapes that it was not compiled for."""
 
-    height: int
-    width: int
     status: Literal["ok", "inaccurate", "refused", "failed"] = "ok"
     reason: str | None = None
     cost_s: float | None = None
@@ -144,6 +142,17 @@ class Resize:
     speedup: float | None = None
     speedup_ci95: tuple[float, float] | None = None
     error: float | None = None
+
+
+@dataclass(kw_only=True)
+class Resize(NewShape):
+    height: int
+    width: int
+
+
+def named_shapes(resizes: list[Resize], prompt: NewShape | None) -> dict[str, NewShape]:
+    sizes = {f"{resize.width}x{resize.height}": resize for resize in resizes}
+    return {**({"another prompt length": prompt} if prompt else {}), **sizes}
 
 
 @dataclass(kw_only=True)
@@ -185,6 +194,10 @@ class Row(Figures):
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)
+    other_prompt_length: NewShape | None = None
+    """None where a prompt's length changes no shape."""
+    needs_example: bool | None = None
+    """Whether `optimize` needs one to do what this row did."""
     saved: str | None = None
     """The folder with what was compiled, for `export`."""
     model: dict[str, Any] = field(default_factory=dict)
@@ -197,6 +210,10 @@ class Row(Figures):
     def label(self) -> str:
         """Its name among the rows of its case."""
         return labelled(self.backend, self.swept)
+
+    @property
+    def new_shapes(self) -> dict[str, NewShape]:
+        return named_shapes(self.resizes, self.other_prompt_length)
 
     @property
     def case_label(self) -> str:

@@ -23,7 +23,7 @@ def _flaw(row: Row) -> str | None:
     targets = [target for side in sides for target in side.targets.values()]
     timings = [timing for side in sides for timing in (side.step, side.pipeline)]
     timings += [target.in_generation for target in targets]
-    timings += [resize.step for resize in row.resizes]
+    timings += [shape.step for shape in row.new_shapes.values()]
     figures = [value for t in timings if t for value in (*t.estimate, *t.repeat_medians_ms)]
     figures += [*(row.speedup_ci95 or ()), *(row.pipeline_speedup_ci95 or ())]
     figures += [value for value in (row.speedup, row.pipeline_speedup) if value is not None]

@@ -57,6 +57,8 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
 
     first = attempts[0]  # the only one that does more than the timing
     row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
+    row.other_prompt_length = first.outcome.other_prompt_length
+    row.needs_example = first.outcome.needs_example
     if profile := first.outcome.profile:
         row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
     _add_figures(row, [attempt.outcome for attempt in attempts])
@@ -68,6 +70,8 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     for fact in ("torch", "diffusers"):
         if len({attempt.outcome.environment.get(fact) for attempt in attempts}) > 1:
             row.warnings.append(f"its repeats ran under different versions of {fact}")
+    if len({attempt.outcome.model.get("fingerprint") for attempt in attempts}) > 1:
+        row.warnings.append("its repeats ran on different weights")
     _note_own_variables(row, cell.contender.env)
     return row
 
@@ -124,10 +128,12 @@ def _note_own_variables(row: Row, env: Mapping[str, str]) -> None:
         row.environment["own_variables"] = {name: disguised(name, env[name]) for name in own}
     if shares_compiler_caches(env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
-    if not row.is_baseline and (shared := [name for name in own if steers_eager(name)]):
+    if shared := ", ".join(name for name in own if steers_eager(name)):
+        where = (
+            ", which changes eager itself" if row.is_baseline else " for eager in its worker too"
+        )
         row.warnings.append(
-            f"its env sets {', '.join(shared)} for eager in its worker too, "
-            "so compare its time with other rows, not its speed-up"
+            f"its env sets {shared}{where}, so compare its time with other rows, not its speed-up"
         )
 
 

@@ -13,7 +13,7 @@ from ..errors import BenchError
 from ..files import write_bytes
 from ..models.apply import choose_parts, with_loop_as_default
 from ..models.architecture import digest
-from ..models.capture import recording
+from ..models.capture import Recording, recording
 from ..results.model import Figures, Timing
 from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
 from .generation import Generation
@@ -34,6 +34,9 @@ class Baseline:
     chosen: list[Part]
     """What the backend is to compile."""
     examples: dict[str, list[Call]]
+    recordings: dict[str, Recording]
+    has_found_defaults: bool
+    """Whether it took a generation to see which parts are targets."""
 
     def __init__(self, workload: Workload, meter: Meter, shared: Path) -> None:
         self.workload, self.meter, self.warnings = workload, meter, list[str]()
@@ -57,11 +60,15 @@ class Baseline:
         records = [generation.record, self.main.record, self.other.record]
         return Limits(records, self.workload.dtype, tolerance)
 
-    def recorded(self, name: str, generate: Callable[[], Any], spread: bool) -> Generation:
+    def recorded(
+        self, name: str, generate: Callable[[], Any], spread: bool, only_if_new: bool = False
+    ) -> Generation:
+        """With `only_if_new`, one that has the main generation's shapes gets no references."""
         generation = self.main.variant(generate)
         if not generation.load(self._folder / name):
             make_record(generation)
-            add_references(generation, spread)
+            if not only_if_new or generation.record.has_other_shapes_than(self.main.record):
+                add_references(generation, spread)
             generation.save(self._folder / name)
         return generation
 
@@ -114,6 +121,7 @@ class Baseline:
             if name not in record.calls:
                 raise BenchError(f"the workload never calls {name}; leave it out of targets")
         self.chosen = [part for part in asked if part.name in record.calls]
+        self.has_found_defaults = self.chosen != choose_parts(workload.parts, choice)
         self.main.parts = [
             part
             for part in parts
@@ -146,6 +154,7 @@ class Baseline:
 
         with recording({p.name: (p.module(pipeline), p.method) for p in self.chosen}) as seen:
             findings = follow(self.main, self.limits(self.main, None), is_example)
+        self.recordings = seen
         self.examples = {name: each.calls for name, each in seen.items()}
         return findings.fault
 

@@ -24,10 +24,10 @@ from .environment import describe_environment
 from .images import pixels_of, psnr_db, save_pictures
 from .measuring import SHARED_GPU, Measurement, Meter
 from .memory import release_unused
+from .new_shapes import NewShapes
 from .phases import Phases
 from .profiling import take_profile
 from .record import RecordedCall
-from .resizing import Resolution, first_fault
 from .saving import Saver
 from .telemetry import Telemetry
 
@@ -52,8 +52,8 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
 
     saver = Saver(workload, job.backend.load_options().targets) if job.save else None
     baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
+    new_shapes = NewShapes(baseline)
     outcome.warnings += baseline.warnings
-    resolutions = [Resolution(baseline, height, width) for height, width in job.resolutions]
     eager = result = baseline.measure()
     _describe_targets(baseline, eager.figures)
     _add_eager_errors(baseline, eager.figures)
@@ -80,9 +80,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
         phases.begin("profile")
         with _optional("it could not be profiled", outcome):
             outcome.profile = take_profile(baseline.main, job.generations or 1, folder)
-    # Last, since a new shape may change the compiled code.
-    outcome.resizes = [resolution.outcome() for resolution in resolutions]
-    outcome.reject("inaccurate", first_fault(outcome.resizes))
+    new_shapes.report(outcome)
 
     outcome.baseline, outcome.measured = eager.figures, result.figures
     outcome.flops = eager.figures.targets[workload.step].flops
@@ -136,6 +134,7 @@ def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outc
     outcome.reject("inaccurate", after.fault and f"{after.fault}, on other inputs after timing")
 
     outcome.compile_s = compilation.total_s(result)
+    outcome.needs_example = compilation.needs_example
     _describe_targets(baseline, result.figures)
     _add_errors(result.figures, before, after)
     for name, target in result.figures.targets.items():

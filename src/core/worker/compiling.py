@@ -3,15 +3,15 @@
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ..contract.backend import Target
+from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
-from ..models.apply import apply_backend, dispensable, load_backend, make_target
+from ..models.apply import apply_backend, autocast_of, dispensable, load_backend, make_target
 from ..models.evidence import LayerCounter
 from ..models.tensors import copied, synchronize, tensors_in
 from ..models.torch_private import child_modules, compiler_activity
@@ -37,6 +37,9 @@ class Compilation:
         self.warnings: list[str] = []
         self._generation, self._workload = baseline.main, baseline.workload
         self._job, self._chosen = baseline.meter.job, baseline.chosen
+        self._first_recording = baseline.recordings[self._chosen[0].name]
+        is_cast = any(self._first_recording.autocast.values())
+        self.needs_example = baseline.has_found_defaults or is_cast
         pipeline = self._workload.pipeline
         self._layers = {part.name: LayerCounter(part.module(pipeline)) for part in self._chosen}
         self._applying_s = 0.0
@@ -62,7 +65,11 @@ class Compilation:
         findings = self._followed = follow(generation, limits, may_raise=optional)
         for name, error in findings.raised.items():
             self._leave_eager(name, error, undo[name])
-        return follow(generation, limits) if findings.raised else findings
+        if not findings.raised:
+            return findings
+        again = follow(generation, limits)
+        again.fault = findings.fault or again.fault
+        return again
 
     def warm_up(self) -> None:
         stopwatch = Stopwatch(self._workload.device)
@@ -99,7 +106,8 @@ class Compilation:
 
     def _apply(self, examples: dict[str, Any], undo: dict[str, Callable[[], None]]) -> None:
         pipeline, device = self._workload.pipeline, self._workload.device
-        targets = [make_target(pipeline, p, copied(examples[p.name]), device) for p in self._chosen]
+        calls = {part: _WatchedCalls(copied(examples[part.name])) for part in self._chosen}
+        targets = [make_target(pipeline, part, each, device) for part, each in calls.items()]
         # Not before now: importing a compiler can patch torch, and so change the baseline.
         started = time.perf_counter()
         backend = self.backend = load_backend(self._job.backend)
@@ -121,7 +129,10 @@ class Compilation:
                 self._in_compile_s[target.name] += time.perf_counter() - start
 
         backend.compile = timed_compile  # type: ignore[method-assign]
-        self.left_eager = apply_backend(backend, pipeline, self._chosen, targets, undo)
+        with autocast_of(self._first_recording, device):
+            self.left_eager = apply_backend(backend, pipeline, self._chosen, targets, undo)
+        declared, was_read = backend.needs_example, any(each.was_read for each in calls.values())
+        self.needs_example |= was_read if declared is None else declared
         synchronize(device)
         self._applying_s = time.perf_counter() - started
         # The targets themselves would keep freed weights alive.
@@ -170,6 +181,18 @@ class Compilation:
             return max(median(times) if times else 0, least_ms) / 1000
 
         return steady_s
+
+
+class _WatchedCalls(list[Call]):
+    was_read = False
+
+    def __iter__(self) -> Iterator[Call]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        self.was_read = True
+        return super().__getitem__(index)
 
 
 def hit_recompile_limit(error: BaseException) -> bool:

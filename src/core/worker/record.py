@@ -75,6 +75,9 @@ class Record:
     def like(self, name: str, call: RecordedCall) -> list[RecordedCall]:
         return [other for other in self.calls.get(name, ()) if other.signature == call.signature]
 
+    def has_other_shapes_than(self, other: "Record") -> bool:
+        return any(not other.like(name, call) for name in self.calls for call in self.calls[name])
+
     def skips_work(self, name: str) -> bool:
         """Whether some calls run fewer layers than others of their shape, as under a step cache."""
         for first in self.first_of_each_shape(name):

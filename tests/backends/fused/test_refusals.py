@@ -102,7 +102,7 @@ def test_changed_model(model, message):
 def test_model_changed_after_fusing(model, inputs, message):
     optimize(model, "fused")
     CHANGES[message](model)
-    with pytest.raises(Unsupported, match=message):
+    with pytest.raises(Unsupported, match="has changed since it was compiled"):
         model(**inputs)
 
 
@@ -112,7 +112,6 @@ def test_model_changed_after_fusing(model, inputs, message):
         (FluxTransformer2DModel, "forward"),
         (FluxSingleTransformerBlock, "forward"),
         (FluxAttnProcessor, "__call__"),
-        (nn.Linear, "__init__"),
         (GELU, "gelu"),
     ],
 )
@@ -122,10 +121,17 @@ def test_method_replaced_on_its_class(model, inputs, monkeypatch, kind, method):
     patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
     monkeypatch.setattr(kind, method, patch)
     for use in (lambda: optimize(model, "fused"), lambda: fused(**inputs)):
-        with pytest.raises(Unsupported, match=f"a replaced method {kind.__name__}.{method}"):
+        with pytest.raises(Unsupported, match=f"{kind.__name__}.{method}"):
             use()
     monkeypatch.undo()
     assert fused(**inputs).sample.shape == (1, 2, 4)
+
+
+def test_constructor_replaced_on_its_class(model, monkeypatch):
+    original = nn.Linear.__init__
+    monkeypatch.setattr(nn.Linear, "__init__", lambda *args, **kwargs: original(*args, **kwargs))
+    with pytest.raises(Unsupported, match=r"a replaced method Linear\.__init__"):
+        optimize(model, "fused")
 
 
 def test_skipping_initialisation_is_no_change(model, inputs, monkeypatch):
@@ -144,11 +150,11 @@ def test_decoder_class_or_weight_changed_after_fusing(build, device, monkeypatch
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
     vae = optimize(pipeline, "fused", targets=["vae.decode"]).vae
     monkeypatch.setattr(type(vae.decoder), "forward", lambda _, latents: latents)
-    with pytest.raises(Unsupported, match=r"a replaced method Decoder\.forward"):
+    with pytest.raises(Unsupported, match=r"Decoder\.forward was replaced"):
         vae.decode(torch.zeros(1, 16, 2, 2, device=device))
     monkeypatch.undo()
     vae.decoder.conv_norm_out.bias = None
-    with pytest.raises(Unsupported, match=r"a missing bias \(at conv_norm_out"):
+    with pytest.raises(Unsupported, match=r"bias was a Tensor.*\(at conv_norm_out"):
         vae.decode(torch.zeros(1, 16, 2, 2, device=device))
 
 
@@ -175,7 +181,7 @@ def test_decoder_with_other_blocks_or_changed_after_fusing(build, device):
     pipeline.vae = stock
     optimize(pipeline, "fused", targets=["vae.decode"])
     stock.decoder.up_blocks[0].resnets[0].conv1.register_forward_hook(lambda *_: None)
-    with pytest.raises(Unsupported, match=r"vae.decode: .*hooks.*resnets.0.conv1"):
+    with pytest.raises(Unsupported, match=r"vae.decode.* a hook .*resnets.0.conv1"):
         stock.decode(torch.zeros(1, 16, 2, 2, device=device))
 
 
@@ -184,7 +190,7 @@ def test_what_the_decoder_would_otherwise_ignore(build, device):
     vae = optimize(pipeline, "fused", targets=["vae.decode"]).vae
     latents = torch.zeros(1, 16, 2, 2, device=device)
     with torch.enable_grad(), pytest.raises(Unsupported, match="gradients"):
-        vae.tiled_decode(latents.clone().requires_grad_())
+        vae.tiled_decode(latents.clone().requires_grad_()).sample.sum().backward()
     with pytest.raises(Unsupported, match="the argument latent_embeds"):
         vae.decoder(latents, latents)
     with pytest.raises(Unsupported, match="float64"):
@@ -192,13 +198,13 @@ def test_what_the_decoder_would_otherwise_ignore(build, device):
     conv = vae.decoder.mid_block.resnets[0].conv2
     expected, stock_method = vae.decode(latents).sample, conv._conv_forward
     conv._conv_forward = lambda x, *weights: stock_method(x.roll(1, 3), *weights)
-    with pytest.raises(Unsupported, match="a replaced method _conv_forward"):
+    with pytest.raises(Unsupported, match="_conv_forward was replaced"):
         vae.decode(latents)
     conv._conv_forward = stock_method
     vae.train().enable_gradient_checkpointing()
     torch.testing.assert_close(vae.decode(latents).sample, expected)
     conv.padding_mode = "circular"
-    with pytest.raises(Unsupported, match="padding_mode = 'circular'"):
+    with pytest.raises(Unsupported, match="padding_mode was 'zeros', and is now 'circular'"):
         vae.decode(latents)
 
 
@@ -270,7 +276,9 @@ def test_argument_in_the_example(model, inputs, device):
 def test_gradients(model, inputs):
     optimize(model, "fused")
     with torch.enable_grad():
-        assert not model(**inputs).sample.requires_grad
+        output = model(**inputs).sample
+        with pytest.raises(Unsupported, match="gradients"):
+            output.sum().backward()
         inputs["hidden_states"].requires_grad_()
         with pytest.raises(Unsupported, match="gradients"):
             model(**inputs)

@@ -1,3 +1,5 @@
+import json
+import platform
 import subprocess
 import sys
 from functools import partial
@@ -6,7 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from bench_backends.core.models.architecture import architecture_of
+from bench_backends import Backend, Unsupported
+from bench_backends.core.models.architecture import architecture_of, built_with
+from bench_backends.core.models.fitting import Export
 
 SCRIPT = """
 import functools, torch
@@ -41,3 +45,21 @@ def test_whatever_changes_the_computation_changes_the_architecture(change):
     assert architecture_of(first) == architecture_of(second)
     change(second[0])
     assert architecture_of(first) != architecture_of(second)
+
+
+def test_export_needs_the_instructions_of_the_cpu_that_built_it(tmp_path, target_of):
+    """For a GPU as well, whose name is the only other fact about the hardware."""
+    target = target_of(nn.Linear(2, 2), torch.ones(2))
+    facts = built_with(target.device)
+    assert platform.machine() in facts["CPU features"].split()
+
+    def load(features):
+        targets = {"model": {"architecture": {}, "inputs": [["float32[2]"]]}}
+        manifest = {"schema": 1, "version": "", "backend": "", "options": {}, "workload": ""}
+        manifest |= {"built_with": facts | {"CPU features": features}, "targets": targets}
+        (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"files": {}}))
+        Export(tmp_path).load_into(Backend(None), [target])
+
+    load(platform.machine())
+    with pytest.raises(Unsupported, match="its CPU lacks avx1024"):
+        load(f"{facts['CPU features']} avx1024")

@@ -39,7 +39,9 @@ def test_backend_may_return_a_module_that_wraps_the_target():
 
     pipeline, part = SimpleNamespace(model=torch.nn.Linear(2, 2)), Part("model", "model")
     expected = pipeline.model(torch.ones(2))
-    apply_backend(Wraps(None), pipeline, [part], [make_target(pipeline, part, [], "cpu")])
+    apply_backend(
+        Wraps(None), pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
+    )
     for _ in range(2):
         assert torch.equal(pipeline.model(torch.ones(2)), expected)
     assert len(graphs) == 1
@@ -60,7 +62,9 @@ def test_settings_hold_while_compiling_and_during_calls_and_never_between():
             return lambda: (while_compiling, state["on"])
 
     pipeline, part = SimpleNamespace(model=torch.nn.Identity()), Part("model", "model")
-    apply_backend(Lazy(None), pipeline, [part], [make_target(pipeline, part, [], "cpu")])
+    apply_backend(
+        Lazy(None), pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
+    )
     assert not state["on"]
     assert pipeline.model() == (True, True)
     assert not state["on"]

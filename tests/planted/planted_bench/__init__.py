@@ -31,6 +31,10 @@ BACKENDS = [
     "Counted",
     "FillsTheDisk",
     "Saves",
+    "Copies",
+    "CopiesBlocks",
+    "Boasts",
+    "Traces",
 ]
 
 

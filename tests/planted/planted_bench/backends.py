@@ -231,3 +231,28 @@ class FillsTheDisk(Honest):
         if Path("disk-is-full").exists():
             Path("/dev/full").write_text("cache")
         return target.forward
+
+
+class Copies(Backend):
+    """Sees no later change at all, and says nothing about that."""
+
+    def compile(self, target):
+        return copy.deepcopy(target.module).forward
+
+
+class CopiesBlocks(Backend):
+    def compile(self, target):
+        for block in target.module.blocks:
+            block.forward = copy.deepcopy(block).forward
+        return target.forward
+
+
+class Boasts(Copies):
+    def compile(self, target):
+        target.follows |= {"weights", "hooks"}
+        return super().compile(target)
+
+
+class Traces(Backend):
+    def compile(self, target):
+        return torch.compile(target.forward, backend="eager")

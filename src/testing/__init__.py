@@ -1,4 +1,4 @@
-"""A conformance check, for a plugin's author to call from pytest."""
+"""Conformance checks, for a plugin's author to call from pytest."""
 
 import subprocess
 import sys
@@ -10,9 +10,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from . import Row, compare
-from .core.contract.hooks import PROJECT
-from .core.registry import Registry
+from .. import Row, compare, optimize
+from ..core.contract.hooks import PROJECT
+from ..core.registry import Registry
 
 _IMPORTS_TORCH = (
     "import sys, importlib; importlib.import_module(sys.argv[1]); print('torch' in sys.modules)"
@@ -55,6 +55,31 @@ def check_workload(name: str, **settings: Any) -> Row:
     __tracebackhide__ = True
     baseline = Registry().baseline().name
     return _checked_row(baseline, name, {}, settings)
+
+
+def check_changes(
+    name: str | None = None,
+    model: Any = None,
+    inputs: dict[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    **options: Any,
+) -> Mapping[str, str]:
+    """Assert that each kind of change to a model after `optimize` takes effect, or is refused.
+
+    `model` is a module that the backend takes, and `inputs` the keyword arguments of a call; by
+    default, a small one on `device`. `options` go to `optimize`. Returns what each change met.
+    """
+    __tracebackhide__ = True
+    from .changes import small_model, try_changes
+
+    model, inputs = small_model(device) if model is None else (model, inputs or {})
+    results = try_changes(
+        model, inputs, lambda each: optimize(each, name, example=inputs, **options)
+    )
+    ignored = [f"it ignores {change}" for change, result in results.items() if result == "ignored"]
+    _assert_none(name or "the export", ignored)
+    return results
 
 
 def _checked_row(

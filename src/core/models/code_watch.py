@@ -1,0 +1,90 @@
+"""Notice a patch to a class or a function that a model's code refers to."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from itertools import repeat
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .snapshot import CALL_ATTRIBUTES, Change
+from .torch_private import attention_backend_of_process, global_forward_hooks
+
+Site = tuple[Any, str]
+"""A class or Python module, and the name of something callable in it."""
+
+
+class CodeWatch:
+    def __init__(self, module: nn.Module, method: str) -> None:
+        layers = list(module.modules())
+        processors = [layer.processor for layer in layers if "processor" in vars(layer)]
+        entries: list[Site] = [(type(module), method)]
+        entries += [(type(layer), "forward") for layer in layers if layer is not module]
+        entries += [(type(processor), "__call__") for processor in processors]
+        sites = dict.fromkeys(site for entry in dict.fromkeys(entries) for site in sites_of(*entry))
+        self._owners, self._names = zip(*sites, strict=True)
+        # What a backend installed holds the old function, whatever is traced again.
+        self._held = {(type(module), method)} | {
+            (type(layer), "forward") for layer in layers if vars(layer).keys() & CALL_ATTRIBUTES[:2]
+        }
+        # A traced graph calls torch's functions by name, so a patch around one would run twice.
+        self._held |= {site for site in sites if site[0].__name__.startswith("torch.")}
+        self.accept()
+
+    def accept(self) -> None:
+        self._values = self._read()
+        self._hooks, self._attention = global_forward_hooks(), attention_backend_of_process()
+
+    def changes(self) -> Iterator[tuple[Change, bool]]:
+        """Each with whether compiled code could follow it at all."""
+        if (values := self._read()) != self._values:
+            found = zip(self._owners, self._names, values, self._values, strict=True)
+            for owner, name, now, before in found:
+                if now != before:
+                    change = Change("code", f"{owner.__name__}.{name} was replaced")
+                    yield change, (owner, name) not in self._held
+        if global_forward_hooks() != self._hooks:
+            yield Change("hooks", "hooks on all modules were added or removed"), True
+        if (attention := attention_backend_of_process()) != self._attention:
+            yield Change("settings", f"diffusers' attention backend is now {attention}"), True
+
+    def _read(self) -> list[Any]:
+        return [*map(getattr, self._owners, self._names, repeat(None))]
+
+
+@functools.cache
+def sites_of(kind: type, method: str) -> list[Site]:
+    """The method, and all that it reaches by name, short of torch's own insides."""
+    sites: dict[Site, None] = {}
+
+    def reach(owner: Any, name: str) -> None:
+        value = vars(owner).get(name) if isinstance(owner, ModuleType) else getattr(owner, name, 0)
+        if (owner, name) in sites or not callable(value):
+            return
+        sites[owner, name] = None
+        if owner is not kind and owner.__name__.partition(".")[0] == "torch":
+            return
+        function = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+        if not isinstance(function, FunctionType):
+            return
+        names, home = _names_in(function.__code__), sys.modules.get(function.__module__)
+        used = (function.__globals__.get(each) for each in names)
+        # Not `torch` itself, whose `randn` people replace for a while to seed it.
+        libraries = [each for each in used if isinstance(each, ModuleType) and each is not torch]
+        for each in names:
+            if owner is kind and not hasattr(nn.Module, each):
+                reach(kind, each)
+            for place in filter(None, [home, *libraries]):
+                reach(place, each)
+
+    reach(kind, method)
+    return list(sites) or [(kind, method)]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

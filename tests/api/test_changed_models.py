@@ -1,0 +1,330 @@
+"""A change to a model after `optimize` takes effect, or is refused by name."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+from peft import LoraConfig
+from peft.utils import get_peft_model_state_dict
+from torch import nn
+
+import bench_backends as bb
+from bench_backends.core.models.evidence import LayerCounter
+from bench_backends.core.models.torch_private import compiler_activity, patch_settings
+from bench_backends.testing import check_changes
+from bench_backends.testing.changes import CHANGES, small_model
+from support import PLANTED
+
+slow = pytest.mark.slow
+
+TRACED = set(CHANGES) - {"a patched function"}
+WEIGHTS = {"weights written through .data", "load_state_dict"}
+LIVE_WEIGHTS = WEIGHTS | {"replaced weights"}
+FLUX = {
+    "num_layers": 1,
+    "num_single_layers": 0,
+    "num_attention_heads": 1,
+    "attention_head_dim": 16,
+    "axes_dims_rope": (4, 6, 6),
+    "in_channels": 4,
+    "joint_attention_dim": 4,
+    "pooled_projection_dim": 4,
+}
+
+
+@pytest.fixture(autouse=True)
+def _planted(monkeypatch):
+    monkeypatch.syspath_prepend(PLANTED)
+    # Past it Dynamo would run eagerly, and so follow every change.
+    with patch_settings("dynamo", {"recompile_limit": 64}):
+        yield
+
+
+def small_flux(dtype=torch.float32, device="cpu"):
+    shapes = {
+        "hidden_states": (1, 2, 4),
+        "encoder_hidden_states": (1, 3, 4),
+        "pooled_projections": (1, 4),
+        "timestep": (1,),
+        "img_ids": (2, 3),
+        "txt_ids": (3, 3),
+    }
+    inputs = {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
+    model = diffusers.FluxTransformer2DModel(**FLUX).to(device, dtype).eval()
+    return model, inputs | {"return_dict": False}
+
+
+def followed(results):
+    return {change for change, result in results.items() if result != "refused"}
+
+
+def case(backend, follows, *marks, **options):
+    return pytest.param(backend, options, follows, marks=marks, id=f"{backend} {options or ''}")
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "follows"),
+    [
+        case("eager", set(CHANGES)),
+        case("copies", set()),
+        case("copiesblocks", set()),
+        case("traces", TRACED - {"weights written through .data"}),
+        case("dynamo:eager", TRACED),
+        case("inductor", TRACED, slow),
+        case("inductor-regional", TRACED, slow),
+        case("inductor-max-autotune", TRACED, slow),
+        case("aoti", LIVE_WEIGHTS, slow),
+        case("aoti-regional", LIVE_WEIGHTS, slow),
+    ],
+)
+def test_each_change_is_followed_or_refused(backend, options, follows):
+    results = check_changes(backend, **options)
+    assert followed(results) == follows
+    assert "no effect" not in results.values()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "options", "follows"),
+    [
+        case("inductor-regional", TRACED - {"autocast", "gradients"}, cuda_graphs=True),
+        case("aoti", LIVE_WEIGHTS, cuda_graphs=True),
+        case("copies", set()),
+    ],
+)
+def test_each_change_on_a_gpu(backend, options, follows):
+    assert followed(check_changes(backend, device="cuda", **options)) == follows
+
+
+@slow
+@pytest.mark.parametrize(
+    ("backend", "dtype", "follows"),
+    [
+        ("fused", torch.float32, WEIGHTS | {"training mode"}),
+        ("fused-fp8", torch.bfloat16, {"training mode", "autocast"}),
+    ],
+)
+def test_each_change_under_the_fused_backends(backend, dtype, follows, monkeypatch):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+    assert followed(check_changes(backend, *small_flux(dtype, device))) == follows
+
+
+@slow
+@pytest.mark.parametrize(
+    ("backend", "follows"), [("aoti", LIVE_WEIGHTS), ("inductor-regional", TRACED)]
+)
+@pytest.mark.filterwarnings("ignore:Inductor met a graph")
+def test_each_change_to_an_export(backend, follows, tmp_path):
+    (tmp_path / "small.py").write_text(
+        "from bench_backends.testing.changes import small_model\n"
+        "def build(): return small_model('cpu')"
+    )
+    settings = {"device": "cpu", "samples": 2, "out": tmp_path / "run"}
+    run = bb.compare([backend], f"{tmp_path}/small.py:build", **settings)
+    bb.export(run, backend, tmp_path / "export")
+    assert followed(check_changes(saved=tmp_path / "export")) == follows
+
+
+def test_the_check_fails_a_backend_that_claims_too_much():
+    with pytest.raises(AssertionError, match=r"(?s)ignores a hook.*ignores load_state_dict"):
+        check_changes("boasts")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("a number on a layer", r"eps was 1e-05, and is now 10.0 \(at blocks.0.0\)"),
+        ("training mode", "training was False, and is now True"),
+        ("a hook", r"a hook was added or removed \(at blocks.0.1\)"),
+        ("a replaced method", "the method forward was replaced"),
+        ("a patched function", "torch.nn.functional.layer_norm was replaced"),
+        ("a replaced layer", "a LayerNorm was replaced by a Tanh"),
+        ("a LoRA", "a LoRA or other adapter was loaded"),
+        ("autocast", "autocast was off, and is now torch.bfloat16"),
+        ("replaced weights", "blocks.0.1.weight was moved, cast or replaced"),
+        ("weights written through .data", "blocks.0.1.weight has other values"),
+    ],
+)
+def test_refusal_names_the_change_and_ends_with_it(change, message):
+    model, inputs = small_model("cpu")
+    expected = bb.optimize(model, "copies")(**inputs)
+    with CHANGES[change](model), pytest.raises(bb.Unsupported, match=message):
+        model(**inputs)
+    assert torch.equal(model(**inputs), expected)
+
+
+def test_one_value_written_in_place_is_noticed():
+    model, inputs = small_model("cpu")
+    bb.optimize(model, "copies").blocks[1][1].weight[3, 5] = 9
+    with pytest.raises(bb.Unsupported, match=r"blocks\.1\.1\.weight has other values"):
+        model(**inputs)
+
+
+@pytest.mark.parametrize("backend", ["dynamo:eager", "copiesblocks"])
+def test_forward_replaced_on_the_models_class_is_refused(backend, monkeypatch):
+    model, inputs = small_model("cpu")
+    bb.optimize(model, backend)
+    monkeypatch.setattr(type(model), "forward", lambda self, x: x)
+    with pytest.raises(bb.Unsupported, match=r"SmallModel\.forward was replaced"):
+        model(**inputs)
+
+
+def test_patch_to_a_function_of_the_models_library(monkeypatch):
+    (traced, inputs), (copied, _) = small_flux(), small_flux()
+    twin = copy.deepcopy(traced)
+    before = bb.optimize(traced, "dynamo:eager")(**inputs)
+    bb.optimize(copied, "copies")
+    monkeypatch.setattr(f"{type(twin).__module__}.apply_rotary_emb", lambda x, *_, **__: x * 9)
+    torch.testing.assert_close(traced(**inputs), twin(**inputs))
+    assert not torch.allclose(traced(**inputs)[0], before[0], atol=1e-3)
+    with pytest.raises(bb.Unsupported, match="apply_rotary_emb was replaced"):
+        copied(**inputs)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(bb.Unsupported, match=r"a replaced function .*apply_rotary_emb"):
+        bb.optimize(twin, "fused")
+
+
+def test_what_runs_around_compiled_code_may_change():
+    model, inputs = small_model("cpu")
+    expected = model(**inputs)
+    bb.optimize(model, "copiesblocks").blocks.append(nn.Identity())
+    torch.testing.assert_close(model(**inputs), expected.tanh())
+
+    model, inputs = small_model("cpu")
+    bb.optimize(model, "copies").register_forward_hook(lambda _, __, output: -output)
+    torch.testing.assert_close(model(**inputs), -expected)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        self.last, self.calls = x.clone(), getattr(self, "calls", 0) + 1
+        return self.total.add_(x) * self.calls
+
+
+def test_a_models_own_state_is_no_change():
+    model = bb.optimize(Counting(), "slow")
+    assert [model(torch.ones(2))[0].item() for _ in range(3)] == [1, 4, 9]
+
+
+def test_gradients_left_on_are_refused_only_when_used():
+    model, inputs = small_model("cpu")
+    expected = model(**inputs)
+    bb.optimize(model, "copies")
+    with torch.enable_grad():
+        output = model(model(**inputs).mul_(0) + inputs["x"])
+        torch.testing.assert_close(output, expected)
+        with pytest.raises(bb.Unsupported, match="gives no gradients"):
+            output.sum().backward()
+        with pytest.raises(bb.Unsupported, match="gives no gradients"):
+            model(inputs["x"].requires_grad_())
+
+
+@slow
+def test_example_under_autocast_is_compiled_under_it():
+    model, inputs = small_model("cpu")
+    run = torch.autocast("cpu", torch.bfloat16)(lambda: model(**inputs))
+    expected = run()
+    bb.optimize(model, "aoti", example=run)
+    torch.testing.assert_close(run(), expected, atol=0.03, rtol=0)
+    with pytest.raises(bb.Unsupported, match="and is now off"):
+        model(**inputs)
+
+
+def lora(model, rank, alpha):
+    """The weights of a LoRA for this model, as a file would hold them."""
+    model = copy.deepcopy(model)
+    layers = ["to_v", "ff.net.2"]
+    model.add_adapter(LoraConfig(r=rank, target_modules=layers, init_lora_weights=False))
+    weights = {f"transformer.{k}": v for k, v in get_peft_model_state_dict(model).items()}
+    metadata = {"r": rank, "lora_alpha": alpha, "target_modules": layers}
+    return weights, {f"transformer.{key}": value for key, value in metadata.items()}
+
+
+def load(model, adapter, **options):
+    weights, metadata = adapter
+    model.load_lora_adapter(dict(weights), metadata=metadata, adapter_name="style", **options)
+
+
+@slow
+@pytest.mark.parametrize("backend", ["inductor-regional", "aoti-regional"])
+def test_hot_swap_compiles_nothing(backend):
+    model, inputs = small_flux()
+    first, second = lora(model, rank=4, alpha=8), lora(model, rank=2, alpha=16)
+    twin = copy.deepcopy(model)
+    load(twin, second)
+    model.enable_lora_hotswap(target_rank=4)
+    load(model, first)
+    layers, eager_runs = LayerCounter(model), LayerCounter(model).count(lambda: model(**inputs))
+    before = bb.optimize(model, backend, example=inputs)(**inputs)[0]
+    compiled = compiler_activity()
+
+    load(model, second, hotswap=True)
+    torch.testing.assert_close(model(**inputs), twin(**inputs), atol=1e-4, rtol=0)
+    assert (model(**inputs)[0] - before).abs().max() > 0.01
+    assert compiler_activity() == compiled
+    assert layers.count(lambda: model(**inputs)) < eager_runs / 2
+    if backend == "aoti-regional":
+        model.set_adapters("style", 1.0)
+        with pytest.raises(
+            bb.Unsupported, match=r"LoRA's or adapter's scaling\.style was a Tensor"
+        ):
+            model(**inputs)
+
+
+def test_scale_that_a_call_gives_a_lora_is_not_ignored():
+    model, inputs = small_flux()
+    load(model, lora(model, rank=2, alpha=2))
+    vars(model)["blocks"] = model.transformer_blocks
+    bb.optimize(model, "copiesblocks")(**inputs)
+    with pytest.raises(bb.Unsupported, match=r"scaling\.style was 1\.0, and is now 0\.5"):
+        model(**inputs, joint_attention_kwargs={"scale": 0.5})
+
+
+@slow
+def test_weights_behind_fused_projections(tmp_path):
+    model, inputs = small_flux()
+    other, _ = small_flux()
+    bb.optimize(model, "inductor-regional", fuse_qkv=True)(**inputs)
+    for assign in (False, True):
+        other.transformer_blocks[0].attn.to_v.weight.mul_(-4)
+        model.load_state_dict(copy.deepcopy(other.state_dict()), assign=assign)
+        torch.testing.assert_close(model(**inputs), other(**inputs), atol=1e-4, rtol=0)
+    model.save_pretrained(tmp_path)
+    saved = type(model).from_pretrained(tmp_path)
+    torch.testing.assert_close(saved.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+    adapter, message = lora(other, 2, 2), r"run past the LoRA .*attn\.to_v"
+    load(model, adapter)
+    with pytest.raises(bb.Unsupported, match=message):
+        model(**inputs)
+    load(other, adapter)
+    with pytest.raises(bb.Unsupported, match=message):
+        bb.optimize(other, "inductor", fuse_qkv=True)
+
+
+@pytest.mark.parametrize("first", ["offload", "optimize"])
+def test_compiled_code_and_its_guard_outlast_offloading(build, first):
+    workload = build(
+        "flux-tiny", steps=2, depth=1, text_encoders=False, call={"output_type": "latent"}
+    )
+    pipeline, layers = workload.pipeline, LayerCounter(workload.pipeline.transformer)
+    steps = {
+        "offload": lambda: pipeline.enable_model_cpu_offload(device="cpu"),
+        "optimize": lambda: bb.optimize(pipeline, "traces", targets=["transformer"]),
+    }
+    for name in sorted(steps, key=first.__ne__):
+        steps[name]()
+    expected = workload.generate().images[0]
+    for weight in pipeline.transformer.parameters():  # as a move to a GPU and back does
+        weight.data = weight.data.clone()
+    compiled = compiler_activity()
+    assert [layers.count(workload.generate) for _ in range(2)] == [0, 0]
+    assert compiler_activity() == compiled
+    pipeline.transformer.proj_out.register_forward_hook(lambda _, __, output: -output)
+    assert not torch.equal(workload.generate().images[0], expected)
