@@ -7,9 +7,16 @@ from .api.comparing import Interrupted, compare
 from .api.measuring import CallTiming, measure
 from .api.optimizing import optimize
 from .api.stored import compare_runs, export, load_results
-from .core.contract.backend import Backend, BackendOptions, Call, Target
+from .core.contract.backend import (
+    ALL_CHANGES,
+    FOLLOWED_BY_DYNAMO,
+    Backend,
+    BackendOptions,
+    Call,
+    Target,
+)
 from .core.contract.hooks import hookimpl
-from .core.contract.specs import BackendSpec, Environment, ReportSpec, WorkloadSpec
+from .core.contract.specs import BackendSpec, Environment, ReportSpec, StackSpec, WorkloadSpec
 from .core.contract.workload import Part, Workload, WorkloadOptions
 from .core.errors import BenchError, ConfigError, Unsupported
 from .core.progress import Progress
@@ -31,6 +38,8 @@ from .core.results.model import (
 )
 
 __all__ = [
+    "ALL_CHANGES",
+    "FOLLOWED_BY_DYNAMO",
     "Backend",
     "BackendOptions",
     "BackendSpec",
@@ -56,6 +65,7 @@ __all__ = [
     "Row",
     "RowChange",
     "Run",
+    "StackSpec",
     "Target",
     "TargetFigures",
     "Timing",

@@ -93,7 +93,13 @@ def baseline_of(tmp_path):
         options_type = options_type or "bench_backends:BackendOptions"
         recipe = Recipe(backend, options_type, {"targets": "default"} | options)
         run = {"device": workload.device.type, "dtype": "", "matmul_precision": "highest"}
-        job = Job(backend=recipe, workload=recipe, samples=3, **run)
+        job = Job(
+            stages={"compiler": recipe},
+            targets=recipe.options["targets"],
+            workload=recipe,
+            samples=3,
+            **run,
+        )
         meter = Meter(job, Telemetry(workload.device), Phases(tmp_path))
         return Baseline(workload, meter, tmp_path / "records")
 

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 from ..core.contract.backend import Call
 from ..core.contract.workload import Part
-from ..core.errors import BenchError, ConfigError, Unsupported, unknown
+from ..core.errors import BenchError, ConfigError, Unsupported
 from ..core.models.variables import temporary_variables
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..core.contract.specs import BackendSpec
     from ..core.models.capture import Recording
-    from ..core.planning.plan import Configured
+    from ..core.planning.stacks import Stack
     from ..core.results.exports import Manifest
 
 P = TypeVar("P")
@@ -42,32 +41,31 @@ def optimize(
 
     `example` is one real call: its keyword arguments, its positional arguments, or a function
     that makes it. It is run once, eagerly, for backends that build from example inputs.
-    `options` are the backend's. Compilers that are lazy do their work on the next call.
+    `backend` may be a stack, such as `int8-linear+inductor`, and `options` are its stages'.
+    Compilers that are lazy do their work on the next call.
     `saved` is a folder from `export`, with the backend and its options. It needs no example.
     """
     import torch
 
-    from ..core.models.apply import (
-        apply_backend,
+    from ..core.models.fitting import Export
+    from ..core.models.stack import StackedBackend
+    from ..core.models.targets import (
         autocast_of,
         choose_parts,
         dispensable,
-        load_backend,
         make_target,
         with_loop_as_default,
     )
-    from ..core.models.fitting import Export
 
     export = Export(Path(saved)) if saved else None
     manifest = export.manifest if export else None
-    chosen = _choose_backend(backend, options, manifest)
-    spec = chosen.spec
+    stack = _choose_stack(backend, options, manifest)
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
-    choice, step = chosen.options["targets"], all_parts[0].name
-    _require_fit(holder, choose_parts(all_parts, choice), spec)
+    choice, step = stack.targets, all_parts[0].name
+    _require_fit(holder, choose_parts(all_parts, choice), stack)
 
-    with torch.no_grad(), temporary_variables(spec.env):
-        compiler = load_backend(chosen.recipe())
+    with torch.no_grad(), temporary_variables(stack.env):
+        stages = StackedBackend.from_recipes(stack.recipes)
         recordings, order = _run_example(pipeline, holder, all_parts, example)
         parts = choose_parts(with_loop_as_default(all_parts, step, order), choice)
         left_eager = {} if example is None else _never_called(parts, order, choice)
@@ -75,31 +73,31 @@ def optimize(
         targets = [
             make_target(holder, part, calls, _device_of(part.module(holder)))
             for part in parts
-            for calls in [recordings[part.name].calls if recordings else _NoExample(spec.name)]
+            for calls in [recordings[part.name].calls if recordings else _NoExample(stack.name)]
         ]
         if export:
-            export.load_into(compiler, targets)
+            export.load_into(stages, targets)
         optional = dispensable(parts, choice, step, order)
         first = targets[0]
         with autocast_of(recordings[first.name], first.device) if recordings else nullcontext():
-            left_eager |= apply_backend(compiler, holder, parts, targets, optional)
+            left_eager |= stages.apply(holder, parts, targets, optional)
     for name, reason in left_eager.items():
         warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
     parts = [part for part in parts if part.name not in left_eager]
-    for part in () if spec.baseline else parts:
-        _mark_as_optimized(part.module(holder), part.name, spec.name)
+    for part in () if stack.is_baseline else parts:
+        _mark_as_optimized(part.module(holder), part.name, stack.name)
         if export:
-            export.guard(compiler, part.name, part.module(holder), part.method)
+            export.guard(stages, part.name, part.module(holder), part.method)
     result: P = pipeline if holder is pipeline else holder.model
     return result
 
 
-def _require_fit(holder: Any, parts: Sequence[Part], spec: BackendSpec) -> None:
+def _require_fit(holder: Any, parts: Sequence[Part], stack: Stack) -> None:
     for part in parts:
         if applied := getattr(part.module(holder), _APPLIED, None):
             raise BenchError(f"{part.name} already runs under {applied}; load the model again")
-        if (device := _device_of(part.module(holder)).type) not in spec.devices:
-            raise Unsupported(f"{spec.name} does not run on {device}, where {part.name} is")
+        if (device := _device_of(part.module(holder)).type) not in stack.devices:
+            raise Unsupported(f"{stack.name} does not run on {device}, where {part.name} is")
 
 
 def _never_called(parts: Sequence[Part], order: Sequence[str], choice: object) -> dict[str, str]:
@@ -120,32 +118,30 @@ def _mark_as_optimized(module: Any, name: str, backend: str) -> None:
     module.__deepcopy__ = refuse_copy
 
 
-def _choose_backend(
-    name: str | None, options: Mapping[str, Any], manifest: Manifest | None
-) -> Configured[BackendSpec]:
+def _choose_stack(name: str | None, options: Mapping[str, Any], manifest: Manifest | None) -> Stack:
     from ..core.planning.availability import missing_requirements
-    from ..core.planning.contenders import checked_options
-    from ..core.planning.plan import Configured
+    from ..core.planning.stacks import Stack
     from ..core.registry import Registry
 
-    if manifest:
-        if options or name not in (None, manifest.backend):
-            raise ConfigError(f"this export is of {manifest.backend}, and brings its own options")
-        name, options = manifest.backend, manifest.options | {"targets": list(manifest.targets)}
-    if name is None:
-        raise ConfigError("name a backend, or give an export as saved=")
     registry = Registry()
-    if (spec := registry.find_backend(name)) is None:
-        raise ConfigError(unknown("backend", name, registry.backends))
-    if missing := missing_requirements(spec.requires):
-        raise Unsupported(f"{name} {missing}")
-    return Configured(spec, checked_options(spec, options, "options"))
+    if manifest:
+        stack = Stack.named(manifest.backend, registry)
+        if options or (name and Stack.named(name, registry).name != stack.name):
+            raise ConfigError(f"this export is of {manifest.backend}, and brings its own options")
+        options = manifest.options | {"targets": list(manifest.targets)}
+    elif name is None:
+        raise ConfigError("name a backend, or give an export as saved=")
+    else:
+        stack = Stack.named(name, registry)
+    if missing := missing_requirements(stack.requires):
+        raise Unsupported(f"{stack.name} {missing}")
+    return stack.with_options(options, "options")
 
 
 def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:
     import torch
 
-    from ..workloads.parts import find_parts
+    from ..toolkit.pipelines.parts import find_parts
 
     if isinstance(pipeline, torch.nn.Module):
         return SimpleNamespace(model=pipeline), [Part(name_of_a_module, "model")]

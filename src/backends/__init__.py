@@ -8,11 +8,13 @@ from .. import BackendSpec, Environment, hookimpl
 from .defaults import fused_is_a_default
 from .options import (
     AotiOptions,
+    AttentionOptions,
     CompilerOptions,
     DynamoOptions,
     FusedOptions,
     InductorOptions,
     NexfortOptions,
+    QuantisedOptions,
 )
 from .toolchain import (
     aoti_obstacle,
@@ -21,6 +23,9 @@ from .toolchain import (
     fused_obstacle,
     inductor_obstacle,
 )
+
+# In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
+_EIGHT_BIT_TOLERANCE = 0.1
 
 
 def _cost(regional_s: float, whole_s: float) -> Callable[[CompilerOptions], float]:
@@ -58,16 +63,28 @@ _FUSED = BackendSpec(
     description="hand-written Triton kernels for FLUX and HunyuanDiT",
     options=FusedOptions,
     fixed={"fp8": False},
+    conflicts=("weights", "attention"),  # it brings its own linear layers and attention
     requires=("triton",),
     obstacle=fused_obstacle,
     default=fused_is_a_default,
     compile_cost=10,
+)
+_FP8_LINEAR = BackendSpec(
+    "fp8-linear",
+    f"{__name__}.quantised.stage:QuantisedLinears",
+    description="a stage: fp8 weights and activations in the blocks' linear layers",
+    kind="weights",
+    options=QuantisedOptions,
+    fixed={"fp8": True},
+    tolerance=_EIGHT_BIT_TOLERANCE,
+    compile_cost=1,
 )
 _NEXFORT = BackendSpec(
     "nexfort",
     f"{__name__}.nexfort:Nexfort",
     description="onediff's closed-source compiler, on torch 2.4",
     options=NexfortOptions,
+    conflicts=("weights", "attention"),  # they need a later torch and diffusers
     obstacle=c_compiler_obstacle,
     compile_cost=600,
     tolerance=lambda options: 0.1 if options.quantize else None,
@@ -162,8 +179,14 @@ def bench_register_backends() -> list[BackendSpec]:
             description="the same, with the blocks' linear layers in fp8",
             fixed={"fp8": True},
             default=False,
-            # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
-            tolerance=0.1,
+            tolerance=_EIGHT_BIT_TOLERANCE,
+        ),
+        _FP8_LINEAR,
+        replace(
+            _FP8_LINEAR,
+            name="int8-linear",
+            description="a stage: the same in int8, rotated against outliers; for any device",
+            fixed={"fp8": False},
         ),
         _NEXFORT,
     ]
@@ -171,6 +194,17 @@ def bench_register_backends() -> list[BackendSpec]:
 
 @hookimpl
 def bench_resolve_backend(name: str) -> BackendSpec | None:
+    if name.startswith("attention:"):
+        return BackendSpec(
+            name,
+            f"{__name__}.attention:Attention",
+            kind="attention",
+            options=AttentionOptions,
+            fixed={"name": name.removeprefix("attention:")},
+            check=f"{__name__}.attention:check",
+            tolerance=_EIGHT_BIT_TOLERANCE if "sage" in name else None,
+            compile_cost=0,
+        )
     if not name.startswith("dynamo:"):
         return None
     return BackendSpec(

@@ -1,5 +1,6 @@
 """What Inductor and AOTInductor share: preparing a model, choosing regions, CUDA graphs."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend, BenchError, Target, Unsupported
-from ..core.files import read_json, write_json
-from ..core.models.evidence import LayerCounter
-from ..core.models.tensors import tensors_in
-from .blocks import Block, repeated_blocks, run_examples
-from .cuda_graphs import CudaGraphed, require_capturable
+from ..toolkit.blocks import Block, repeated_blocks, run_examples
+from ..toolkit.cuda_graphs import CudaGraphed, require_capturable
+from ..toolkit.models import LayerCounter, tensors_in
 from .options import CompilerOptions
 from .prepare import fuse_qkv, require_fusable, to_channels_last
 from .settings import inductor_settings
@@ -52,10 +51,10 @@ class Compiler(Backend, ABC):
             require_fusable(targets)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / _REGIONS_FILE, self._regions)
+        (folder / _REGIONS_FILE).write_text(json.dumps(self._regions))
 
     def load(self, folder: Path) -> None:
-        self._regions = read_json(folder / _REGIONS_FILE)
+        self._regions = json.loads((folder / _REGIONS_FILE).read_bytes())
 
     def compile(self, target: Target) -> Callable[..., Any]:
         self._prepare(target)

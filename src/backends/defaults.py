@@ -1,8 +1,7 @@
 """Which workloads the fused backend joins unasked. Imports no torch, and needs no network."""
 
+import json
 from pathlib import Path
-
-from ..core.files import read_json
 
 _KNOWN = (
     "flux-dev",
@@ -23,6 +22,6 @@ def fused_is_a_default(workload: str, device: str) -> bool:
 
 def _pipeline_in(folder: Path) -> object:
     try:
-        return read_json(folder / "model_index.json")["_class_name"]
+        return json.loads((folder / "model_index.json").read_bytes())["_class_name"]
     except (OSError, ValueError, LookupError, TypeError):
         return None  # if it is a damaged pipeline, the workload's own check says so

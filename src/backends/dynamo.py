@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import Backend, Target
-from ..core.contract.backend import FOLLOWED_BY_DYNAMO
-from ..core.errors import require_choice
-from ..core.models.torch_private import patch_settings, tree_map_only
+from .. import FOLLOWED_BY_DYNAMO, Backend, Target
+from ..toolkit.models import map_tensors
+from ..toolkit.options import require_choice
 from .keep_eager import KeptEager
 from .options import DynamoOptions, TracingOptions
 from .settings import checked_settings
+from .torch_private import patch_settings
 
 _READ_LIVE_WEIGHTS = ("eager", "aot_eager", "cudagraphs")
 
@@ -75,7 +75,7 @@ def with_lasting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
-        return tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
+        return map_tensors(torch.clone, compiled(*args, **kwargs))
 
     return call
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import Target
-from ..core.models.torch_private import is_compile_option, is_freezing, patch_settings
-from .blocks import Block
+from ..toolkit.blocks import Block
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
 from .inductor_cache import load_caches, save_caches, using_loaded_caches
 from .options import InductorOptions
+from .torch_private import is_compile_option, is_freezing, patch_settings
 
 
 class Inductor(Compiler):

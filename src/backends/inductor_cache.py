@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import BenchError
-from ..core.models.torch_private import inductor_cache_folder, inductor_cache_misses
+from .torch_private import inductor_cache_folder, inductor_cache_misses
 
 _ARTIFACTS_FILE = "cache-artifacts.bin"
 _LIBRARIES_FOLDER = "libraries"

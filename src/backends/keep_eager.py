@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .. import ConfigError
-from ..core.models.torch_private import forward_hooks
+from ..toolkit.models import forward_hooks
 
 
 class KeptEager:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from .. import Backend, Target, Unsupported
-from ..core.errors import summarise
-from ..core.models.variables import temporary_variables
+from ..toolkit.models import temporary_variables
+from ..toolkit.options import summarise
 from .options import NexfortOptions
 from .prepare import fuse_qkv, require_fusable
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import BackendOptions
-from ..core.errors import require_choice
+from ..toolkit.options import require_choice
 
 _MEMORY_FORMATS = ("channels_last", "contiguous_format", "preserve_format")
 _NEXFORT_MODE_WORDS = (
@@ -72,6 +72,17 @@ class DynamoOptions(TracingOptions):
     name: str
     config: dict[str, Any] = field(default_factory=dict)
     """Passed on as the `options` of `torch.compile`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantisedOptions(BackendOptions):
+    fp8: bool
+    skip: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions(BackendOptions):
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)

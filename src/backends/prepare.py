@@ -7,10 +7,14 @@ import torch
 from torch import nn
 
 from .. import Target, Unsupported
-from ..core.models.adapters import is_adapter, is_merged_adapter, without_adapter
-from ..core.models.capture import is_replaced
-from ..core.models.tensors import weights_in
-from ..core.models.torch_private import forward_hooks
+from ..toolkit.models import (
+    forward_hooks,
+    is_adapter,
+    is_merged_adapter,
+    is_replaced,
+    weights_in,
+    without_adapter,
+)
 
 _FUSED_FROM = {
     "to_qkv": ("to_q", "to_k", "to_v"),

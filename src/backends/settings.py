@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from ..core.errors import ConfigError, require_choice, unknown
-from ..core.models.torch_private import Compiler, autotune_backends, inductor_modes, setting_types
+from .. import ConfigError
+from ..toolkit.options import require_choice, unknown
+from .torch_private import Compiler, autotune_backends, inductor_modes, setting_types
 
 _BACKEND_LISTS = ("max_autotune_gemm_backends", "max_autotune_conv_backends")
 

@@ -11,7 +11,7 @@ from ..core.config.sources import read_file
 from ..core.environments.cache import all_stored, cache_folder
 from ..core.environments.provision import provision
 from ..core.errors import ConfigError, unknown
-from ..core.planning.contenders import make_contenders
+from ..core.planning.contenders import make_contenders, row_name
 from ..core.registry import Registry
 from ..reports.content import printable
 from .progress import progress_display
@@ -28,7 +28,10 @@ def list_environments() -> None:
 def create_environments(names: Sequence[str], file: Path | None) -> bool:
     """Returns whether all of them are ready."""
     config, registry = parse_config(read_file(file)), Registry()
-    contenders = [make_contenders(name, config, registry)[0] for name in names]
+    contenders = [
+        make_contenders(row_name(name, config.backends, registry), config, registry)[0]
+        for name in names
+    ]
     with progress_display(Console(stderr=True)) as on_progress:
         provided = [provision(contender, registry, on_progress) for contender in contenders]
     for contender in provided:

@@ -14,9 +14,11 @@ from ..reports.content import printable
 def show_listing() -> None:
     registry, console = Registry(), Console()
     for catalogue in (registry.backends, registry.workloads):
-        console.print(_table(catalogue))
+        console.print(_table(catalogue, registry))
         console.print()
     console.print("dynamo:NAME is any backend that is registered with Dynamo.")
+    console.print("attention:NAME is any attention backend of diffusers.")
+    console.print("Backends of different kinds stack, as in int8-linear+inductor-regional.")
     console.print("A Hub name, a model's folder and file.py:function are workloads too.")
     for problem in registry.problems:
         console.print(Text(printable(f"Broken plugin {problem}"), "red"), soft_wrap=True)
@@ -30,7 +32,7 @@ def _environment_note(spec: Any) -> str:
     return f" in an environment of its own{size}"
 
 
-def _table(catalogue: Catalogue[Any]) -> Table:
+def _table(catalogue: Catalogue[Any], registry: Registry) -> Table:
     table = Table(
         Column(catalogue.kind, no_wrap=True),
         Column("origin", no_wrap=True),
@@ -40,7 +42,8 @@ def _table(catalogue: Catalogue[Any]) -> Table:
         pad_edge=False,
     )
     for name, spec in catalogue.items():
-        reason = why_unavailable(spec)
+        stages = [registry.backend(each) or spec for each in getattr(spec, "stages", ())] or [spec]
+        reason = next(filter(None, map(why_unavailable, stages)), None)
         status = f"unavailable: {reason}" if reason else "available" + _environment_note(spec)
         cells = (name, catalogue.origins[name], status, spec.description)
         table.add_row(*(Text(printable(cell)) for cell in cells))

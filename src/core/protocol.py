@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from .contract.backend import TargetChoice
+from .contract.specs import Kind
 from .results.model import Diagnosis, Figures, NewShape, Profile, Resize, Status
 
 JOB_FILE = "job.json"
@@ -56,7 +58,9 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    backend: Recipe
+    stages: Mapping[Kind, Recipe]
+    """In the order in which they are applied."""
+    targets: TargetChoice = "default"
     workload: Recipe
     requires: tuple[str, ...] = ()
     is_baseline: bool = False
@@ -77,14 +81,18 @@ class Job:
     records: str | None = None
     """The folder that the workers of one case and environment share, for what eager does."""
 
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [*self.stages.values(), self.workload]
+
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""
         return replace(self, profile=False, resolutions=(), other_prompt_length=False, save=False)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
-        recipes = {role: Recipe(**data[role]) for role in ("backend", "workload")}
-        return cls(**{**data, **recipes})
+        stages = {kind: Recipe(**recipe) for kind, recipe in data["stages"].items()}
+        return cls(**data | {"stages": stages, "workload": Recipe(**data["workload"])})
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import pluggy
 
+from .config.spelling import as_registered
 from .contract import hooks
 from .contract.specs import BackendSpec, ReportSpec, Spec, WorkloadSpec
 from .errors import BenchError, ConfigError, summarise, unknown
@@ -79,8 +80,10 @@ class Registry:
         """A registered workload, or one that a plugin makes out of the name."""
         return self._find(self.workloads, name) or self.workloads[name]
 
-    def find_backend(self, name: str) -> BackendSpec | None:
-        return self._find(self.backends, name)
+    def backend(self, name: str) -> BackendSpec | None:
+        """In any letter case. Also one that a plugin makes from its name, as `dynamo:eager`."""
+        spellings = (as_registered(name, self.backends), name.lower())
+        return next(filter(None, (self._find(self.backends, each) for each in spellings)), None)
 
     def _find(self, catalogue: Catalogue[S], name: str) -> S | None:
         if name in catalogue:

@@ -12,8 +12,9 @@ from ..core.config.settings import RunSettings
 from ..core.config.sweeps import without
 from ..core.contract.specs import BackendSpec, WorkloadSpec
 from ..core.errors import BenchError
+from ..core.planning.stacks import Stack
 from ..core.registry import Registry
-from ..core.results.model import Row, Run, Verdict
+from ..core.results.model import Row, Run, TargetFigures, Verdict
 from ..core.results.ranking import winner
 from ..core.results.standing import Standing, compare_rows
 from .content import printable
@@ -40,7 +41,7 @@ def repeat_command(run: Run) -> str:
         for key, value in without(values, swept).items():
             if key in _FLAGS[table] and str(value).isprintable():
                 words.append(f"--{key} {shlex.quote(str(value))}")
-            elif key == "backends" and all(re.fullmatch(r"[\w:.-]+", each) for each in value):
+            elif key == "backends" and all(re.fullmatch(r"[\w:.+-]+", each) for each in value):
                 words.append(f"--backends {shlex.quote(','.join(value))}")
             else:
                 words.append(_assignment([table, key], value))
@@ -93,15 +94,18 @@ def _takes_any_prompt(row: Row) -> bool:
 
 
 def _call(row: Row) -> list[str]:
-    options = _changed(row.options, _defaults(_registry().find_backend(row.use)))
+    options = _arguments(row.use, row.options)
     if any(target.left_eager for target in row.targets.values()):
-        options["targets"] = [name for name, target in row.targets.items() if target.compiled]
+        options["targets"] = [name for name, target in row.targets.items() if _was_applied(target)]
     subject, example = "pipe", "call_arguments"
     if not row.pipeline:  # the module that was compiled, which may lie within the model
-        subject = next((name for name, t in row.targets.items() if t.compiled), "model")
+        subject = next((name for name, t in row.targets.items() if _was_applied(t)), "model")
         subject, example = re.sub(r"\W", "_", subject), "inputs"
         options.pop("targets", None)
-    arguments = [f"{name}={value!r}" for name, value in options.items()]
+    arguments = [
+        f"{name}={value!r}" if name.isidentifier() else f"**{ {name: value}!r}"
+        for name, value in options.items()
+    ]
     if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
     arguments = [subject, repr(row.use), *arguments]
@@ -112,10 +116,21 @@ def _call(row: Row) -> list[str]:
     return ["bb.optimize(", *(f"    {argument}," for argument in arguments), ")"]
 
 
+def _was_applied(target: TargetFigures) -> bool:
+    return target.compiled or target.compile_s is not None  # a stack may have no compiler
+
+
+def _arguments(use: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All are shown for a plugin that is not installed here, whose defaults are unknown."""
+    try:
+        return Stack.named(use, _registry()).with_options(options, use).arguments
+    except BenchError:
+        return _changed(options, {})
+
+
 def _variant_words(name: str, variant: Mapping[str, Any], shared_targets: Any) -> Iterator[str]:
     use, key = variant["use"], ["backends", name]
-    defaults = _defaults(_registry().find_backend(use))
-    options = _changed(variant["options"], defaults | _changed({"targets": shared_targets}, {}))
+    options = _changed(_arguments(use, variant["options"]), {"targets": shared_targets})
     given = {"use": use != name and use, "options": options}
     given |= {field: variant.get(field) for field in ("python", "packages", "sweep", "repeats")}
     yield from (_assignment([*key, field], value) for field, value in given.items() if value)

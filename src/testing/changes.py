@@ -78,8 +78,11 @@ def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         return output.clone()
     if not output.requires_grad:
         return output.new_zeros(())
-    weight = _linears(model)[-1].weight
-    return torch.autograd.grad(output.square().sum(), weight, materialize_grads=True)[0]
+    weight = _last_parameter(model)
+    gradients: tuple[Tensor, ...] = torch.autograd.grad(
+        output.square().sum(), weight, materialize_grads=True
+    )
+    return gradients[0].detach()
 
 
 def _judge(got: Tensor | None, expected: Tensor, original: Tensor, usual_error: float) -> Result:
@@ -108,7 +111,12 @@ def _named_layers(model: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:
 def _linears(model: nn.Module) -> list[Any]:
     """Without those that a backend has added."""
     layers = _named_layers(model, nn.Linear).values()
-    return [layer for layer in layers if isinstance(layer.weight, nn.Parameter)]
+    return [layer for layer in layers if "weight" not in dict(layer.named_buffers())]
+
+
+def _last_parameter(model: nn.Module) -> Tensor:
+    parameter: Tensor = [*_linears(model)[-1].parameters()][-1]
+    return parameter
 
 
 def _change(name: str) -> Callable[[Callable[[Any, ExitStack], object]], None]:
@@ -203,7 +211,7 @@ def _(model: nn.Module, undo: ExitStack) -> None:
 
 @_change("gradients")
 def _(model: nn.Module, undo: ExitStack) -> None:
-    weight = _linears(model)[-1].weight
+    weight = _last_parameter(model)
     undo.callback(weight.requires_grad_, weight.requires_grad)
     weight.requires_grad_()
     undo.enter_context(torch.enable_grad())

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import WorkloadSpec, hookimpl
+from ..toolkit.pipelines.options import CHECKPOINT_SUFFIXES
 from .models import model_specs
 from .models.definition import REQUIRES
-from .options import CHECKPOINT_SUFFIXES, CustomOptions, HubOptions, LumiereOptions
+from .options import CustomOptions, HubOptions, LumiereOptions
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 from .. import ConfigError
-from ..core.planning.availability import missing_requirements
-from .call import call_arguments, require_taken
-from .model_files import find_lora, find_variant, read_model_index
+from ..toolkit.options import missing_requirements
+from ..toolkit.pipelines.call import call_arguments, require_taken
+from ..toolkit.pipelines.model_files import find_lora, find_variant, read_model_index
+from ..toolkit.pipelines.options import PipelineOptions
 from .models.definition import NamedModel
-from .options import NamedOptions, PipelineOptions
+from .options import NamedOptions
 
 
 def check_named(model: NamedModel, options: NamedOptions) -> list[str]:
@@ -26,8 +27,8 @@ def check_named(model: NamedModel, options: NamedOptions) -> list[str]:
 
 
 def check_call(options: PipelineOptions, pipeline: Any) -> None:
-    from .embeddings import for_batch, load_embeddings
-    from .pictures import opened_pictures
+    from ..toolkit.pipelines.embeddings import for_batch, load_embeddings
+    from ..toolkit.pipelines.pictures import opened_pictures
 
     call_arguments(options, pipeline)
     opened_pictures(options.call)

@@ -14,15 +14,15 @@ import torch
 from torch import nn
 
 from .. import Call, ConfigError, Workload
-from ..core.errors import summarise, unknown
-from ..core.models.torch_private import tree_map_only
+from ..toolkit.models import map_tensors
+from ..toolkit.options import summarise, unknown
+from ..toolkit.pipelines.declared import as_declared
+from ..toolkit.pipelines.parts import modules_of
+from ..toolkit.pipelines.weights import place
+from ..toolkit.pipelines.workload import DiffusersWorkload
 from .checks import check_lora
-from .declared import as_declared
 from .module import ModuleWorkload
 from .options import OFFERED_TO_FUNCTIONS, CustomOptions
-from .parts import modules_of
-from .pipeline import DiffusersWorkload
-from .weights import place
 
 
 def load(options: CustomOptions, device: torch.device, dtype: torch.dtype) -> Workload:
@@ -81,7 +81,7 @@ class _Builder:
             dtype = self.cast_to if tensor.is_floating_point() else None
             return tensor.detach().to(self.device, dtype)
 
-        call: Call = tree_map_only(torch.Tensor, moved, inputs)
+        call: Call = map_tensors(moved, inputs)
         return call
 
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from .. import Call, ConfigError
-from .declared import as_declared
-from .model_files import find_variant, hub_errors
+from ..toolkit.pipelines.declared import as_declared
+from ..toolkit.pipelines.model_files import find_variant, hub_errors
+from ..toolkit.pipelines.seeded import made_on, seed_weights, seeded_tensor
+from ..toolkit.pipelines.weights import cast_as_loaded
 from .module import ModuleWorkload
 from .options import HubOptions
-from .seeded import made_on, seed_weights, seeded_tensor
-from .weights import cast_as_loaded
 
 _USUAL_TOKENS = 128
 _USUAL_PICTURE_SIDE = 224

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from .. import ConfigError
+from ..toolkit.pipelines.seeded import made_on, seed_weights
+from ..toolkit.pipelines.weights import cast_as_loaded
 from .models.definition import Component
-from .seeded import made_on, seed_weights
 from .tokenizer import byte_tokenizer
-from .weights import cast_as_loaded
 
 _NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 

@@ -8,14 +8,20 @@ import diffusers
 import torch
 
 from .. import ConfigError, Workload
+from ..toolkit.pipelines.model_files import (
+    configuration_folder,
+    find_variant,
+    hub_errors,
+    read_model_index,
+)
+from ..toolkit.pipelines.options import CHECKPOINT_SUFFIXES
+from ..toolkit.pipelines.parts import possible_targets, text_components
+from ..toolkit.pipelines.workload import DiffusersWorkload
 from . import forward_pass
 from .checks import check_call, check_lora
 from .from_config import random_components, random_pipeline
-from .model_files import configuration_folder, find_variant, hub_errors, read_model_index
 from .models.definition import Component
-from .options import CHECKPOINT_SUFFIXES, HubOptions
-from .parts import possible_targets, text_components
-from .pipeline import DiffusersWorkload
+from .options import HubOptions
 
 Index = Mapping[str, Any]
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from .. import Call, Part
+from ..toolkit.pipelines.seeded import fill_uniform, seeded_tensor
 from .module import ModuleWorkload
 from .options import LumiereOptions
-from .seeded import fill_uniform, seeded_tensor
 
 _UNET_PACKAGE = "denoising_diffusion_pytorch"
 _CHANNELS = 3

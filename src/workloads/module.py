@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from .. import Call, Part, Workload
-from ..core.models.tensors import copied, tensors_in
-from ..core.models.torch_private import tree_map_only
-from .seeded import seeded_tensor
-from .weights import describe_modules, freeze
+from ..toolkit.models import copied, map_tensors, tensors_in
+from ..toolkit.pipelines.seeded import seeded_tensor
+from ..toolkit.pipelines.weights import describe_modules, freeze
 
 _NUDGE = 0.1
 
@@ -62,6 +61,6 @@ def rearranged(call: Call) -> Call:
         noise = seeded_tensor(tensor.shape, 0, "other", tensor.device, tensor.dtype)
         return tensor + _NUDGE * noise.abs()
 
-    other: Call = tree_map_only(torch.Tensor, moved, call)
+    other: Call = map_tensors(moved, call)
     is_constant = all(map(torch.equal, tensors_in(call), tensors_in(other)))
-    return tree_map_only(torch.Tensor, nudged, call) if is_constant else other
+    return map_tensors(nudged, call) if is_constant else other

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from .. import ConfigError
+from ..toolkit.pipelines.model_files import find_variant, hub_errors
+from ..toolkit.pipelines.parts import text_components
+from ..toolkit.pipelines.seeded import seeded_tensor
+from ..toolkit.pipelines.workload import DiffusersWorkload
 from .from_config import import_class, random_pipeline
-from .model_files import find_variant, hub_errors
 from .models.definition import NamedModel
 from .options import NamedOptions
-from .parts import text_components
-from .pipeline import DiffusersWorkload
-from .seeded import seeded_tensor
 from .tokenizer import SeededTokenizer, SeededWordTokenizer, count_words
 
 _TEXTS = ("prompt", "negative_prompt")

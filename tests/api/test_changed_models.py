@@ -10,8 +10,9 @@ from peft.utils import get_peft_model_state_dict
 from torch import nn
 
 import bench_backends as bb
+from bench_backends.backends.torch_private import patch_settings
 from bench_backends.core.models.evidence import LayerCounter
-from bench_backends.core.models.torch_private import compiler_activity, patch_settings
+from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.testing import check_changes
 from bench_backends.testing.changes import CHANGES, small_model
 from support import PLANTED

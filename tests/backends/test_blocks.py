@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from bench_backends.backends.blocks import repeated_blocks
-from bench_backends.core.models.apply import make_target
 from bench_backends.core.models.capture import recording
+from bench_backends.core.models.targets import make_target
+from bench_backends.toolkit.blocks import repeated_blocks
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from torch import nn
 from bench_backends import ConfigError, Part, Unsupported
 from bench_backends.backends.inductor import Inductor, check
 from bench_backends.backends.options import InductorOptions
-from bench_backends.core.models.apply import apply_backend
 from bench_backends.core.models.capture import recording
+from bench_backends.core.models.stack import StackedBackend
 from bench_backends.core.models.torch_private import compiler_activity
 
 KEPT = f"{__name__}:was_traced"
@@ -34,7 +34,7 @@ class Breaks(nn.Linear):
 
 def compiled(target, **options):
     backend, pipeline = Inductor(InductorOptions(**options)), SimpleNamespace(model=target.module)
-    apply_backend(backend, pipeline, [Part("model", "model")], [target])
+    StackedBackend({"compiler": backend}).apply(pipeline, [Part("model", "model")], [target])
     return target.module
 
 

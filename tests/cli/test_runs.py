@@ -16,9 +16,12 @@ BUILT_IN = [
     name for name, origin in Registry().backends.origins.items() if origin == "bench-backends"
 ]
 GPU_ONLY = {"inductor-exhaustive", "fused", "fused-fp8"}
+STAGES = {"fp8-linear", "int8-linear"}
 
 
-@pytest.mark.parametrize("backend", sorted(set(BUILT_IN) - GPU_ONLY - {"eager", "nexfort"}))
+@pytest.mark.parametrize(
+    "backend", sorted(set(BUILT_IN) - GPU_ONLY - STAGES - {"eager", "nexfort"})
+)
 def test_built_in_backend_on_flux_at_batch_two(tmp_path, backend):
     arguments = ["--workload", "flux-tiny", "--batch", "2", "--device", "cpu", "--samples", "3"]
     run = bench(tmp_path, *arguments, "--backends", backend)

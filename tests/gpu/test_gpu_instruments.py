@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from bench_backends import Target, Unsupported, measure
-from bench_backends.backends.cuda_graphs import CudaGraphed
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter
 from bench_backends.core.worker.reference import float32_arithmetic
 from bench_backends.core.worker.telemetry import Telemetry
 from bench_backends.core.worker.timing import Stopwatch
+from bench_backends.toolkit.cuda_graphs import CudaGraphed
 
 pytestmark = pytest.mark.gpu
 

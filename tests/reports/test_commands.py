@@ -133,7 +133,7 @@ def test_deploy_lines_on_prompts_of_two_lengths(tmp_path, build):
     settings = {"device": "cpu", "samples": 2, "targets": ["transformer"], "out": tmp_path}
     run = compare(backends, "qwen-image-tiny", workload_options=small, **settings)
     lazy, static = (run[name].other_prompt_length for name in backends)
-    assert (lazy.status, lazy.recompiled, static.status) == ("ok", True, "refused")
+    assert (lazy.status, lazy.error < 1e-4, static.status) == ("ok", True, "refused")
     assert "another prompt length" in html.render(run)
 
     def deploy(winner):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import tiny_pipelines
 from bench_backends import ConfigError
-from bench_backends.workloads.call import call_arguments
+from bench_backends.toolkit.pipelines.call import call_arguments
 from bench_backends.workloads.hub import check
 from bench_backends.workloads.options import HubOptions
 from support import bench

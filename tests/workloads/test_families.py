@@ -7,15 +7,16 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch.utils._pytree import tree_map_only
 
 from bench_backends import ConfigError
-from bench_backends.core.planning.contenders import checked_options
+from bench_backends.core.planning.configured import checked_options
 from bench_backends.core.registry import Registry
 from bench_backends.core.worker.flops import count_flops
-from bench_backends.workloads import from_config, seeded
+from bench_backends.toolkit.pipelines import seeded
+from bench_backends.toolkit.pipelines.noise import portable_noise
+from bench_backends.toolkit.pipelines.parts import modules_of
+from bench_backends.toolkit.pipelines.seeded import fill_uniform
+from bench_backends.toolkit.pipelines.workload import another_prompt
+from bench_backends.workloads import from_config
 from bench_backends.workloads.models import flux2, sdxl, wan
-from bench_backends.workloads.noise import portable_noise
-from bench_backends.workloads.parts import modules_of
-from bench_backends.workloads.pipeline import another_prompt
-from bench_backends.workloads.seeded import fill_uniform
 from bench_backends.workloads.tokenizer import count_words
 
 NEWER = ["wan-tiny", "qwen-image-tiny", "flux2-klein-tiny", "z-image-tiny", "sdxl-tiny"]

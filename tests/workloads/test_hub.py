@@ -6,8 +6,8 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from bench_backends import ConfigError
+from bench_backends.toolkit.pipelines.model_files import hub_problem
 from bench_backends.workloads.hub import check
-from bench_backends.workloads.model_files import hub_problem
 from bench_backends.workloads.options import HubOptions
 
 

@@ -13,10 +13,10 @@ from peft import LoraConfig, get_peft_model_state_dict
 
 import tiny_pipelines
 from bench_backends import ConfigError
-from bench_backends.core.planning.contenders import checked_options
+from bench_backends.core.planning.configured import checked_options
 from bench_backends.core.registry import Registry
+from bench_backends.toolkit.pipelines.model_files import find_lora, read_model_index
 from bench_backends.workloads.hub import check
-from bench_backends.workloads.model_files import find_lora, read_model_index
 from bench_backends.workloads.models import wan
 from bench_backends.workloads.options import HubOptions
 

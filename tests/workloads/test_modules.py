@@ -10,8 +10,8 @@ import transformers
 from bench_backends import Call, ConfigError
 from bench_backends.core.worker.accuracy import follow
 from bench_backends.core.worker.distance import distance
+from bench_backends.toolkit.pipelines.declared import as_declared
 from bench_backends.workloads import custom, hub
-from bench_backends.workloads.declared import as_declared
 from bench_backends.workloads.module import rearranged
 from bench_backends.workloads.options import CustomOptions, HubOptions
 from support import ROOT, bench, doc_blocks

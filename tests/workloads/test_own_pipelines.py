@@ -9,10 +9,10 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import tiny_pipelines
 from bench_backends import ConfigError
+from bench_backends.toolkit.pipelines.call import needed_pictures
+from bench_backends.toolkit.pipelines.parts import modules_of
 from bench_backends.workloads import custom, hub
-from bench_backends.workloads.call import needed_pictures
 from bench_backends.workloads.options import CustomOptions, HubOptions
-from bench_backends.workloads.parts import modules_of
 
 LATENTS = {"output_type": "latent"}
 VIDEO = {"height": 16, "width": 16, "call": {"max_sequence_length": 16}}

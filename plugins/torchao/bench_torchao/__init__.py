@@ -1,9 +1,9 @@
-"""torchao's quantisation under `torch.compile`."""
+"""torchao's quantisation, as a stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from bench_backends import BackendOptions, BackendSpec, hookimpl
+from bench_backends import BackendOptions, BackendSpec, StackSpec, hookimpl
 
 # In full-size FLUX with random weights, fp8 linears move a step by about 0.06 and a skipped block
 # by about 0.12. The limit lies between.
@@ -13,22 +13,28 @@ TOLERANCE = 0.1
 @dataclass(frozen=True, kw_only=True)
 class TorchaoOptions(BackendOptions):
     scheme: Literal["fp8", "int8"]
-    regional: bool = True
-    mode: Literal["default", "max-autotune-no-cudagraphs"] = "default"
+    skip: list[str] = field(default_factory=list)
 
 
 @hookimpl
 def bench_register_backends() -> list[BackendSpec]:
-    return [
-        BackendSpec(
-            name=f"torchao-{scheme}",
+    specs = []
+    for scheme, devices in (("fp8", ("cuda",)), ("int8", ("cpu", "cuda"))):
+        stage = BackendSpec(
+            name=f"torchao-{scheme}-linear",
             factory="bench_torchao.backend:Torchao",
-            description=f"{scheme} weights and activations by torchao, under torch.compile",
+            description=f"a stage: {scheme} weights and activations by torchao",
+            kind="weights",
             options=TorchaoOptions,
             fixed={"scheme": scheme},
             requires=("torchao",),
             devices=devices,
             tolerance=TOLERANCE,
+            compile_cost=5,
         )
-        for scheme, devices in (("fp8", ("cuda",)), ("int8", ("cpu", "cuda")))
-    ]
+        stages = (stage.name, "inductor-regional")
+        specs += [
+            stage,
+            StackSpec(f"torchao-{scheme}", description="+".join(stages), stages=stages),
+        ]
+    return specs

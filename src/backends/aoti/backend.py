@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ... import Call, ConfigError, Target, Unsupported
-from ...core.models.capture import observing
-from ..blocks import Block, is_cast_around_calls, run_examples
+from ...toolkit.blocks import Block, is_cast_around_calls, run_examples
+from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.models import observing
+from ...toolkit.signature import Signature, split_call
 from ..compiler import Compiler
-from ..cuda_graphs import CudaGraphed
 from ..options import AotiOptions
-from ..signature import Signature, split_call
 from .builder import PackageBuilder
 from .package import PackagedForward
 from .shelf import Packages, SavedPackages, save_packages

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.models.architecture import attributes_of, digest
-from ...core.models.tensors import copied
-from ...core.models.torch_private import aoti_compile, aoti_load, size_conditions
-from ..signature import Signature, split
+from ...toolkit.models import attributes_of, copied, digest
+from ...toolkit.signature import Signature, split
+from ..torch_private import aoti_compile, aoti_load, size_conditions
 from .package import Package, contiguous_strides, with_strides, writable_strides
 from .weights import LiveWeights
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ... import Unsupported
-from ...core.models.torch_private import sizes_satisfy
-from ..signature import Signature, split_call
+from ...toolkit.signature import Signature, split_call
+from ..torch_private import sizes_satisfy
 from .weights import LiveWeights
 
 _ALIGNMENT_BYTES = 16

@@ -1,5 +1,6 @@
 """The packages of a model, written to a folder and loaded again without any example input."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from functools import cache
@@ -7,9 +8,8 @@ from pathlib import Path
 
 import torch
 
-from ...core.files import read_json, write_json
-from ...core.models.torch_private import aoti_load
-from ..signature import Signature
+from ...toolkit.signature import Signature
+from ..torch_private import aoti_load
 from .package import Package
 
 _INDEX_FILE = "packages.json"
@@ -34,13 +34,13 @@ def save_packages(folder: Path, by_module: Mapping[str, Packages]) -> None:
         ]
         for module, packages in by_module.items()
     }
-    write_json(folder / _INDEX_FILE, index)
+    (folder / _INDEX_FILE).write_text(json.dumps(index))
 
 
 class SavedPackages:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._index = read_json(folder / _INDEX_FILE)
+        self._index = json.loads((folder / _INDEX_FILE).read_bytes())
         self._load = cache(aoti_load)  # blocks of a kind share one library
 
     def of(self, module: str, device: torch.device) -> Packages:

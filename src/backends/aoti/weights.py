@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from ... import Unsupported
-from ...core.models.adapters import tensor_scales
-from ...core.models.torch_private import own_tensors
+from ...toolkit.models import own_tensors, tensor_scales
 
 
 class LiveWeights:

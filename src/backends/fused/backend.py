@@ -9,8 +9,8 @@ import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 
 from ... import Backend, Target, Unsupported
-from ...core.models.precision import autocast_dtype
-from ..cuda_graphs import CudaGraphed
+from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.models import autocast_dtype
 from ..options import FusedOptions
 from ..prepare import to_channels_last
 from ..toolchain import triton_obstacle

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...core.models.adapters import without_adapter
-from ...core.models.torch_private import linear_gelu, row_scaled_linear
+from ...kernels.linear_8bit import FP8, quantise_rows, scaled_linear
+from ...toolkit.models import without_adapter
+from ..torch_private import linear_gelu
 from .kernels import Quantised, quantise
 
 
@@ -37,12 +38,15 @@ class Fp8Dense(Dense):
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__(*layers)
-        self._weight, self._scales = Quantised.of_weight(self._weight)
+        self._weight, self._scales = quantise_rows(self._weight, FP8)
         free_weights(layers)
 
     def __call__(self, x: Tensor | Quantised, out: Tensor | None = None) -> Tensor:
-        values, scales = x if isinstance(x, Quantised) else quantise(x)
-        return row_scaled_linear(values, scales, self._weight, self._scales, self._bias, out)
+        x, weight = (
+            x if isinstance(x, Quantised) else quantise(x),
+            Quantised(self._weight, self._scales),
+        )
+        return scaled_linear(x, weight, self._bias, self._bias.dtype, out)
 
     def after_gelu(self, first: Self, x: Any, front: Tensor | None = None) -> Tensor:
         return self(quantise(first(x), gelu=True, front=front))

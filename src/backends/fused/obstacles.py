@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.models.capture import is_replaced
+from ...kernels.linear_8bit import ALIGNMENT, FP8_CAPABILITY
+from ...toolkit.models import is_replaced
 from .stock import HOOKED, Stock, layers_in
 
 _REQUIRED_CONFIG = {"activation_fn": "gelu-approximate", "act_fn": "silu"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FP8_CAPABILITY = (8, 9)
-_FP8_ALIGNMENT = 16
 
 
 def model_obstacle(model: Any, stock: Stock) -> str | None:
@@ -28,14 +27,14 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
 
 def fp8_obstacle(model: Any, device: torch.device) -> str | None:
     if device.type == "cuda":
-        if torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
+        if torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
             return f"fp8 on {torch.cuda.get_device_name(device)}, which has no fp8 arithmetic"
         if model.dtype == torch.float32:
             return "fp8 in a float32 model; use bfloat16 or float16"
     for path, layer in layers_in(model):
         sizes = layer.weight.shape if isinstance(layer, nn.Linear) and "blocks." in path else ()
-        if any(size % _FP8_ALIGNMENT for size in sizes):
-            return f"fp8 for sizes that are no multiple of {_FP8_ALIGNMENT} (at {path})"
+        if any(size % ALIGNMENT for size in sizes):
+            return f"fp8 for sizes that are no multiple of {ALIGNMENT} (at {path})"
     return None
 
 

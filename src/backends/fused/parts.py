@@ -8,7 +8,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...core.models.adapters import without_adapter
+from ...toolkit.models import without_adapter
 from .dense import Dense, Fp8Dense, free_weights
 from .kernels import GroupedLinear, Quantised, Rotary, normalise_heads_, residual_norm
 

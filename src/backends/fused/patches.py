@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ...core.models.code_watch import sites_of
-from ...core.models.torch_private import global_forward_hooks
+from ...toolkit.models import global_forward_hooks, sites_of
 
 # Step caches replace `forward`, and some patches for images that tile replace `__init__`.
 _ENTRIES = ("__init__", "__call__", "forward")

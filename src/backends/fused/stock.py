@@ -6,9 +6,14 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ...core.models.adapters import is_adapter, is_merged_adapter, without_adapter
-from ...core.models.capture import is_replaced
-from ...core.models.torch_private import attention_backend_of_process, forward_hooks
+from ...toolkit.models import (
+    attention_backend_of_process,
+    forward_hooks,
+    is_adapter,
+    is_merged_adapter,
+    is_replaced,
+    without_adapter,
+)
 from .patches import Classes, own_methods
 
 HOOKED = "hooks, such as offloading and caching install"

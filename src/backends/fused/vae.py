@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from ...core.models.adapters import without_adapter
+from ...toolkit.models import without_adapter
 from .kernels import group_norm_silu, with_bias
 
 

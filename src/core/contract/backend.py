@@ -86,7 +86,7 @@ class BackendOptions:
 
 
 class Backend:
-    """A compiler. It lives in a worker process, and only `compile` is required.
+    """A compiler, or another stage. It lives in a worker process, and only `compile` is required.
 
     Any method may raise `Unsupported`. A backend may mutate or free what it is given.
     """

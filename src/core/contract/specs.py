@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from .backend import BackendOptions
 from .workload import WorkloadOptions
+
+Kind = Literal["weights", "attention", "cache", "compiler"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+"""In the order in which the stages of a stack are applied."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +53,10 @@ class RunnableSpec(Spec):
 @dataclass(frozen=True, kw_only=True)
 class BackendSpec(RunnableSpec):
     options: type[BackendOptions] = BackendOptions
+    kind: Kind = "compiler"
+    """Its place in a stack, which has at most one of each kind."""
+    conflicts: tuple[str, ...] = ()
+    """The kinds and names of backends that it cannot be stacked with."""
     devices: tuple[str, ...] = ("cpu", "cuda")
     obstacle: Callable[[str], str | None] | None = None
     """Given the device type, says what this machine lacks, if anything. Imports no torch."""
@@ -66,6 +74,18 @@ class BackendSpec(RunnableSpec):
     """Roughly its cold compile time in seconds on a large model. `--budget` orders rows by it."""
     baseline: bool = False
     """It leaves the model alone, and so is the row that every run includes."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"{self.name} has the kind {self.kind!r}, which is none of {KINDS}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackSpec(BackendSpec):
+    """A name for a stack of registered backends. They bring everything else."""
+
+    factory: str = ""
+    stages: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,15 +21,16 @@ def environment_request(contender: Contender, registry: Registry) -> Environment
     if contender.python:
         return None
     declared, version, packages = (
-        contender.spec.environment,
+        contender.stack.environment,
         contender.python_version,
         contender.packages,
     )
     if declared and (version or packages or not _works_here(declared)):
-        return declared_environment(contender.spec.name, declared, version, packages)
+        owner = next(spec.name for spec in contender.stack.specs if spec.environment)
+        return declared_environment(owner, declared, version, packages)
     if not (version or packages):
         return None
-    specs = [contender.spec, *registry.workloads.values()]
+    specs = [*contender.stack.specs, *registry.workloads.values()]
     return derived_environment(version, packages, (m for spec in specs for m in spec.requires))
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ..contract.backend import Backend, Target, attribute_of
+from ..contract.backend import Target, attribute_of
 from ..errors import Unsupported
 from ..protocol import SAVED_FOLDER
 from ..results.exports import ExportedTarget, read_manifest
 from .architecture import CPU_FEATURES, architecture_of, built_with, shapes_of
+from .stack import StackedBackend
 from .tensors import tensors_in, weights_in
 
 
@@ -21,7 +22,7 @@ class Export:
         self.manifest = read_manifest(folder)
         self._folder = folder
 
-    def load_into(self, backend: Backend, targets: Sequence[Target]) -> None:
+    def load_into(self, backend: StackedBackend, targets: Sequence[Target]) -> None:
         """Changes nothing unless every target fits."""
         for target in targets:
             exported = self.manifest.targets[target.name]
@@ -34,7 +35,9 @@ class Export:
         for weight in (weight for target in targets for weight in weights_in(target.module)):
             weight.requires_grad_(False)
 
-    def guard(self, backend: Backend, name: str, module: torch.nn.Module, method: str) -> None:
+    def guard(
+        self, backend: StackedBackend, name: str, module: torch.nn.Module, method: str
+    ) -> None:
         """Hold the compiled method's later calls to the same."""
         method = attribute_of(module, method)
         compiled, exported = getattr(module, method), self.manifest.targets[name]

@@ -7,108 +7,71 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..contract.backend import ALL_CHANGES, FOLLOWED_BY_DYNAMO, ChangeKind, Target, attribute_of
+from ..contract.backend import ALL_CHANGES, ChangeKind, Target, attribute_of
 from ..errors import Unsupported
 from .code_watch import CodeWatch
+from .edits import Edits, Policy
 from .precision import autocast_dtype
 from .snapshot import CALL_ATTRIBUTES, Change, Snapshot
-from .tensors import tensors_in
-from .torch_private import (
-    child_modules,
-    forget_traced_code,
-    forward_hooks,
-    is_traced_from,
-    own_tensors,
-    tree_map_only,
-)
+from .tensors import map_tensors, tensors_in
+from .torch_private import forget_traced_code
 from .weight_samples import WeightSamples
 
 Function = Callable[..., Any]
 
 
-class Edits:
-    """What a backend does to a target. Create it before compiling; it keeps no weight alive."""
-
-    def __init__(self, target: Target) -> None:
-        self._target, self._before = target, _identities(target.module)
-
-    def read(self, module: nn.Module) -> None:
-        """Call it once the backend is done, with the module that the pipeline now holds."""
-        target, before = self._target, self._before
-        attribute = attribute_of(module, target.method)
-        is_replaced = module is not target.module or getattr(module, attribute) != target.forward
-        edited = {
-            path: names
-            for path, now in _identities(module).items()
-            if (names := {name for name, _ in now.items() ^ before.get(path, {}).items()})
-        }
-        edited[""] = edited.get("", set()) - {attribute} | ({attribute} if is_replaced else set())
-        self.is_empty = not any(edited.values())
-        self.regions = _outermost(
-            path for path, names in edited.items() if path and names & {"forward", "_old_forward"}
-        )
-        self.stays_in_regions = all(
-            _is_within(path, self.regions) for path, names in edited.items() if names
-        )
-        self.is_only_traced = all(
-            name in (attribute, *CALL_ATTRIBUTES) and is_traced_from(layer, vars(layer).get(name))
-            for path, names in edited.items()
-            for layer in [module.get_submodule(path)]
-            for name in names
-        )
-
-
-def guard_regions(target: Target, module: nn.Module, edits: Edits) -> None:
+def guard_regions(
+    target: Target, module: nn.Module, regions: Iterable[str], policy: Policy
+) -> None:
     """A model's own code can change a block within a call, as it does for a LoRA's `scale`."""
-    for path in () if _is_traced(target, edits) else edits.regions:
-        region, follows = module.get_submodule(path), {"weights", *target.follows}
+    # The weights' values are the concern of the guard around the whole target.
+    policy = Policy(policy.follows | {"weights"}, policy.allows | {"weights"}, policy.on_change)
+    for path in regions if _needs_region_guards(policy) else ():
+        region = module.get_submodule(path)
         attribute = attribute_of(region, "forward")
-        guard = _Guard(target, f"{target.name}.{path}", region, follows)
+        guard = _Guard(f"{target.name}.{path}", region, target.device, policy)
         guard.snapshot = Snapshot(region, CALL_ATTRIBUTES)
-        vars(region)[attribute] = guard.around(vars(region)[attribute])
+        vars(region)[attribute] = guard(vars(region)[attribute])
 
 
 def guarded(
-    target: Target, module: nn.Module, edits: Edits, compiled: Function, entries: Collection[str]
-) -> Function:
-    """`entries` are the module's methods that get a guard."""
-    if edits.is_empty:
-        return compiled
-    is_traced = _is_traced(target, edits)
-    follows = target.follows | (FOLLOWED_BY_DYNAMO if edits.is_only_traced else set())
-    guard = _Guard(target, target.name, module, follows)
-    guard.is_traced, guard.code = is_traced, CodeWatch(module, target.method)
-    if edits.stays_in_regions and not is_traced:  # around them, the model's own code still runs
+    target: Target, module: nn.Module, edits: Edits, policy: Policy, entries: Collection[str]
+) -> Callable[[Function], Function]:
+    """A decorator for the compiled method. `entries` are the module's methods that get one."""
+    guard = _Guard(target.name, module, target.device, policy)
+    guard.code = CodeWatch(module, target.method)
+    # Around regions that have guards of their own, the model's own code still runs.
+    if edits.stays_in_regions and _needs_region_guards(policy):
         guard.free = ALL_CHANGES - {"weights"}
-    if not guard.free or "weights" not in follows:
+    if not guard.free or "weights" not in policy.follows:
         guard.snapshot = Snapshot(module, (*entries, *CALL_ATTRIBUTES))
-        guard.samples = None if "weights" in follows else WeightSamples(guard.snapshot.weights)
-    return guard.around(compiled)
+    if guard.snapshot and "weights" not in policy.follows:
+        guard.samples = WeightSamples(guard.snapshot.weights)
+    return guard
+
+
+def _needs_region_guards(policy: Policy) -> bool:
+    return not policy.allows >= ALL_CHANGES - {"weights", "autocast", "gradients"}
 
 
 class _Guard:
     snapshot: Snapshot | None = None
     code: CodeWatch | None = None
     samples: WeightSamples | None = None
-    is_traced = False
     free: Collection[ChangeKind] = ()
     """Changes in the snapshot that are no concern of this guard."""
 
-    def __init__(
-        self, target: Target, name: str, module: nn.Module, follows: Collection[str]
-    ) -> None:
-        # Not the target itself, which would keep its examples alive.
-        self._name, self._module, self._follows = name, module, follows
-        self._device, self._on_change = target.device.type, target.on_change
+    def __init__(self, name: str, module: nn.Module, device: torch.device, policy: Policy) -> None:
+        self._name, self._module, self._device, self._policy = name, module, device.type, policy
         self._autocast = autocast_dtype(self._device)
         self._weights_move = False
 
-    def around(self, compiled: Function) -> Function:
+    def __call__(self, compiled: Function) -> Function:
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # within other compiled code, which has its guard
                 return compiled(*args, **kwargs)
-            if torch.is_grad_enabled() and "gradients" not in self._follows:
+            if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
             self._follow_or_refuse()
             changed_weight = self.samples.read() if self.samples else lambda: None
@@ -123,19 +86,19 @@ class _Guard:
         return call
 
     def _follow_or_refuse(self) -> None:
-        if (
-            now := autocast_dtype(self._device)
-        ) != self._autocast and "autocast" not in self._follows:
+        policy, now = self._policy, autocast_dtype(self._device)
+        if now != self._autocast and "autocast" not in policy.follows:
             self._refuse(f"autocast was {self._autocast or 'off'}, and is now {now or 'off'}")
         snapshot = self.snapshot and self.snapshot.retaken()
         changes = list(self._changes_to(snapshot))
-        unfollowed = [change for change in changes if change.kind not in self._follows]
-        if unfollowed and not self.is_traced:
-            self._refuse(unfollowed[0].text)
+        unfollowed = [change for change in changes if change.kind not in policy.follows]
+        for change in unfollowed:
+            if change.kind not in policy.allows:
+                self._refuse(change.text)
         if unfollowed:
             forget_traced_code()
         if unfollowed or any(change.kind != "weights" for change in changes):
-            for react in self._on_change:
+            for react in policy.on_change:
                 react()
             snapshot = snapshot and snapshot.retaken()
         if snapshot and self.samples and any(change.kind == "weights" for change in unfollowed):
@@ -182,9 +145,7 @@ class _Guard:
         with torch.no_grad():
             output = call(*args, **kwargs)
         tracked += [weight for _, weight in self._module.named_parameters() if weight.requires_grad]
-        return tree_map_only(
-            Tensor, lambda each: _NoBackward.apply(each, refusal, *tracked), output
-        )
+        return map_tensors(lambda each: _NoBackward.apply(each, refusal, *tracked), output)
 
     def _refuse(self, what: str) -> NoReturn:
         raise Unsupported(
@@ -202,31 +163,3 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
         raise Unsupported(context.refusal)
-
-
-def _is_traced(target: Target, edits: Edits) -> bool:
-    return target.is_traced or edits.is_only_traced
-
-
-def _identities(module: nn.Module) -> dict[str, dict[object, int]]:
-    def own(layer: nn.Module) -> dict[object, int]:
-        tables: list[dict[Any, Any]] = [
-            vars(layer),
-            child_modules(layer),
-            *own_tensors(layer),
-            *forward_hooks(layer),
-        ]
-        return {name: id(value) for table in tables for name, value in table.items()}
-
-    return {path: own(layer) for path, layer in module.named_modules()}
-
-
-def _outermost(paths: Iterable[str]) -> list[str]:
-    found: list[str] = []
-    for path in paths:
-        found += [] if _is_within(path, found) else [path]
-    return found
-
-
-def _is_within(path: str, regions: Iterable[str]) -> bool:
-    return any(f"{path}.".startswith(f"{region}.") for region in regions)

@@ -1,6 +1,6 @@
 """Tensors inside nested arguments and outputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,6 +14,11 @@ T = TypeVar("T")
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: T) -> T:
+    mapped: T = tree_map_only(torch.Tensor, function, tree)
+    return mapped
 
 
 def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -56,8 +61,7 @@ def copied(tree: T) -> T:
             copies[id(tensor)] = _copy_with_strides(tensor)
         return copies[id(tensor)]
 
-    copy: T = tree_map_only(torch.Tensor, copy_once, tree)
-    return copy
+    return map_tensors(copy_once, tree)
 
 
 def describe(tensor: torch.Tensor) -> str:

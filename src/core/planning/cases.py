@@ -13,8 +13,8 @@ from ..errors import ConfigError
 from ..registry import Registry
 from ..secrets import Secrets
 from .availability import missing_requirements
-from .contenders import checked_options
-from .plan import Case, Configured
+from .configured import Configured, checked_options
+from .plan import Case
 
 _OF_THE_RUN = ("workload", "dtype", "matmul_precision")
 

@@ -16,8 +16,8 @@ def check_in_this_environment(cases: Sequence[Case], contenders: Sequence[Conten
     asked = {
         (target, contender.name): None
         for contender in contenders
-        if isinstance(contender.options["targets"], list)
-        for target in contender.options["targets"]
+        if isinstance(contender.stack.targets, list)
+        for target in contender.stack.targets
     }
     for known in {tuple(answer) for answer in answers[: len(checks)] if answer}:
         for target, name in asked:
@@ -32,11 +32,12 @@ def check_in_other_environments(contenders: Sequence[Contender]) -> None:
 
 
 def _of_backends(contenders: Iterable[Contender]) -> list[Check]:
-    checked = (contender for contender in contenders if contender.spec.check)
     # Once merged, a swept option cannot be told from one that is given.
     return [
-        Check(f"backends.{c.name}" + ".options" * (not c.swept), c.recipe(c.spec.check))
-        for c in checked
+        Check(f"backends.{c.name}" + ".options" * (not c.swept), stage.recipe(stage.spec.check))
+        for c in contenders
+        for stage in c.stack.stages
+        if stage.spec.check
     ]
 
 

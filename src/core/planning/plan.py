@@ -5,39 +5,22 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ..config.settings import Config, RunSettings, Variant
-from ..contract.specs import BackendSpec, WorkloadSpec
-from ..protocol import Job, Recipe
+from ..contract.specs import WorkloadSpec
+from ..protocol import Job
 from ..results.model import labelled
 from ..secrets import Secrets
-
-S = TypeVar("S", BackendSpec, WorkloadSpec)
-
-
-@dataclass(frozen=True)
-class Configured(Generic[S]):
-    """A spec and its validated options."""
-
-    spec: S
-    options: dict[str, Any]
-
-    @cached_property
-    def public_options(self) -> dict[str, Any]:
-        """As they are stored: a token may have been passed as an option."""
-        return Secrets().hidden_in_data(self.options)
-
-    def recipe(self, factory: str | None = None) -> Recipe:
-        kind = self.spec.options
-        options_type = f"{kind.__module__}:{kind.__qualname__}"
-        return Recipe(factory or self.spec.factory, options_type, self.options)
+from .configured import Configured
+from .stacks import Stack
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contender(Configured[BackendSpec]):
-    """A backend under the name of its row."""
+class Contender:
+    """A stack under the name of its row."""
 
+    stack: Stack
     name: str
     variant: Variant
     swept: dict[str, Any]
@@ -51,7 +34,7 @@ class Contender(Configured[BackendSpec]):
 
     @property
     def env(self) -> Mapping[str, str]:
-        return {**self.spec.env, **self.variant.env}
+        return {**self.stack.env, **self.variant.env}
 
     @property
     def is_built(self) -> bool:
@@ -60,20 +43,15 @@ class Contender(Configured[BackendSpec]):
 
     @property
     def may_run_elsewhere(self) -> bool:
-        return bool(self.variant.python or self.packages or self.spec.environment)
+        return bool(self.variant.python or self.packages or self.stack.environment)
 
     def repeats(self, of_the_run: int) -> int:
         return self.variant.repeats or of_the_run
 
-    @property
-    def tolerance(self) -> float | None:
-        declared = self.spec.tolerance
-        return declared(self.spec.options(**self.options)) if callable(declared) else declared
-
-    @property
-    def compile_cost(self) -> float:
-        declared = self.spec.compile_cost
-        return declared(self.spec.options(**self.options)) if callable(declared) else declared
+    @cached_property
+    def public_options(self) -> dict[str, Any]:
+        """As they are stored: a token may have been passed as an option."""
+        return Secrets().hidden_in_data(self.stack.options)
 
 
 @dataclass(frozen=True)
@@ -108,7 +86,7 @@ class Cell:
     def id(self) -> str:
         case, contender = self.case, self.contender
         identity = json.dumps(
-            [contender.spec.name, contender.public_options, case.params], sort_keys=True
+            [contender.stack.name, contender.public_options, case.params], sort_keys=True
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
         return f"{case.workload.spec.name}/{contender.name}/{digest}"
@@ -138,12 +116,13 @@ class Plan:
 
     def job(self, cell: Cell) -> Job:
         case, contender, settings = cell.case, cell.contender, self.settings
-        tolerance, cap = contender.tolerance, settings.max_tolerance
+        tolerance, cap = contender.stack.tolerance, settings.max_tolerance
         return Job(
-            backend=contender.recipe(),
+            stages=contender.stack.recipes,
+            targets=contender.stack.targets,
             workload=case.workload.recipe(),
-            requires=case.workload.spec.requires + contender.spec.requires,
-            is_baseline=contender.spec.baseline,
+            requires=case.workload.spec.requires + contender.stack.requires,
+            is_baseline=contender.stack.is_baseline,
             tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
             device=case.device,
             dtype=case.dtype,
@@ -154,7 +133,8 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
-            save=(settings.keep_compiled or settings.warm_start) and not contender.spec.baseline,
+            save=(settings.keep_compiled or settings.warm_start)
+            and not contender.stack.is_baseline,
         )
 
     def resolved_config(self) -> dict[str, Any]:
@@ -162,8 +142,8 @@ class Plan:
         first, sweep = self.cells[0].case, dict(self.config.sweep)
         backends = {
             contender.name: {
-                "use": contender.spec.name,
-                "options": contender.options,
+                "use": contender.stack.name,
+                "options": contender.stack.options,
                 "env": dict.fromkeys(contender.variant.env),
                 "python": contender.variant.python,
                 "packages": list(contender.packages),

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ..config.limits import MOST_WORKERS
 from ..config.settings import Config, Variant
-from ..config.spelling import as_registered
 from ..config.sweeps import MOST_CELLS, grid_size
 from ..contract.specs import WorkloadSpec
 from ..environments.provision import provision
@@ -15,7 +14,7 @@ from ..protocol import Gpu
 from ..registry import Registry
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
-from .contenders import make_contenders, registered_name, with_registered_names
+from .contenders import make_contenders, row_name, with_row_names
 from .plan import Cell, Contender, Plan
 
 _GIB = 2**30
@@ -25,11 +24,10 @@ class Planner:
     """Creating it finds the mistakes that show without torch, and without waiting for it."""
 
     def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
-        config = replace(config, backends=with_registered_names(config.backends, registry))
+        config = replace(config, backends=with_row_names(config.backends, registry))
         self._config, self._registry, self._on_progress = config, registry, on_progress
         self._named = [
-            registered_name(as_registered(name, config.backends), registry)
-            for name in config.run.backends or ()
+            row_name(name, config.backends, registry) for name in config.run.backends or ()
         ]
         self._require_few_enough(self._named)
         self._contenders = {
@@ -48,7 +46,9 @@ class Planner:
         everyone = list(dict.fromkeys(name for each in names.values() for name in each))
         self._require_few_enough(everyone)
         for name, variant in self._config.backends.items():
-            if variant.sweep and name not in everyone:
+            if variant.sweep and not any(
+                name in (each, *self._pieces_of(each)) for each in everyone
+            ):
                 message = f"The sweep of {name} is left out: it is not among the backends."
                 self._on_progress(Progress(message=message))
         contenders = {name: self._fit_contenders(name, device) for name in everyone}
@@ -64,6 +64,10 @@ class Planner:
         ]
         _require_distinct(cells)
         return Plan(self._config, cells, run.device or device)
+
+    def _pieces_of(self, name: str) -> list[str]:
+        pieces = (self._config.backends.get(name, Variant()).use or name).split("+")
+        return pieces if len(pieces) > 1 else []
 
     def _default_cases(self, gpu: Gpu | None) -> Iterable[OpenCase]:
         spec, why = default_workload(self._registry.workloads.values(), gpu)
@@ -87,15 +91,15 @@ class Planner:
 
     def _fit_contenders(self, name: str, device: str) -> list[Contender]:
         made = self._contenders.get(name) or make_contenders(name, self._config, self._registry)
-        spec, variant, reason = made[0].spec, made[0].variant, None
-        if device not in spec.devices:
-            reason = f"runs only on {' or '.join(spec.devices)}, not on {device}"
+        stack, variant, reason = made[0].stack, made[0].variant, None
+        if device not in stack.devices:
+            reason = f"runs only on {' or '.join(stack.devices)}, not on {device}"
         # A variant's own variables or packages, or another machine, may have what is lacking here.
         elif self._config.run.executor == "local" and not (
             variant.env or variant.python or variant.packages
         ):
             # Every worker times eager too, and so needs what that needs.
-            specs = [spec] if spec.environment else [spec, self._registry.baseline()]
+            specs = stack.specs + ([] if stack.environment else [self._registry.baseline()])
             reason = next(filter(None, (s.obstacle(device) for s in specs if s.obstacle)), None)
         return [replace(contender, unavailable=reason) for contender in made]
 
@@ -106,7 +110,7 @@ class Planner:
             first = provision(
                 first, self._registry, self._on_progress, install=run.install, dry_run=run.dry_run
             )
-        return [replace(first, options=c.options, swept=c.swept) for c in contenders]
+        return [replace(first, stack=c.stack, swept=c.swept) for c in contenders]
 
     def _require_few_enough(self, names: Sequence[str]) -> None:
         config = self._config

@@ -160,7 +160,7 @@ class Row(Figures):
     id: str
     backend: str
     use: str
-    """The registered backend behind the name."""
+    """The registered backend or stack behind the name."""
     workload: str
     params: dict[str, Any]
     options: dict[str, Any]
@@ -211,6 +211,10 @@ class Row(Figures):
         """Its name among the rows of its case."""
         return labelled(self.backend, self.swept)
 
+    def is_called(self, name: str) -> bool:
+        """By its id or label, with a stack's stages in any order."""
+        return name == self.id or sorted(name.split("+")) == sorted(self.label.split("+"))
+
     @property
     def new_shapes(self) -> dict[str, NewShape]:
         return named_shapes(self.resizes, self.other_prompt_length)
@@ -257,7 +261,7 @@ class Run:
     """Where it is stored; logs and images are relative to it. Not itself stored."""
 
     def __getitem__(self, backend: str) -> Row:
-        matches = [row for row in self.results if backend in (row.label, row.id)]
+        matches = [row for row in self.results if row.is_called(backend)]
         if len(matches) != 1:
             raise KeyError(f"{backend} names {len(matches)} rows" if matches else backend)
         return matches[0]

@@ -166,7 +166,7 @@ def file_of(run: Run, relative: str | None) -> Path | None:
 
 def pick_row(run: Run, name: str) -> Row:
     """By its id, or by its name where that is enough."""
-    rows = [row for row in run if name in (row.id, row.label)]
+    rows = [row for row in run if row.is_called(name)]
     rows = rows or [row for row in run if row.backend == name]
     if not rows:
         raise ConfigError(unknown("row", name, {row.label for row in run}))

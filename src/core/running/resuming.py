@@ -36,7 +36,7 @@ _AND = " and "
 def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dict[str, str]:
     """What shapes the figures and is not in the configuration."""
     setup = {"python": platform.python_version()}
-    plugins = {registry.backends.origins[c.spec.name] for c in plan.contenders}
+    plugins = {registry.backends.origins[s.name] for c in plan.contenders for s in c.stack.specs}
     plugins |= {registry.workloads.origins[cell.case.workload.spec.name] for cell in plan.cells}
     for package in (*_PACKAGES, *sorted(plugins | _required_libraries(plan))):
         with suppress(PackageNotFoundError):
@@ -56,7 +56,7 @@ def _required_libraries(plan: Plan) -> set[str]:
     """The distributions that plugins wrap, such as torchao, for rows in this interpreter."""
     modules: set[str] = set()
     for cell in (cell for cell in plan.cells if not cell.contender.python):
-        backend = cell.contender.spec
+        backend = cell.contender.stack
         modules.update(cell.case.workload.spec.requires, backend.requires)
         modules.update(backend.environment.unless_importable if backend.environment else ())
     providers = packages_distributions()

@@ -25,14 +25,14 @@ def empty_row(cell: Cell, status: Status, reason: str | None) -> Row:
     return Row(
         id=cell.id,
         backend=contender.name,
-        use=contender.spec.name,
+        use=contender.stack.name,
         workload=case.workload.spec.name,
         params=case.params,
         options=contender.public_options,
         case=case.swept,
         swept=contender.swept,
-        lossy=contender.tolerance is not None,
-        is_baseline=contender.spec.baseline,
+        lossy=contender.stack.tolerance is not None,
+        is_baseline=contender.stack.is_baseline,
         status=status,
         reason=reason,
     )

@@ -30,6 +30,11 @@ def _in_rounds(cells: Sequence[Cell], repeats: int) -> list[Turn]:
 
 def _with_costs(case: Sequence[Cell]) -> list[tuple[float, Cell]]:
     """Eager goes just before the case's first compiler, or a short budget would buy only eager."""
-    costs = [cell.contender.compile_cost for cell in case if not cell.contender.spec.baseline]
+    costs = [
+        cell.contender.stack.compile_cost for cell in case if not cell.contender.stack.is_baseline
+    ]
     first = min(costs, default=0)
-    return [(first if c.contender.spec.baseline else c.contender.compile_cost, c) for c in case]
+    return [
+        (first if c.contender.stack.is_baseline else c.contender.stack.compile_cost, c)
+        for c in case
+    ]

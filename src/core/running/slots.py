@@ -74,14 +74,14 @@ class LocalSlot(Slot):
             place |= {"interpreter": contender.python, "packages": list(contender.pins)}
         ticket = replace(order.ticket, place=place)
         job = replace(job, records=str(self._records_for(order)))
-        packages = job.backend.packages | job.workload.packages
+        packages = {package for recipe in job.recipes for package in recipe.packages}
         lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
 
         def show(prefix: str) -> Callable[[str], None]:
             return lambda phase: on_progress(Progress(phase=prefix + phase))
 
         variables = {**contender.env, **self._pinning()}
-        options = [job.backend.options, job.workload.options, contender.packages]
+        options = [*(recipe.options for recipe in job.recipes), contender.packages]
         with lock, sandbox(contender.python, packages, variables, options) as box:
             attempts = [launch(job, ticket, order.folder, box, timeout_s, show(""), check)]
             saved = order.folder.absolute() / SAVED_FOLDER

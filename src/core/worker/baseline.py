@@ -11,9 +11,9 @@ from ..contract.backend import Call
 from ..contract.workload import Part, Workload
 from ..errors import BenchError
 from ..files import write_bytes
-from ..models.apply import choose_parts, with_loop_as_default
 from ..models.architecture import digest
 from ..models.capture import Recording, recording
+from ..models.targets import choose_parts, with_loop_as_default
 from ..results.model import Figures, Timing
 from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
 from .generation import Generation
@@ -40,7 +40,7 @@ class Baseline:
 
     def __init__(self, workload: Workload, meter: Meter, shared: Path) -> None:
         self.workload, self.meter, self.warnings = workload, meter, list[str]()
-        self._choice = meter.job.backend.load_options().targets
+        self._choice = meter.job.targets
         asked = [
             part.name for part in choose_parts(workload.parts, self._choice) if not part.default
         ]

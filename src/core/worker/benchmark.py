@@ -50,7 +50,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
     if (precision := matmul_precision()) != job.matmul_precision:
         outcome.warnings.append(f"the workload sets float32 matmul precision to {precision!r}")
 
-    saver = Saver(workload, job.backend.load_options().targets) if job.save else None
+    saver = Saver(workload, job.targets) if job.save else None
     baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
     new_shapes = NewShapes(baseline)
     outcome.warnings += baseline.warnings
@@ -141,7 +141,8 @@ def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outc
         target.left_eager = compilation.left_eager.get(name)
         if name in compiled:
             target.eager_share = compilation.eager_shares.get(name)
-            target.compiled, target.notes = target.eager_share != 1, compilation.notes[name]
+            target.compiled = "compiler" in meter.job.stages and target.eager_share != 1
+            target.notes = compilation.notes[name]
             if not after.checked[name]:
                 outcome.warnings.append(f"{name} could not be checked on a second set of inputs")
     outcome.warnings += compilation.warnings
@@ -166,7 +167,8 @@ def _diagnosing(compilation: Compilation, job: Job, outcome: Outcome) -> Iterato
     uncompiled = [name for name, share in compilation.eager_shares.items() if share == 1]
     diagnosis.eager_targets = [*uncompiled, *compilation.left_eager]
     graphs = (diagnosis.graphs or 0) + compilation.graphs
-    diagnosis.graphs = graphs if graphs or len(uncompiled) == len(compilation.compiled) else None
+    is_all_eager = "compiler" not in job.stages or len(uncompiled) == len(compilation.compiled)
+    diagnosis.graphs = graphs if graphs or is_all_eager else None
     if diagnosis.cuda_graph_skips:
         outcome.warnings.append("CUDA graphs were asked for and skipped")
     if job.strict:

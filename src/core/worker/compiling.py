@@ -4,6 +4,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
-from ..models.apply import apply_backend, autocast_of, dispensable, load_backend, make_target
-from ..models.evidence import LayerCounter
+from ..models.stack import StackedBackend
+from ..models.targets import autocast_of, dispensable, make_target
 from ..models.tensors import copied, synchronize, tensors_in
 from ..models.torch_private import child_modules, compiler_activity
 from .accuracy import Findings, Limits, follow
@@ -40,8 +41,6 @@ class Compilation:
         self._first_recording = baseline.recordings[self._chosen[0].name]
         is_cast = any(self._first_recording.autocast.values())
         self.needs_example = baseline.has_found_defaults or is_cast
-        pipeline = self._workload.pipeline
-        self._layers = {part.name: LayerCounter(part.module(pipeline)) for part in self._chosen}
         self._applying_s = 0.0
         self._in_compile_s: dict[str, float] = defaultdict(float)
         self._first_calls: dict[str, dict[int, list[Lap]]] = defaultdict(dict)
@@ -54,7 +53,7 @@ class Compilation:
     def compile(self, examples: dict[str, Any], limits: Limits) -> Findings:
         """The first generation compiles what is lazy, in the context that real use has."""
         generation, pipeline = self._generation, self._workload.pipeline
-        choice = self._job.backend.options["targets"]
+        choice = self._job.targets
         optional = dispensable(self._chosen, choice, self._workload.step, generation.record.order)
         undo = {p.name: _undoing(pipeline, p) for p in self._chosen if p.name in optional}
         self._apply(examples, undo)
@@ -110,12 +109,14 @@ class Compilation:
         targets = [make_target(pipeline, part, each, device) for part, each in calls.items()]
         # Not before now: importing a compiler can patch torch, and so change the baseline.
         started = time.perf_counter()
-        backend = self.backend = load_backend(self._job.backend)
+        backend = self.backend = StackedBackend.from_recipes(self._job.stages)
         if self._job.load_from:
             backend.load(Path(self._job.load_from))
-        compile_target, raised = backend.compile, {}
+        raised = {}
 
-        def timed_compile(target: Target) -> Callable[..., Any]:
+        def timed(
+            compile_target: Callable[[Target], Callable[..., Any]], target: Target
+        ) -> Callable[..., Any]:
             start = time.perf_counter()
             try:
                 return compile_target(target)
@@ -128,11 +129,13 @@ class Compilation:
             finally:
                 self._in_compile_s[target.name] += time.perf_counter() - start
 
-        backend.compile = timed_compile  # type: ignore[method-assign]
+        for stage in backend.stages.values():
+            stage.compile = partial(timed, stage.compile)  # type: ignore[method-assign]
         with autocast_of(self._first_recording, device):
-            self.left_eager = apply_backend(backend, pipeline, self._chosen, targets, undo)
-        declared, was_read = backend.needs_example, any(each.was_read for each in calls.values())
-        self.needs_example |= was_read if declared is None else declared
+            self.left_eager = backend.apply(pipeline, self._chosen, targets, undo)
+        was_read = any(each.was_read for each in calls.values())
+        for declared in (stage.needs_example for stage in backend.stages.values()):
+            self.needs_example |= was_read if declared is None else declared
         synchronize(device)
         self._applying_s = time.perf_counter() - started
         # The targets themselves would keep freed weights alive.
@@ -159,15 +162,18 @@ class Compilation:
         self._first_calls[name][call.index] = laps
         if call.index == 0:
             work.prepare(3)
-            self._note_layer_runs(name, self._layers[name].count(work), expected.layer_runs)
+            self._prove_compiled(name, work, expected.layer_runs)
             if can_repeat and not _output_survives(work):
                 self.warnings.append(f"the next call of {name} overwrites its output")
 
-    def _note_layer_runs(self, name: str, runs: int, eager_runs: int) -> None:
+    def _prove_compiled(self, name: str, work: FreshCalls, eager_runs: int) -> None:
+        if (compiler := self.backend.compiler) is None:
+            return
+        runs = self.backend.layers[name].count(work)
         share = self.eager_shares[name] = min(1.0, runs / eager_runs) if eager_runs else None
         if share == 1:
             problem = f"{name} was not compiled: every layer of it ran eagerly"
-            if self.backend.must_compile:
+            if compiler.must_compile:
                 raise BenchError(f"{problem}; is a variable such as TORCHDYNAMO_DISABLE set?")
             self.warnings.append(problem)
 

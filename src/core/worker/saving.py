@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..contract.backend import Backend, Call, TargetChoice
+from ..contract.backend import Call, TargetChoice
 from ..contract.workload import Part, Workload
 from ..files import draft_of, file_digests, write_json
-from ..models.apply import choose_parts
 from ..models.architecture import architecture_of, built_with, shapes_of
+from ..models.stack import StackedBackend
+from ..models.targets import choose_parts
 from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
 
 
@@ -22,7 +23,7 @@ class Saver:
 
     def save(
         self,
-        backend: Backend,
+        backend: StackedBackend,
         parts: Sequence[Part],
         examples: Mapping[str, Sequence[Call]],
         job_folder: Path,

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from bench_backends import Backend, Unsupported
+from bench_backends import Unsupported
 from bench_backends.core.models.architecture import architecture_of, built_with
 from bench_backends.core.models.fitting import Export
+from bench_backends.core.models.stack import StackedBackend
 
 SCRIPT = """
 import functools, torch
@@ -58,7 +59,7 @@ def test_export_needs_the_instructions_of_the_cpu_that_built_it(tmp_path, target
         manifest = {"schema": 1, "version": "", "backend": "", "options": {}, "workload": ""}
         manifest |= {"built_with": facts | {"CPU features": features}, "targets": targets}
         (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"files": {}}))
-        Export(tmp_path).load_into(Backend(None), [target])
+        Export(tmp_path).load_into(StackedBackend({}), [target])
 
     load(platform.machine())
     with pytest.raises(Unsupported, match="its CPU lacks avx1024"):

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 import torch
 
 from bench_backends import Backend, Part
-from bench_backends.core.models.apply import apply_backend, make_target
 from bench_backends.core.models.capture import recording
+from bench_backends.core.models.stack import StackedBackend
+from bench_backends.core.models.targets import make_target
 from bench_backends.core.models.tensors import copied
 
 
@@ -39,8 +40,8 @@ def test_backend_may_return_a_module_that_wraps_the_target():
 
     pipeline, part = SimpleNamespace(model=torch.nn.Linear(2, 2)), Part("model", "model")
     expected = pipeline.model(torch.ones(2))
-    apply_backend(
-        Wraps(None), pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
+    StackedBackend({"compiler": Wraps(None)}).apply(
+        pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
     )
     for _ in range(2):
         assert torch.equal(pipeline.model(torch.ones(2)), expected)
@@ -62,8 +63,8 @@ def test_settings_hold_while_compiling_and_during_calls_and_never_between():
             return lambda: (while_compiling, state["on"])
 
     pipeline, part = SimpleNamespace(model=torch.nn.Identity()), Part("model", "model")
-    apply_backend(
-        Lazy(None), pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
+    StackedBackend({"compiler": Lazy(None)}).apply(
+        pipeline, [part], [make_target(pipeline, part, [], torch.device("cpu"))]
     )
     assert not state["on"]
     assert pipeline.model() == (True, True)

@@ -15,7 +15,7 @@ from bench_backends.core.worker import recorder
 from bench_backends.core.worker.accuracy import follow
 from bench_backends.core.worker.compiling import Compilation
 from bench_backends.core.worker.fresh import FreshCalls
-from bench_backends.workloads.parts import find_parts
+from bench_backends.toolkit.pipelines.parts import find_parts
 from support import ROOT
 
 DYNAMO = {

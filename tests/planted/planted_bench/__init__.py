@@ -46,6 +46,8 @@ def bench_register_backends():
         BackendSpec(name="lossy", factory=factory("Wrong"), tolerance=0.2),
         BackendSpec(name="meddles", factory="planted_bench.meddler:Meddles"),
         BackendSpec(name="unimportable", factory="planted_bench.absent:Backend"),
+        BackendSpec(name="idle-cache", factory=factory("Honest"), kind="cache"),
+        BackendSpec(name="noisy-cache", factory=factory("Wrong"), kind="cache", tolerance=0.2),
         BackendSpec(name="needy", factory=factory("Honest"), requires=("no_such_module",)),
     ]
 

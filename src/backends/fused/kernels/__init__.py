@@ -1,6 +1,7 @@
 """Triton kernels. None is specialised on the number of rows, so a new shape compiles nothing."""
 
-from .fp8 import Quantised, quantise
+from ....kernels.linear_8bit import Quantised
+from .fp8 import quantise
 from .group_norm import group_norm_silu
 from .grouped_linear import GroupedLinear
 from .head_norm import Rotary, normalise_heads_

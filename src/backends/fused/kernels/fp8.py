@@ -1,43 +1,20 @@
 """Activation, concatenation and the cast to fp8, with a scale for each row."""
 
 import math
-from typing import NamedTuple, Self
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....kernels.linear_8bit import FP8, LARGEST, SMALLEST_SCALE, Quantised
 from .launching import launch
 from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided
 
-_FP8 = torch.float8_e4m3fn
-_LARGEST = tl.constexpr(torch.finfo(_FP8).max)
-_SMALLEST_SCALE = tl.constexpr(1e-12)  # a row of zeros must not be divided by zero
+_LARGEST = tl.constexpr(LARGEST[FP8])
+_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 # GELU is x (1 + tanh(u)) / 2, which is x / (1 + exp(-2u)). These give -2u as a power of two.
 _GELU_LINEAR = tl.constexpr(-2 * math.sqrt(2 / math.pi) / math.log(2))
 _GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
-
-
-class Quantised(NamedTuple):
-    """Stands for the matrix `values * scales`."""
-
-    values: Tensor
-    scales: Tensor
-
-    @classmethod
-    def empty(cls, rows: int, width: int, device: torch.device) -> Self:
-        return cls(
-            torch.empty(rows, width, dtype=_FP8, device=device),
-            torch.empty(rows, 1, dtype=torch.float32, device=device),
-        )
-
-    @classmethod
-    def of_weight(cls, weight: Tensor) -> Self:
-        """It happens once, so torch is quicker than compiling a kernel for each width."""
-        peaks = weight.abs().amax(dim=1, keepdim=True).float()
-        scales = (peaks / _LARGEST.value).clamp(min=_SMALLEST_SCALE.value)
-        return cls((weight / scales).to(_FP8), scales)
 
 
 def quantise(x: Tensor, *, gelu: bool = False, front: Tensor | None = None) -> Quantised:

@@ -6,8 +6,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
-
-from ..core.models.torch_private import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
+from torch.utils._pytree import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
 
 class TensorSlot(NamedTuple):

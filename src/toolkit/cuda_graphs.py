@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import Target, Unsupported
-from ..core.models.tensors import tensors_in
+from ..core.contract.backend import Target
+from ..core.errors import Unsupported
+from .models import tensors_in
 from .signature import Signature, split, split_call
 
 _MOST_GRAPHS = 4

@@ -14,7 +14,8 @@ import torch
 from diffusers.utils import BaseOutput
 from PIL import Image
 
-from .. import ConfigError, Workload
+from ...core.contract.workload import Workload
+from ...core.errors import ConfigError
 from .call import (
     BATCH_ARGUMENTS,
     call_arguments,

@@ -1,16 +1,20 @@
 """Find the blocks that a model repeats, which regional backends compile once and reuse."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
-from .. import Call, Target
-from ..core.models.capture import observing
-from ..core.models.tensors import copied, shapes_in, tensors_in, weights_in
+from ..core.contract.backend import Call, Target
+from ..core.errors import ConfigError, Unsupported
+from .models import copied, observing, shapes_in, tensors_in, weights_in
+
+_SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|time_emb|embedder|lora_")
 
 
 @dataclass
@@ -55,6 +59,47 @@ def repeated_blocks(target: Target) -> list[Block]:
     # A class that repeats is compiled everywhere, also where one instance is the odd one out.
     classes = {type(block.module) for block in repeating}
     return [block for block in listed if type(block.module) in classes]
+
+
+def block_linears(
+    targets: Sequence[Target], skip: Sequence[str] = (), multiple: int = 1
+) -> dict[str, list[str]]:
+    """By target, the paths of the linear layers that do most of a model's work.
+
+    Embeddings, output projections, decoders and the blocks' modulation are a small part of the
+    work and a large part of an error. `skip` leaves out each path that holds one of its patterns
+    as whole names. Both sizes of a layer must be multiples of `multiple`.
+    """
+    found = {target.name: _linears_in_blocks(target, multiple) for target in targets}
+    everything = [path for paths in found.values() for path in paths]
+    if not everything:
+        raise Unsupported(f"no block of the targets has a linear layer in multiples of {multiple}")
+    for pattern in skip:
+        if not any(_matches(path, pattern) for path in everything):
+            raise ConfigError(f"skip: {pattern!r} matches no layer, such as {everything[0]}")
+    kept = {
+        name: [path for path in paths if not any(_matches(path, pattern) for pattern in skip)]
+        for name, paths in found.items()
+    }
+    if not any(kept.values()):
+        raise ConfigError("skip: it matches every layer")
+    return kept
+
+
+def _linears_in_blocks(target: Target, multiple: int) -> list[str]:
+    layers = dict(target.module.named_modules()) if target.method == "forward" else {}
+    lists = [path for path, each in layers.items() if isinstance(each, nn.ModuleList)]
+    starts = tuple(f"{path}.".lstrip(".") for path in lists)
+    return [
+        path
+        for path, layer in layers.items()
+        if type(layer) is nn.Linear and path.startswith(starts) and not _SMALL_LAYER.search(path)
+        if not (layer.in_features % multiple or layer.out_features % multiple)
+    ]
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
 def run_examples(target: Target) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from .. import ConfigError, Part
+from ...core.contract.workload import Part
+from ...core.errors import ConfigError
 
 _DENOISER = re.compile(r"transformer|unet")
 _AUTOENCODER = re.compile(r"vae|movq|vqgan")

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .. import ConfigError
+from ...core.errors import ConfigError
 from .options import CHECKPOINT_SUFFIXES, SINGLE_FILE_ADVICE
 
 _INDEXES = ("model_index.json", "modular_model_index.json")

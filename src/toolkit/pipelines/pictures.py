@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from .. import ConfigError
+from ...core.errors import ConfigError
 from .seeded import seeded_tensor
 
 _PICTURE_ARGUMENT = re.compile(r"(^|_)(images?|video|frames|mask)$")

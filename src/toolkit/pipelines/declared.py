@@ -5,7 +5,7 @@ from inspect import Parameter, formatannotation
 from re import findall
 from typing import Any
 
-from ..core.config.spelling import unquoted
+from ..options import unquoted
 
 _SCALARS = {"int", "float", "bool"}
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import ConfigError
+from ...core.errors import ConfigError
+from ..models import plain_tensors
 
 _SAMPLED_PER_TENSOR = 256
 
@@ -70,7 +71,8 @@ def fingerprint(components: Mapping[str, nn.Module]) -> str:
         if any(hook.group.offload_to_disk_path for hook in _hooks(module, "group_offloading")):
             continue
         for name, weight in weights:
-            for tensor in _plain_tensors(_offloaded(module, name) if weight.is_meta else weight):
+            held = _offloaded(module, name) if weight.is_meta else weight
+            for tensor in plain_tensors(held).values():
                 sample = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED_PER_TENSOR]
                 digest.update(sample.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
@@ -156,12 +158,3 @@ def _hooks(model: nn.Module, name: str) -> Iterator[Any]:
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return chain(model.named_parameters(), model.named_buffers())
-
-
-def _plain_tensors(tensor: Any) -> Iterator[torch.Tensor]:
-    """A quantised weight is made of several, such as integers and their scales."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        yield tensor
-        return
-    for name in tensor.__tensor_flatten__()[0]:
-        yield from _plain_tensors(getattr(tensor, name))

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from inspect import Parameter, signature
 from typing import Any
 
-from .. import ConfigError
-from ..core.errors import unknown
+from ...core.errors import ConfigError
+from ..options import unknown
 from .declared import as_declared
 from .options import ARGUMENT_OF_OPTION, DEFAULT_PROMPT, PipelineOptions
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from .. import ConfigError
-from ..core.errors import summarise
+from ...core.errors import ConfigError
+from ..options import summarise
 
 _MAIN = "prompt_embeds"
 

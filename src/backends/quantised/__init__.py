@@ -1,0 +1,1 @@
+"""The stages `fp8-linear` and `int8-linear`."""

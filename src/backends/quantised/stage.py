@@ -1,0 +1,65 @@
+"""Put the linear layers of a model's blocks in 8 bits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ... import ALL_CHANGES, Backend, Target, Unsupported
+from ...kernels.linear_8bit import ALIGNMENT, FP8, FP8_CAPABILITY
+from ...toolkit.blocks import block_linears
+from ...toolkit.models import forward_hooks, is_replaced
+from ..options import QuantisedOptions
+from .layer import QuantisedLinear
+
+
+class QuantisedLinears(Backend):
+    needs_example = False
+    options: QuantisedOptions
+
+    def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        layers = block_linears(targets, self.options.skip, ALIGNMENT)
+        for target in targets:
+            for path in layers[target.name]:
+                if obstacle := self._obstacle(target, target.module.get_submodule(path)):
+                    raise Unsupported(f"{target.name}.{path} cannot go to 8 bits: {obstacle}")
+
+    def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        self._layers = block_linears(targets, self.options.skip, ALIGNMENT)
+        super().compile_pipeline(pipeline, targets)
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        model, dtype = target.module, FP8 if self.options.fp8 else torch.int8
+        paths = self._layers[target.name]
+        for path in paths:  # one at a time, so that each weight is freed before the next
+            parent, _, name = path.rpartition(".")
+            layer: Any = model.get_submodule(path)
+            setattr(model.get_submodule(parent), name, QuantisedLinear(layer, dtype))
+        if paths:
+            target.notes["quantised_layers"] = len(paths)
+            vars(model)["save_pretrained"] = _refuse_to_save
+        target.follows |= ALL_CHANGES - {"autocast", "gradients"}
+        return target.forward
+
+    def _obstacle(self, target: Target, layer: Any) -> str | None:
+        hooks = getattr(vars(target.module).get("_diffusers_hook"), "hooks", ())
+        if (
+            is_replaced(layer, "forward")
+            or any(forward_hooks(layer))
+            or "group_offloading" in hooks
+        ):
+            return "it has hooks, as under layerwise casting, or any offloading but a whole model's"
+        weight = layer.weight
+        if type(weight) is not nn.Parameter or weight.element_size() not in (2, 4):
+            return f"its weight is a {type(weight).__name__} of {weight.dtype}"
+        if self.options.fp8 and target.device.type == "cuda":
+            if torch.cuda.get_device_capability(target.device) < FP8_CAPABILITY:
+                return f"{torch.cuda.get_device_name(target.device)} has no fp8; use int8-linear"
+            if weight.dtype == torch.float32:
+                return "fp8 needs a model in bfloat16 or float16"
+        return None
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise Unsupported("a model in 8 bits could not be loaded again; save it before optimize")

@@ -1,0 +1,142 @@
+"""Apply a row's backends to a pipeline, one after another. A single backend is a stack of one."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from ..contract.backend import Backend, Target, attribute_of
+from ..contract.specs import Kind
+from ..contract.workload import Part
+from ..errors import BenchError, Unsupported, summarise
+from ..protocol import Recipe
+from .edits import Edits, Policy
+from .evidence import LayerCounter
+from .guard import guard_regions, guarded
+from .targets import make_target
+
+
+class StackedBackend:
+    def __init__(self, stages: Mapping[Kind, Backend]) -> None:
+        self.stages, self.compiler = stages, stages.get("compiler")
+        self.layers: dict[str, LayerCounter] = {}
+        """Of each target as the compiler gets it."""
+
+    @classmethod
+    def from_recipes(cls, recipes: Mapping[Kind, Recipe]) -> Self:
+        try:
+            factories = {kind: recipe.load_factory() for kind, recipe in recipes.items()}
+        except ImportError as error:
+            raise Unsupported(f"cannot be imported: {summarise(error)}") from error
+        return cls({kind: make(recipes[kind].load_options()) for kind, make in factories.items()})
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.compiler is None or self.compiler.is_dynamic
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stage in self.stages.values():
+                stack.enter_context(stage.settings())
+            yield
+
+    def save(self, folder: Path) -> None:
+        for kind, stage in self.stages.items():
+            (own := _folder_of(kind, folder)).mkdir(exist_ok=True)
+            stage.save(own)
+            if own != folder and not any(own.iterdir()):
+                own.rmdir()
+
+    def load(self, folder: Path) -> None:
+        for kind, stage in self.stages.items():
+            if (own := _folder_of(kind, folder)).exists():
+                stage.load(own)
+
+    def apply(
+        self,
+        pipeline: Any,
+        parts: Sequence[Part],
+        targets: Sequence[Target],
+        optional: Collection[str] = (),
+    ) -> dict[str, str]:
+        """In place. The stages' settings and the guard then surround each call of the parts.
+
+        Returns the `optional` targets that a stage refuses, each with its reason.
+        """
+        refused = self._refusals(pipeline, targets, optional)
+        taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
+        edits = {part: Edits(target) for part, target in taken.items()}
+        policies = dict.fromkeys(taken, Policy())
+        with self.settings():
+            for stage in self.stages.values():
+                for part, policy in self._apply_stage(stage, pipeline, taken).items():
+                    policies[part] &= policy
+        for part in taken:
+            edits[part].read(part.module(pipeline))
+        # Inner targets first, since the guard of an outer one would take theirs for a change.
+        for part in sorted(taken, key=lambda part: -part.path.count(".")):
+            module, target = part.module(pipeline), taken[part]
+            attribute = attribute_of(module, part.method)
+            call = self._under_settings(getattr(module, attribute))
+            if edits[part]:
+                entries = [each.method for each in taken if each.module(pipeline) is module]
+                with self.settings():
+                    guard_regions(target, module, edits[part].regions, policies[part])
+                call = guarded(target, module, edits[part], policies[part], entries)(call)
+            setattr(module, attribute, call)
+        return refused
+
+    def _apply_stage(
+        self, stage: Backend, pipeline: Any, originals: Mapping[Part, Target]
+    ) -> dict[Part, Policy]:
+        """Each stage gets the targets as the one before it left them."""
+        targets = {
+            part: replace(make_target(pipeline, part, each.calls, each.device), notes=each.notes)
+            for part, each in originals.items()
+        }
+        edits = {part: Edits(target) for part, target in targets.items()}
+        if stage is self.compiler:
+            self.layers = {target.name: LayerCounter(target.module) for target in targets.values()}
+        stage.compile_pipeline(pipeline, list(targets.values()))
+        for part, target in targets.items():
+            originals[part].graphs += target.graphs
+            module = part.module(pipeline)
+            if not callable(compiled := getattr(module, attribute_of(module, part.method))):
+                raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
+        return {part: edits[part].read(part.module(pipeline)).policy for part in targets}
+
+    def _refusals(
+        self, pipeline: Any, targets: Sequence[Target], optional: Collection[str]
+    ) -> dict[str, str]:
+        def check(some: Sequence[Target]) -> None:
+            for stage in self.stages.values():
+                stage.check(pipeline, some)
+
+        required = [target for target in targets if target.name not in optional]
+        if len(required) < len(targets):
+            with suppress(Unsupported):
+                check(targets)
+                return {}
+        check(required)
+        refused = {}
+        for target in (target for target in targets if target.name in optional):
+            try:
+                check([*required, target])
+            except Unsupported as error:
+                refused[target.name] = summarise(error)
+        return refused
+
+    def _under_settings(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compiled, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.settings():
+                return compiled(*args, **kwargs)
+
+        return call
+
+
+def _folder_of(kind: Kind, folder: Path) -> Path:
+    return folder if kind == "compiler" else folder / f"{kind}-stage"

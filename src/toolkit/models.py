@@ -1,0 +1,42 @@
+"""Look at live models and their calls, with the same helpers as the harness."""
+
+from ..core.models.adapters import is_adapter, is_merged_adapter, tensor_scales, without_adapter
+from ..core.models.architecture import attributes_of, digest
+from ..core.models.capture import is_replaced, observing
+from ..core.models.code_watch import sites_of
+from ..core.models.evidence import LayerCounter
+from ..core.models.precision import autocast_dtype
+from ..core.models.tensors import copied, map_tensors, shapes_in, tensors_in, weights_in
+from ..core.models.torch_private import (
+    attention_backend_of_process,
+    forward_hooks,
+    global_forward_hooks,
+    own_tensors,
+    plain_tensors,
+)
+from ..core.models.variables import temporary_variables
+
+__all__ = [
+    "LayerCounter",
+    "attention_backend_of_process",
+    "attributes_of",
+    "autocast_dtype",
+    "copied",
+    "digest",
+    "forward_hooks",
+    "global_forward_hooks",
+    "is_adapter",
+    "is_merged_adapter",
+    "is_replaced",
+    "map_tensors",
+    "observing",
+    "own_tensors",
+    "plain_tensors",
+    "shapes_in",
+    "sites_of",
+    "temporary_variables",
+    "tensor_scales",
+    "tensors_in",
+    "weights_in",
+    "without_adapter",
+]

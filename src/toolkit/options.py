@@ -1,0 +1,14 @@
+"""Check a plugin's options, and word its errors as the harness does. Imports no torch."""
+
+from ..core.config.spelling import unquoted
+from ..core.errors import require_choice, require_positive, summarise, unknown
+from ..core.planning.availability import missing_requirements
+
+__all__ = [
+    "missing_requirements",
+    "require_choice",
+    "require_positive",
+    "summarise",
+    "unknown",
+    "unquoted",
+]

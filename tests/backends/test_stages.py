@@ -1,0 +1,192 @@
+"""The stages that work on any model."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+from peft import LoraConfig
+from torch import nn
+
+import bench_backends as bb
+from bench_backends.backends.quantised.layer import QuantisedLinear
+from bench_backends.kernels.linear_8bit import FP8
+from bench_backends.testing import check_changes
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def error(got, expected):
+    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+@pytest.fixture
+def step(build):
+    """Of a named model: its denoiser, and a function that runs a whole generation."""
+
+    def make(name="flux-tiny", dtype=torch.float32, **options):
+        small = {"steps": 2, "text_encoders": False, "call": {"output_type": "latent"}}
+        workload = build(name, dtype, **small | options)
+        return workload.pipeline, lambda: workload.generate()[0]
+
+    return make
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("bits", "limit"), [(torch.int8, 0.015), (FP8, 0.05)])
+@pytest.mark.parametrize("shape", [(1, 96), (2, 33, 96), (0, 96)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_layer_against_float64(device, dtype, bits, limit, shape, bias):
+    linear = nn.Linear(96, 48, bias=bias).to(device, dtype)
+    x = torch.randn(shape, device=device, dtype=dtype) * 1000
+    x[..., :1, :] *= len(shape) == 2  # a token of zeros
+    got = QuantisedLinear(linear, bits)(x)
+    expected = copy.deepcopy(linear).double()(x.double())
+    assert (got.dtype, got.shape) == (dtype, expected.shape)
+    assert not got.numel() or 0 < error(got, expected) < limit
+
+
+def test_int8_stands_outlier_channels():
+    """As in trained models, the weights of such a channel are small, so all channels matter."""
+    linear, x = nn.Linear(256, 256, bias=False), torch.randn(64, 256)
+    x[:, 7] *= 30
+    linear.weight[:, 7] /= 30
+    rotated, plain = (QuantisedLinear(linear, torch.int8) for _ in range(2))
+    plain.rotation = None
+    plain.load_state_dict(linear.state_dict())
+    assert error(rotated(x), linear(x)) < 0.02 < error(plain(x), linear(x)) / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("flux-tiny", 44), ("wan-tiny", 20), ("qwen-image-tiny", 24), ("sdxl-tiny", None)],
+)
+@pytest.mark.parametrize("stage", ["int8-linear", "fp8-linear"])
+def test_blocks_go_to_8_bits_and_their_modulation_stays(step, name, layers, stage):
+    pipeline, generate = step(name)
+    expected = generate()
+    bb.optimize(pipeline, stage)
+    model = getattr(pipeline, "transformer", None) or pipeline.unet
+    paths = [path for path, each in model.named_modules() if isinstance(each, QuantisedLinear)]
+    assert len(paths) == layers or (layers is None and paths)
+    assert not [path for path in paths if "norm" in path or "mod" in path or "emb" in path]
+    assert 1e-4 < error(generate(), expected) < 0.2
+
+
+@pytest.mark.parametrize("stack", ["int8-linear+attention:_native_math", "fp8-linear"])
+def test_no_graph_break(step, stack):
+    (pipeline, generate), (twin, generate_twin) = step(depth=1), step(depth=1)
+    bb.optimize(pipeline, f"{stack}+dynamo:eager", fullgraph=True)
+    bb.optimize(twin, stack)
+    assert torch.equal(generate(), generate_twin())
+
+
+def test_skip_names_layers_by_whole_names(step):
+    pipeline, _ = step()
+    for skip, message in ((["to_z"], "'to_z' matches no layer"), (["*"], "every layer")):
+        with pytest.raises(bb.ConfigError, match=message):
+            bb.optimize(pipeline, "int8-linear", skip=skip)
+    bb.optimize(pipeline, "int8-linear", skip=["transformer_blocks.0", "to_?"])
+    layers = dict(pipeline.transformer.named_modules())
+    stayed = ["transformer_blocks.0.ff.net.2", "single_transformer_blocks.1.attn.to_q"]
+    went = ["single_transformer_blocks.0.proj_out", "transformer_blocks.1.attn.to_out.0"]
+    assert [type(layers[path]) for path in stayed + went] == [nn.Linear] * 2 + [QuantisedLinear] * 2
+
+
+def test_what_is_done_to_a_model_in_8_bits(step, tmp_path):
+    (pipeline, generate), (other, generate_other) = step(depth=1), step(depth=1, seed=1)
+    model = bb.optimize(pipeline, "fp8-linear").transformer
+    other.transformer.load_state_dict(
+        model_weights := step(depth=1, seed=2)[0].transformer.state_dict()
+    )
+    before = generate()
+    model.load_state_dict(model_weights)
+    assert error(generate(), before) > 0.1
+    bb.optimize(other, "fp8-linear")
+    torch.testing.assert_close(model.state_dict(), other.transformer.state_dict(), atol=0, rtol=0)
+
+    before = generate()
+    model.to(torch.float64).to(torch.float32)
+    assert torch.equal(generate(), before)
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
+    with_lora = generate()
+    assert error(with_lora, before) > 0.01
+    with pytest.raises(bb.Unsupported, match="went to 8 bits"):
+        model.fuse_lora()
+    with pytest.raises(bb.Unsupported, match="save it before optimize"):
+        model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(generate(), with_lora)
+    assert generate_other().isfinite().all()
+
+
+@pytest.mark.parametrize("stack", ["int8-linear", "int8-linear+dynamo:eager"])
+def test_each_change_is_followed_or_refused(stack):
+    results = check_changes(stack)
+    assert results["a LoRA"] == results["a hook"] == "followed"
+    assert results["replaced weights"] == results["gradients"] == "refused"
+
+
+def test_layers_with_hooks_are_refused_before_any_is_changed(step):
+    pipeline, _ = step(depth=1)
+    pipeline.transformer.enable_layerwise_casting(FP8, torch.float32)
+    with pytest.raises(bb.Unsupported, match="cannot go to 8 bits: it has hooks"):
+        bb.optimize(pipeline, "int8-linear")
+    assert not any(isinstance(each, QuantisedLinear) for each in pipeline.transformer.modules())
+
+
+def test_attention_changes_this_model_alone(step):
+    (pipeline, generate), (_, generate_other) = step(depth=1), step(depth=1)
+    expected = generate()
+    bb.optimize(pipeline, "attention:_native_math")
+
+    def operators(work):
+        with torch.profiler.profile() as profile:
+            torch.testing.assert_close(work(), expected, atol=1e-4, rtol=0)
+        return {event.key for event in profile.key_averages()}
+
+    math = "aten::_scaled_dot_product_attention_math"
+    assert (math in operators(generate), math in operators(generate_other)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "message"),
+    [
+        ("sdxl-tiny", "attention:_native_math", "goes through diffusers' dispatcher"),
+        ("flux-tiny", "attention:sage", "sageattention"),
+        ("flux-tiny", "attention:nativ", "Did you mean 'native'"),
+    ],
+)
+def test_attention_that_cannot_apply(step, name, stage, message):
+    with pytest.raises(bb.BenchError, match=message):
+        bb.optimize(step(name)[0], stage)
+
+
+def dinov2():
+    from PIL import Image
+    from transformers import AutoModel
+
+    picture = Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50)
+    pixels = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8).view(1, 1, 224, 224)
+    x = (pixels.expand(1, 3, -1, -1) / 255 - 0.45) / 0.23
+    return AutoModel.from_pretrained("facebook/dinov2-small"), lambda model: model(x)[0]
+
+
+def ddpm():
+    x, timesteps = torch.randn(4, 3, 32, 32), torch.tensor([50, 300, 600, 900])
+    model = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32")
+    return model, lambda model: model(x, timesteps)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [dinov2, ddpm])
+def test_int8_on_trained_weights_is_no_worse_than_torchaos(load):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    model, run = load()
+    expected, rival = run(model), copy.deepcopy(model)
+    bb.optimize(model, "int8-linear")
+    same = {path for path, layer in model.named_modules() if isinstance(layer, QuantisedLinear)}
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantize_(rival, config, filter_fn=lambda _, path: path in same)
+    assert 0 < error(run(model), expected) < min(0.1, error(run(rival), expected))
