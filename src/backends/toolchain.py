@@ -58,7 +58,7 @@ def _old_triton() -> str | None:
 
 
 def _missing_python_header() -> str | None:
-    folder = Path(sysconfig.get_path("include", "posix_prefix"))
+    folder = sysconfig.get_path("include", "posix_prefix")
     extra = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH"))
     if any(Path(each, "Python.h").exists() for each in (folder, *extra.split(os.pathsep)) if each):
         return None
