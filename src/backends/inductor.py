@@ -20,7 +20,7 @@ class Inductor(Compiler):
     def __init__(self, options: InductorOptions) -> None:
         super().__init__(options)
         self._tracer = Tracer(options)
-        self._is_loaded = False
+        self._loaded_precision: str | None = None
         self.is_dynamic = bool(options.dynamic)
         # Patching settings costs time in every call, so it is kept for the few that need it.
         settings = self.inductor_settings
@@ -30,7 +30,8 @@ class Inductor(Compiler):
     @contextmanager
     def settings(self) -> Iterator[None]:
         patch = patch_settings("inductor", self._patched) if self._patched else nullcontext()
-        caches = using_loaded_caches() if self._is_loaded else nullcontext()
+        loaded = self._loaded_precision
+        caches = using_loaded_caches(loaded) if loaded else nullcontext()
         with self._tracer.settings(), patch, caches:
             yield
 
@@ -40,8 +41,7 @@ class Inductor(Compiler):
 
     def load(self, folder: Path) -> None:
         super().load(folder)
-        load_caches(folder)
-        self._is_loaded = True
+        self._loaded_precision = load_caches(folder)
 
     def compile(self, target: Target) -> Callable[..., Any]:
         self._tracer.prepare(target, copies_weights=is_freezing(self.inductor_settings))

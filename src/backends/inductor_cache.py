@@ -12,6 +12,7 @@ from .. import BenchError
 from .torch_private import inductor_cache_folder, inductor_cache_misses
 
 _ARTIFACTS_FILE = "cache-artifacts.bin"
+_PRECISION_FILE = "fp32-precision.txt"
 _LIBRARIES_FOLDER = "libraries"
 
 
@@ -20,27 +21,32 @@ def save_caches(folder: Path) -> None:
     if artifacts is None:
         raise BenchError("Inductor cached none of its graphs")
     (folder / _ARTIFACTS_FILE).write_bytes(artifacts[0])
+    (folder / _PRECISION_FILE).write_text(torch.backends.cuda.matmul.fp32_precision)
     # The artifacts hold Triton's binaries, but of C++ kernels only the source.
     _copy_libraries(inductor_cache_folder(), folder / _LIBRARIES_FOLDER)
 
 
-def load_caches(folder: Path) -> None:
+def load_caches(folder: Path) -> str:
+    """Returns how torch spelt the float32 precision when they were saved."""
     torch.compiler.load_cache_artifacts((folder / _ARTIFACTS_FILE).read_bytes())
     _copy_libraries(folder / _LIBRARIES_FOLDER, inductor_cache_folder())
+    file = folder / _PRECISION_FILE
+    return file.read_text() if file.exists() else "ieee"  # which 0.1.0 always set
 
 
 @contextmanager
-def using_loaded_caches() -> Iterator[None]:
-    # A worker sets the matmul precision, and the default of the same meaning has another cache key.
+def using_loaded_caches(precision: str) -> Iterator[None]:
+    # These two mean the same, and give different cache keys.
     matmul, misses = torch.backends.cuda.matmul, inductor_cache_misses()
-    is_unset = matmul.fp32_precision == "none"
-    if is_unset:
-        matmul.fp32_precision = "ieee"
+    before = matmul.fp32_precision
+    differs = {before, precision} == {"none", "ieee"}
+    if differs:
+        matmul.fp32_precision = precision
     try:
         yield
     finally:
-        if is_unset:
-            matmul.fp32_precision = "none"
+        if differs:
+            matmul.fp32_precision = before
     if inductor_cache_misses() > misses:
         warnings.warn("Inductor met a graph that was not saved, and compiled it", stacklevel=1)
 

@@ -92,7 +92,7 @@ class Job:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
         stages = {kind: Recipe(**recipe) for kind, recipe in data["stages"].items()}
-        return cls(**data | {"stages": stages, "workload": Recipe(**data["workload"])})
+        return replace(cls(**data), stages=stages, workload=Recipe(**data["workload"]))
 
 
 @dataclass(kw_only=True)

@@ -55,7 +55,7 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
     assert finished(out).items() >= kept.items()
     assert [line.split()[1] for line in tally.read_text().splitlines()] == ["1", "1", "2", "3"]
     assert len(list(out.glob("jobs/*"))) == 6
-    assert "Generation time over height" in (out / "report.html").read_text()
+    assert "Step time over height" in (out / "report.html").read_text()
 
     before = (out / "results.json").read_bytes()
     assert "already holds a run" in bench(tmp_path, "--dry-run").stderr

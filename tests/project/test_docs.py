@@ -38,9 +38,9 @@ def test_library_example_runs_as_a_script_without_a_main_guard(tmp_path, number)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/backends.md", "docs/sweeps.md"])
+@pytest.mark.parametrize("page", ["configuration", "backends", "stacks", "sweeps"])
 def test_configuration_example_is_valid(page):
-    [block] = doc_blocks(page, "toml")
+    [block] = doc_blocks(f"docs/{page}.md", "toml")
     tables = tomllib.loads(block)
     plan = Planner(parse_config(tables), Registry(), lambda _: None).plan(None)
     assert {contender.name for contender in plan.contenders} == {
@@ -60,7 +60,7 @@ def test_command_that_starts_a_run_is_valid(line):
 
 def test_tutorial_shows_the_files_that_are_tested():
     blocks = [*doc_blocks("docs/plugins.md", "python"), *doc_blocks("docs/plugins.md", "toml")]
-    assert len(blocks) == 5
+    assert len(blocks) == 6
     for block in blocks:
         name, _, code = block.partition("\n")
         assert code in (ROOT / name.removeprefix("# ")).read_text(), name

@@ -47,9 +47,11 @@ def test_pipeline_runs_from_its_folder(tmp_path, saved, name):
     run = bench(tmp_path, *arguments, "--backends", "dynamo:eager", config=video)
     row = run.ok("dynamo:eager")
     assert set(row["targets"]) - {"unet", "transformer"} == {"vae.decode"}
-    assert [(t["compiled"], t["inputs_checked"]) for t in row["targets"].values()] == [
-        (True, 2)
-    ] * 2
+    for target in row["targets"].values():  # each call, from two prompts
+        assert (target["compiled"], target["inputs_checked"]) == (
+            True,
+            2 * target["calls_per_generation"],
+        )
     assert Image.open(run.out / row["image"]).size == (64 if name == "wan" else 16, 16)
     assert ("a seeded picture as image" in run.stdout) == (name == "img2img")
 

@@ -27,7 +27,14 @@ def bench_register_backends() -> list[BackendSpec]:
             factory="bench_example.backend:Export",
             description="the graph from torch.export, with no compiler behind it",
             options=ExportOptions,
-        )
+        ),
+        BackendSpec(
+            name="rounded",
+            factory="bench_example.stage:Rounded",
+            description="a stage: weights rounded to fp8",
+            kind="weights",
+            tolerance=0.1,
+        ),
     ]
 
 

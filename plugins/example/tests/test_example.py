@@ -1,4 +1,4 @@
-from bench_backends.testing import check_backend, check_plugin, check_workload
+from bench_backends.testing import check_backend, check_changes, check_plugin, check_workload
 
 
 def test_plugin_loads():
@@ -8,6 +8,16 @@ def test_plugin_loads():
 def test_backend_conforms():
     row = check_backend("export", workload="blur")
     assert row.targets["network"].notes["nodes"] > 3
+
+
+def test_stage_conforms():
+    row = check_backend("rounded+dynamo:eager", workload="flux-tiny", targets=["transformer"])
+    assert row.lossy
+    assert row.error > row.baseline.error
+
+
+def test_changes_to_a_model_are_followed_or_refused():
+    assert check_changes("rounded+export")["a hook"] == "refused"
 
 
 def test_workload_conforms():

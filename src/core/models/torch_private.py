@@ -65,7 +65,7 @@ def listen_to_compilers(on_message: Callable[[str, str], None]) -> None:
 
 def forbid_dynamo_fallback() -> None:
     """Past its recompile limit, or on an error if so configured, Dynamo would just run eager."""
-    config = import_module("torch._dynamo.config")
+    config: Any = import_module("torch._dynamo.config")
     config.suppress_errors = False
     if hasattr(config, "fail_on_recompile_limit_hit"):
         config.fail_on_recompile_limit_hit = True

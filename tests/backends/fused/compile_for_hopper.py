@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from diffusers import FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 from triton.backends.compiler import GPUTarget
 
 from bench_backends.backends.fused.flux import Flux
 from bench_backends.backends.fused.hunyuan import Hunyuan
 from bench_backends.backends.fused.vae import decode
-from bench_backends.workloads.family import FULL_VAE, autoencoder
-from bench_backends.workloads.hunyuan import HunyuanDit
+from bench_backends.workloads.models import hunyuan as hunyuan_models
+from bench_backends.workloads.models.definition import FLUX_VAE
 
 compiled = {}
 
@@ -46,8 +46,8 @@ def flux(fp8):
 
 
 def hunyuan(fp8):
-    config = HunyuanDit.transformer_config | {"num_layers": 4}
-    step = Hunyuan(HunyuanDiT2DModel(in_channels=4, patch_size=2, **config).half(), fp8)
+    config = hunyuan_models.DIT.components["transformer"].config | {"num_layers": 4}
+    step = Hunyuan(HunyuanDiT2DModel(**config).half(), fp8)
 
     def run(batch, height, width):
         sizes = [(4, height, width), (), (77, 1024), (77,), (256, 2048), (256,), (6,)]
@@ -59,7 +59,7 @@ def hunyuan(fp8):
 
 
 def vae():
-    decoder = autoencoder(latent_channels=16, **FULL_VAE).decoder.bfloat16()
+    decoder = AutoencoderKL(**FLUX_VAE.config).decoder.bfloat16()
 
     def run(batch, height, width):
         decode(decoder, torch.empty(batch, 16, height, width, dtype=torch.bfloat16))

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .fp8 import Quantised, scales_of
+from ....kernels.linear_8bit import Quantised
+from .fp8 import scales_of
 from .launching import launch
 from .tiles import (
     Pointer,
