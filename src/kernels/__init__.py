@@ -1,1 +1,4 @@
-"""Operations on tensors that several backends share. They import only torch and triton."""
+"""GPU kernels, which import only torch and triton.
+
+None is specialised on the number of rows, so a new shape compiles nothing.
+"""

@@ -190,3 +190,22 @@ def test_int8_on_trained_weights_is_no_worse_than_torchaos(load):
     config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
     quantize_(rival, config, filter_fn=lambda _, path: path in same)
     assert 0 < error(run(model), expected) < min(0.1, error(run(rival), expected))
+
+
+class WideModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(256, 8960), nn.Linear(8960, 256)])
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x).relu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", ["inductor", "aoti"])
+@pytest.mark.parametrize("stage", ["fp8-linear", "int8-linear"])
+def test_short_and_long_rows_under_a_compiler(stage, compiler):
+    model = WideModel()
+    x = torch.randn(2, 50, 256, device="cuda", dtype=torch.bfloat16)
+    expected = model.to(x).eval()(x)
+    assert 0 < error(bb.optimize(model, f"{stage}+{compiler}", example=x)(x), expected) < 0.07

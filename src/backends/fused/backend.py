@@ -9,6 +9,7 @@ import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
 
 from ... import Backend, Target, Unsupported
+from ...kernels.launching import compiled_on_first_call
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.models import autocast_dtype
 from ..options import FusedOptions
@@ -17,7 +18,6 @@ from ..toolchain import triton_obstacle
 from .flux import Flux
 from .guards import Arguments, refusal, seal_weights
 from .hunyuan import Hunyuan
-from .kernels import compiled_on_first_call
 from .obstacles import fp8_obstacle, model_obstacle
 from .scheduling import keep_timesteps_on_host
 from .stock import Stock

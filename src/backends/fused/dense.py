@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...kernels.linear_8bit import FP8, quantise_rows, scaled_linear
+from ...kernels.fp8 import quantise
+from ...kernels.linear_8bit import FP8, Quantised, quantise_rows, scaled_linear
 from ...toolkit.models import without_adapter
 from ..torch_private import linear_gelu
-from .kernels import Quantised, quantise
 
 
 class Dense:

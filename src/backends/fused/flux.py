@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Rotary
+from ...kernels.head_norm import Rotary
 from .parts import (
     Stream,
     as_output,

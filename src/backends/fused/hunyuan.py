@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Quantised, Rotary, normalise_heads_, quantise
+from ...kernels.fp8 import quantise
+from ...kernels.head_norm import Rotary, normalise_heads_
+from ...kernels.linear_8bit import Quantised
 from .parts import (
     Stream,
     as_output,

@@ -8,9 +8,12 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...kernels.grouped_linear import GroupedLinear
+from ...kernels.head_norm import Rotary, normalise_heads_
+from ...kernels.linear_8bit import Quantised
+from ...kernels.residual_norm import residual_norm
 from ...toolkit.models import without_adapter
 from .dense import Dense, Fp8Dense, free_weights
-from .kernels import GroupedLinear, Quantised, Rotary, normalise_heads_, residual_norm
 
 
 def dense_type(fp8: bool) -> type[Dense]:

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from ...kernels.group_norm import group_norm_silu
+from ...kernels.image_sum import with_bias
 from ...toolkit.models import without_adapter
-from .kernels import group_norm_silu, with_bias
 
 
 def decode(decoder: Any, latents: Tensor) -> Tensor:

@@ -7,7 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from ... import Unsupported
-from ...kernels.linear_8bit import Quantised, quantise_rows, rotated, rotation_for, scaled_linear
+from ...kernels.linear_8bit import (
+    FP8,
+    Quantised,
+    quantise_rows,
+    rotated,
+    rotation_for,
+    scaled_linear,
+)
+
+_LONGEST_FUSED_ROW = 8192
+_LONGEST_KERNEL_ROW = 16384  # it holds the whole row in registers
 
 
 class QuantisedLinear(nn.Linear):
@@ -40,7 +50,10 @@ class QuantisedLinear(nn.Linear):
         if self.rotation is not None:
             rows = rotated(rows, self.rotation)
         weight = Quantised(self.weight_values, self.weight_scales)
-        x = quantise_rows(rows, self.weight_values.dtype)
+        if self.weight_values.dtype == FP8 and _is_quicker_by_kernel(rows):
+            x = Quantised(*_quantise_by_kernel(rows))
+        else:
+            x = quantise_rows(rows, self.weight_values.dtype)
         output = scaled_linear(x, weight, self.bias, self.placeholder.dtype)
         return output.reshape(*input.shape[:-1], self.out_features)
 
@@ -72,6 +85,27 @@ class QuantisedLinear(nn.Linear):
             values, scales = self._quantised(weight.to(self.placeholder), self.weight_values.dtype)
             state |= {f"{prefix}weight_values": values, f"{prefix}weight_scales": scales}
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _is_quicker_by_kernel(rows: Tensor) -> bool:
+    """Inductor fuses the cast of a short row into its norm, but reads a long row twice."""
+    is_fused = torch.compiler.is_compiling() and rows.shape[1] <= _LONGEST_FUSED_ROW
+    return rows.is_cuda and rows.shape[1] <= _LONGEST_KERNEL_ROW and not is_fused
+
+
+@torch.library.custom_op("bench_backends::quantise_fp8", mutates_args=())
+def _quantise_by_kernel(rows: Tensor) -> tuple[Tensor, Tensor]:
+    from ...kernels.fp8 import quantise  # a CPU may have no Triton
+
+    with torch.cuda.device(rows.device):
+        values, scales = quantise(rows)
+    return values, scales
+
+
+@_quantise_by_kernel.register_fake
+def _(rows: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = Quantised.empty(rows.shape[0], rows.shape[1], rows.device)
+    return values, scales
 
 
 _FREED = (

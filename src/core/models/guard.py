@@ -74,13 +74,14 @@ class _Guard:
             if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
             self._follow_or_refuse()
-            changed_weight = self.samples.read() if self.samples else lambda: None
+            changed_weights = self.samples.start() if self.samples else tuple
             try:
                 output = compiled(*args, **kwargs)
             finally:
-                self._accept_own_changes()
-            if name := changed_weight():
-                self._refuse(f"{name} has other values")
+                own = self._accept_own_changes()
+            for name in changed_weights():
+                if name not in own:
+                    self._refuse(f"{name} has other values")
             return output
 
         return call
@@ -120,21 +121,23 @@ class _Guard:
             # Offloading moves weights in every generation, and the samples must not hold them.
             self._weights_move |= any(change.kind == "storage" for change in changes)
             self.samples.bind(snapshot.weights)
-            if changes and (name := self.samples.read()()):
-                yield Change("weights", f"{name} has other values")
+            for name in self.samples.start()() if changes else ():
+                yield Change("weights", f"{name} has other values", name)
 
-    def _accept_own_changes(self) -> None:
-        """What changes during a call is the model's state, such as a cache."""
+    def _accept_own_changes(self) -> set[str]:
+        """What changes during a call is the model's state. Returns the weights that it wrote to."""
+        written: set[str] = set()
         if self.code:
             self.code.accept()
         if self.snapshot and (now := self.snapshot.retaken()) is not self.snapshot:
-            if self.samples:
-                kinds = {change.kind for change in self.snapshot.changes_to(now)}
-                self._weights_move |= "storage" in kinds
-                self.samples = WeightSamples(now.weights) if "weights" in kinds else self.samples
+            changes = list(self.snapshot.changes_to(now)) if self.samples else []
+            self._weights_move |= any(change.kind == "storage" for change in changes)
+            if written := {change.tensor for change in changes if change.kind == "weights"}:
+                self.samples = WeightSamples(now.weights)
             self.snapshot = now
         if self.samples and self._weights_move:
             self.samples.bind({})
+        return written
 
     def _without_gradients(self, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """Inference often runs with gradients left on, so only their use is an error."""

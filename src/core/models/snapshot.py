@@ -28,6 +28,7 @@ _NO_SETTINGS = {
         "_prepare_lora_hotswap_kwargs",
         "_is_hf_initialized",
     ),
+    *("lora_scale", "_safe_fusing"),
     *("_name_or_path", "architectures", "transformers_version", "_bench_backend", "__deepcopy__"),
 }
 _DEPTH = 2
@@ -38,6 +39,7 @@ _ABSENT = object()
 class Change(NamedTuple):
     kind: ChangeKind
     text: str
+    tensor: str = ""
 
 
 class Snapshot:
@@ -75,7 +77,9 @@ class Snapshot:
                 kind: ChangeKind = "storage" if is_weight else "settings"
                 yield Change(kind, f"{name} was moved, cast or replaced")
             elif old_version != version:
-                yield Change("weights" if is_weight else "settings", f"{name} has other values")
+                yield Change(
+                    "weights" if is_weight else "settings", f"{name} has other values", name
+                )
 
     def _read_layers(self) -> None:
         known, self._layers = self._layers, {}

@@ -1,7 +1,10 @@
 """Notice writes to weights that torch does not count, such as peft's through `.data`."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -29,26 +32,32 @@ class WeightSamples:
             for views in _grouped_views(known)
         ]
 
-    def read(self) -> Callable[[], str | None]:
-        """Returns a function that names a changed weight. Call it after queuing the GPU's work."""
-        readings = []
-        for views, expected in self._groups:
-            values, arrived = _gathered(views), None
-            if values.is_cuda:
-                stream = torch.cuda.current_stream(values.device)
-                values, arrived = values.to("cpu", non_blocking=True), stream.record_event()
-            readings.append((views, expected, values, arrived))
+    def start(self) -> Callable[[], Iterator[str]]:
+        """Returns a function that names the changed weights, to call once work is queued.
 
-        def changed_weight() -> str | None:
-            for views, expected, values, arrived in readings:
-                if arrived:
-                    arrived.synchronize()
+        It reads on a stream of its own, and so waits only for what was queued before now.
+        """
+        groups = self._groups
+        gpus = {each.device for views, _ in groups for each in islice(views.values(), 1)}
+        streams = {gpu: _side_stream(gpu) for gpu in gpus if gpu.type == "cuda"}
+        for gpu, stream in streams.items():
+            stream.wait_stream(torch.cuda.current_stream(gpu))
+
+        def changed_weights() -> Iterator[str]:
+            for views, expected in groups:
+                stream = streams.get(next(iter(views.values())).device)
+                with torch.cuda.stream(stream) if stream else nullcontext():
+                    values = _gathered(views).cpu()
                 if not torch.equal(values, expected):
                     found = zip(views, values.split([*map(len, views.values())]), strict=True)
-                    return next(k for k, each in found if not torch.equal(each, self._expected[k]))
-            return None
+                    yield from (k for k, each in found if not torch.equal(each, self._expected[k]))
 
-        return changed_weight
+        return changed_weights
+
+
+@functools.cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu, priority=-1)
 
 
 def _grouped_views(weights: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:

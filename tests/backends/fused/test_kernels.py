@@ -14,16 +14,14 @@ from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 from torch.nn import functional
 
-from bench_backends.backends.fused.kernels import (
-    GroupedLinear,
-    Quantised,
-    compiled_on_first_call,
-    group_norm_silu,
-    normalise_heads_,
-    quantise,
-    residual_norm,
-    with_bias,
-)
+from bench_backends.kernels.fp8 import quantise
+from bench_backends.kernels.group_norm import group_norm_silu
+from bench_backends.kernels.grouped_linear import GroupedLinear
+from bench_backends.kernels.head_norm import normalise_heads_
+from bench_backends.kernels.image_sum import with_bias
+from bench_backends.kernels.launching import compiled_on_first_call
+from bench_backends.kernels.linear_8bit import Quantised
+from bench_backends.kernels.residual_norm import residual_norm
 
 # A unit in the last place, not half of one: the interpreter truncates to bfloat16.
 LIMITS = {torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}

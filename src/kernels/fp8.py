@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....kernels.linear_8bit import FP8, LARGEST, SMALLEST_SCALE, Quantised
 from .launching import launch
+from .linear_8bit import FP8, LARGEST, SMALLEST_SCALE, Quantised
 from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided
 
 _LARGEST = tl.constexpr(LARGEST[FP8])
