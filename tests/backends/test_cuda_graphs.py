@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from bench_backends import Target
-from bench_backends.backends import cuda_graphs
+from bench_backends.toolkit import cuda_graphs
 
 
 def test_capture_and_replay_happen_on_the_models_gpu(monkeypatch):
