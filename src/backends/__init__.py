@@ -188,6 +188,16 @@ def bench_register_backends() -> list[BackendSpec]:
             description="a stage: the same in int8, rotated against outliers; for any device",
             fixed={"fp8": False},
         ),
+        BackendSpec(
+            "fast-attention",
+            f"{__name__}.fast_attention:FastAttention",
+            description="a stage: lossless attention in bfloat16 on Hopper, faster than cuDNN's",
+            kind="attention",
+            devices=("cuda",),
+            requires=("triton",),
+            obstacle=fused_obstacle,
+            compile_cost=5,
+        ),
         _NEXFORT,
     ]
 

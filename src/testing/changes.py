@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -48,7 +49,10 @@ def try_changes(
     results: dict[str, Result] = {}
     twin, compiled = copy.deepcopy(model), None
     with torch.no_grad():
-        for name, change in CHANGES.items():
+        loading: dict[str, Change] = {
+            "load_state_dict": partial(_loaded_negated, model.state_dict())
+        }
+        for name, change in (CHANGES | loading).items():
             original = _run(twin, inputs)
             if compiled is None or (before := _attempt(compiled, inputs)) is None:
                 compiled = optimize(copy.deepcopy(model))
@@ -234,10 +238,8 @@ def _(model: nn.Module, undo: ExitStack) -> None:
     undo.callback(negate)
 
 
-@_change("load_state_dict")
-def _(model: nn.Module, undo: ExitStack) -> None:
-    def negate() -> None:
-        model.load_state_dict({name: -weight for name, weight in model.state_dict().items()})
-
-    negate()
-    undo.callback(negate)
+@contextmanager
+def _loaded_negated(checkpoint: dict[str, Tensor], model: nn.Module) -> Iterator[None]:
+    model.load_state_dict({name: -weight for name, weight in checkpoint.items()})
+    yield
+    model.load_state_dict(checkpoint)

@@ -19,7 +19,8 @@ from support import PLANTED
 
 slow = pytest.mark.slow
 
-TRACED = set(CHANGES) - {"a patched function"}
+EVERYTHING = {*CHANGES, "load_state_dict"}
+TRACED = EVERYTHING - {"a patched function"}
 WEIGHTS = {"weights written through .data", "load_state_dict"}
 LIVE_WEIGHTS = WEIGHTS | {"replaced weights"}
 FLUX = {
@@ -67,7 +68,7 @@ def case(backend, follows, *marks, **options):
 @pytest.mark.parametrize(
     ("backend", "options", "follows"),
     [
-        case("eager", set(CHANGES)),
+        case("eager", EVERYTHING),
         case("copies", set()),
         case("copiesblocks", set()),
         case("traces", TRACED - {"weights written through .data"}),

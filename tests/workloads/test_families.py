@@ -231,7 +231,7 @@ def test_both_of_wans_transformers_run_in_either_generation(build):
         for generate in (workload.generate, workload.generate_other)
         for name in ("transformer", "transformer_2")
     ]
-    assert counts == [6, 10, 4, 4]  # two calls in a step
+    assert counts == [6, 10, 6, 10]  # two calls in a step
 
 
 @pytest.mark.parametrize("text_encoders", [True, False])

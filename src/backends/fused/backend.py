@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
@@ -19,6 +19,7 @@ from .flux import Flux
 from .guards import Arguments, refusal, seal_weights
 from .hunyuan import Hunyuan
 from .obstacles import fp8_obstacle, model_obstacle
+from .parts import attention_obstacle
 from .scheduling import keep_timesteps_on_host
 from .stock import Stock
 from .vae import decode
@@ -75,12 +76,14 @@ class Fused(Backend):
 
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
         model, arguments = target.module, _arguments_of(target)
-        dtype = next(model.parameters()).dtype
+        dtype, config = next(model.parameters()).dtype, cast(Any, model).config
         step = _prepared(_DENOISERS[type(model)](model, self.options.fp8), target.device)
         if self.options.fp8:
             seal_weights(target.name, model)
         cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
         target.notes.update(cuda_graphs=cuda_graphs, fp8=self.options.fp8)
+        if obstacle := attention_obstacle(target.device, dtype, config.attention_head_dim):
+            target.notes["attention"] = f"torch's, since fast-attention {obstacle}"
         if cuda_graphs:
             step = CudaGraphed(target, step)
         target.follows.add("autocast")  # `forward` turns it off, where that changes no dtype
@@ -90,8 +93,8 @@ class Fused(Backend):
             inputs = arguments.select(args, kwargs)
             if (given := inputs["hidden_states"].dtype) != dtype:
                 raise refusal(target.name, f"inputs in {given} to weights in {dtype}")
-            if (cast := autocast_dtype(target.device.type)) not in (None, dtype):
-                raise refusal(target.name, f"autocast to {cast} with weights in {dtype}")
+            if (narrowed := autocast_dtype(target.device.type)) not in (None, dtype):
+                raise refusal(target.name, f"autocast to {narrowed} with weights in {dtype}")
             with torch.autocast(target.device.type, enabled=False):
                 return step(**inputs)
 

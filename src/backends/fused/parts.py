@@ -8,6 +8,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...kernels.attention import fast_attention, is_faster, obstacle_on
 from ...kernels.grouped_linear import GroupedLinear
 from ...kernels.head_norm import Rotary, normalise_heads_
 from ...kernels.linear_8bit import Quantised
@@ -95,10 +96,18 @@ def self_attend(qkv: Tensor, heads: int) -> Tensor:
     return attend(query, key, value, heads)
 
 
+def attention_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why `attend` would use torch's kernel at any length."""
+    return obstacle_on(device, head_dim) if dtype == torch.bfloat16 else "needs bfloat16"
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """From `[tokens, batch, width]` views, which are read where they lie, to rows."""
-    by_head = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value))
-    attended = functional.scaled_dot_product_attention(*by_head)
+    q, k, v = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value))
+    if is_faster(q, k) and not attention_obstacle(q.device, q.dtype, q.shape[3]):
+        attended: Tensor = fast_attention(q, k, v, q.shape[3] ** -0.5)
+    else:
+        attended = functional.scaled_dot_product_attention(q, k, v)
     return attended.permute(2, 0, 1, 3).reshape(-1, query.shape[2])
 
 

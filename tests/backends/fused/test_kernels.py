@@ -20,7 +20,7 @@ from bench_backends.kernels.grouped_linear import GroupedLinear
 from bench_backends.kernels.head_norm import normalise_heads_
 from bench_backends.kernels.image_sum import with_bias
 from bench_backends.kernels.launching import compiled_on_first_call
-from bench_backends.kernels.linear_8bit import Quantised
+from bench_backends.kernels.linear_8bit import FP8, quantise_rows
 from bench_backends.kernels.residual_norm import residual_norm
 
 # A unit in the last place, not half of one: the interpreter truncates to bfloat16.
@@ -193,13 +193,13 @@ def test_quantising(matrix, dtype, rows, front_width, width):
     front[::2] *= 4  # either part may hold a row's peak
     activated = functional.gelu(x.double(), approximate="tanh")
     assert_quantises(quantise(x), x.double())
-    assert_quantises(Quantised.of_weight(x), x.double())
+    assert_quantises(quantise_rows(x, FP8), x.double())
     assert_quantises(quantise(x, gelu=True, front=front), torch.cat([front, activated], dim=1))
 
 
 def test_a_row_of_zeros_stays_zero_in_fp8(device):
     zeros = torch.zeros(2, 16, device=device)
-    for values, scales in (quantise(zeros), Quantised.of_weight(zeros)):
+    for values, scales in (quantise(zeros), quantise_rows(zeros, FP8)):
         assert torch.equal(values.float() * scales, zeros)
 
 

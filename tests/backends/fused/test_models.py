@@ -86,6 +86,23 @@ def test_full_width_at_batch_two_and_not_square(build, name, depth, backend):
     assert 0 < error(got, expected) < (0.02 if backend == "fused" else 0.1)
 
 
+@pytest.mark.gpu
+def test_long_sequences_go_to_our_attention_kernel(build):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    size = {"batch": 2, "height": 720, "width": 880, "steps": 1, "depth": 1}
+    workload = build("flux-dev", torch.bfloat16, "cuda", text_encoders=False, **size)
+    model = workload.pipeline.transformer
+    with recording({"step": (model, "forward")}) as recorded:
+        workload.generate()
+    args, kwargs = recorded["step"].last
+    expected = model(*args, **kwargs)[0]
+    optimize(model, "fused")(*args, **kwargs)
+    with torch.profiler.profile() as profile:
+        assert 0 < error(model(*args, **kwargs)[0], expected) < 0.02
+    assert {event.key: event.count for event in profile.key_averages()}["_attention"] == 3
+
+
 @pytest.mark.slow
 def test_live_pipeline_across_prompts_and_resolutions(build, device):
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
@@ -204,4 +221,5 @@ def test_both_pass_the_harness(tmp_path, device):
     assert (fused["lossy"], fp8["lossy"]) == (False, True)
     assert fused["error"] < fp8["error"]
     notes = fp8["targets"]["transformer"]["notes"]
+    assert notes.pop("attention").startswith("torch's, since")
     assert notes == {"cuda_graphs": device == "cuda", "fp8": True}
