@@ -48,7 +48,7 @@ def optimize(
     import torch
 
     from ..core.models.fitting import Export
-    from ..core.models.stack import StackedBackend
+    from ..core.models.stacked_backend import StackedBackend
     from ..core.models.targets import (
         autocast_of,
         choose_parts,

@@ -1,6 +1,7 @@
 """A change to a model after `optimize` takes effect, or is refused by name."""
 
 import copy
+import weakref
 
 import diffusers
 import pytest
@@ -43,7 +44,7 @@ def _planted(monkeypatch):
         yield
 
 
-def small_flux(dtype=torch.float32, device="cpu"):
+def small_flux(dtype=torch.float32, device="cpu", **config):
     shapes = {
         "hidden_states": (1, 2, 4),
         "encoder_hidden_states": (1, 3, 4),
@@ -53,7 +54,7 @@ def small_flux(dtype=torch.float32, device="cpu"):
         "txt_ids": (3, 3),
     }
     inputs = {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
-    model = diffusers.FluxTransformer2DModel(**FLUX).to(device, dtype).eval()
+    model = diffusers.FluxTransformer2DModel(**FLUX | config).to(device, dtype).eval()
     return model, inputs | {"return_dict": False}
 
 
@@ -186,6 +187,76 @@ def test_patch_to_a_function_of_the_models_library(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(bb.Unsupported, match=r"a replaced function .*apply_rotary_emb"):
         bb.optimize(twin, "fused")
+
+
+def test_patch_to_torchs_attention(monkeypatch):
+    (traced, inputs), (copied, _) = small_flux(), small_flux()
+    twin = copy.deepcopy(traced)
+    bb.optimize(traced, "dynamo:eager")(**inputs)
+    bb.optimize(copied, "copies")
+    attend = nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(nn.functional, attend.__name__, lambda *a, **k: -9 * attend(*a, **k))
+    torch.testing.assert_close(traced(**inputs), twin(**inputs))
+    with pytest.raises(bb.Unsupported, match="scaled_dot_product_attention was replaced"):
+        copied(**inputs)
+
+
+class Scaled(nn.Linear):
+    gain = 1
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.scales = [{"up": [1.0]}]
+
+    def forward(self, x):
+        return super().forward(x) * self.gain * self.scales[0]["up"][0]
+
+
+def test_settings_on_a_class_or_deep_in_containers(monkeypatch):
+    model = bb.optimize(Scaled(), "copies")
+    model.scales[0]["up"][0] = 5.0
+    with pytest.raises(bb.Unsupported, match=r"scales\.0\.up\.0 was 1\.0"):
+        model(torch.ones(2))
+    monkeypatch.setattr(Scaled, "gain", 5)
+    with pytest.raises(bb.Unsupported, match=r"Scaled\.gain was replaced"):
+        model(torch.ones(2))
+
+
+def test_the_users_own_compile_does_not_hide_a_change():
+    model, inputs = small_model("cpu")
+    expected = model(**inputs)
+    bb.optimize(model, "copies").compile(backend="eager")
+    assert torch.equal(model(**inputs), expected)
+    with CHANGES["a hook"](model), pytest.raises(bb.Unsupported, match="a hook"):
+        model(**inputs)
+
+
+def test_lora_that_arrives_during_a_call_is_not_the_models_own_state():
+    model, inputs = small_flux()
+    adapter, waiting = lora(model, 2, 2), []
+    model.proj_out.register_forward_hook(lambda *_: waiting.pop()() if waiting else None)
+    bb.optimize(model, "copies")
+    waiting.append(lambda: load(model, adapter))
+    model(**inputs)
+    with pytest.raises(bb.Unsupported, match="a LoRA"):
+        model(**inputs)
+
+
+def test_saving_and_a_feature_switched_off_again_are_no_change(tmp_path):
+    model, inputs = small_flux(num_layers=2)
+    expected = bb.optimize(model, "copies")(**inputs)
+    model.save_pretrained(tmp_path)
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    model.disable_cache()
+    torch.testing.assert_close(model(**inputs), expected)
+
+
+def test_the_guard_keeps_no_moved_weight_alive():
+    model, inputs = small_model("cpu")
+    bb.optimize(model, "copies")(**inputs)
+    storage = weakref.ref(model.blocks[0][1].weight.untyped_storage())
+    model.half()
+    assert storage() is None
 
 
 def test_what_runs_around_compiled_code_may_change():

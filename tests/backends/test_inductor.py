@@ -11,7 +11,7 @@ from bench_backends import ConfigError, Part, Unsupported
 from bench_backends.backends.inductor import Inductor, check
 from bench_backends.backends.options import InductorOptions
 from bench_backends.core.models.capture import recording
-from bench_backends.core.models.stack import StackedBackend
+from bench_backends.core.models.stacked_backend import StackedBackend
 from bench_backends.core.models.torch_private import compiler_activity
 
 KEPT = f"{__name__}:was_traced"

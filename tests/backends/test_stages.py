@@ -120,6 +120,22 @@ def test_what_is_done_to_a_model_in_8_bits(step, tmp_path):
     assert generate_other().isfinite().all()
 
 
+def test_pipeline_loads_and_hot_swaps_a_lora_on_top(step):
+    def lora(seed):
+        torch.manual_seed(seed)
+        prefix, width = "transformer.transformer_blocks.0.attn.to_v", pipeline.transformer.inner_dim
+        shapes = {"lora_A": (2, width), "lora_B": (width, 2)}
+        return {f"{prefix}.{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
+
+    (pipeline, generate), (twin, generate_twin) = step(depth=1), step(depth=1)
+    bb.optimize(pipeline, "int8-linear")
+    for hotswap in (False, True):
+        before = generate_twin()
+        for each in (pipeline, twin):
+            each.load_lora_weights(lora(hotswap), adapter_name="style", hotswap=hotswap)
+        assert error(generate(), generate_twin()) < error(before, generate_twin()) / 4
+
+
 @pytest.mark.parametrize("stack", ["int8-linear", "int8-linear+dynamo:eager"])
 def test_each_change_is_followed_or_refused(stack):
     results = check_changes(stack)

@@ -79,11 +79,18 @@ class QuantisedLinear(nn.Linear):
         self.weight_values, self.weight_scales = values.to(device), scales.to(device)
         return self
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """As `weight`, whose shape diffusers looks up there to load a LoRA."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}weight"] = state.pop(f"{prefix}weight_values")
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """A checkpoint of the original model is quantised as it is loaded."""
-        if (weight := state.pop(f"{prefix}weight", None)) is not None:
-            values, scales = self._quantised(weight.to(self.placeholder), self.weight_values.dtype)
-            state |= {f"{prefix}weight_values": values, f"{prefix}weight_scales": scales}
+        """A checkpoint of the original model, which has no scales, is quantised as it is loaded."""
+        if (values := state.pop(f"{prefix}weight", None)) is not None:
+            if f"{prefix}weight_scales" not in state:
+                quantised = self._quantised(values.to(self.placeholder), self.weight_values.dtype)
+                values, state[f"{prefix}weight_scales"] = quantised
+            state[f"{prefix}weight_values"] = values
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -114,7 +121,7 @@ _FREED = (
 )
 
 
-class _NoWeight(Unsupported, AttributeError):
+class FreedWeightError(Unsupported, AttributeError):
     """An `AttributeError` too, since libraries probe weights with `hasattr`."""
 
 
@@ -128,12 +135,12 @@ class _FreedWeight:
         self.shape, self.ndim = (layer.out_features, layer.in_features), 2
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise _NoWeight(_FREED)
+        raise FreedWeightError(_FREED)
 
     __getattr__ = __getitem__ = __setitem__ = __neg__ = _refuse
-    __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
-    data = property(_refuse, _refuse)
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
+    data = property(lambda self: self, _refuse)
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _NoWeight(_FREED)
+        raise FreedWeightError(_FREED)

@@ -1,21 +1,25 @@
-"""Notice a patch to a class or a function that a model's code refers to."""
+"""Notice a change to a class, a function or a global that a model's code refers to."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from itertools import repeat
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from .snapshot import CALL_ATTRIBUTES, Change
+from ..contract.backend import ChangeKind
+from .snapshot import Change
 from .torch_private import attention_backend_of_process, global_forward_hooks
 
+_PLAIN = (int, float, str, NoneType)
+
 Site = tuple[Any, str]
-"""A class or Python module, and the name of something callable in it."""
+"""A class or Python module, and the name of a function or a plain value in it."""
 
 
 class CodeWatch:
@@ -26,13 +30,18 @@ class CodeWatch:
         entries += [(type(layer), "forward") for layer in layers if layer is not module]
         entries += [(type(processor), "__call__") for processor in processors]
         sites = dict.fromkeys(site for entry in dict.fromkeys(entries) for site in sites_of(*entry))
+        # diffusers reaches it through a table of functions.
+        sites[functional, "scaled_dot_product_attention"] = None
         self._owners, self._names = zip(*sites, strict=True)
         # What a backend installed holds the old function, whatever is traced again.
         self._held = {(type(module), method)} | {
-            (type(layer), "forward") for layer in layers if vars(layer).keys() & CALL_ATTRIBUTES[:2]
+            (type(layer), "forward")
+            for layer in layers
+            if vars(layer).keys() & {"forward", "_old_forward"}
         }
-        # A traced graph calls torch's functions by name, so a patch around one would run twice.
-        self._held |= {site for site in sites if site[0].__name__.startswith("torch.")}
+        # A traced graph calls torch's Python functions by name, so a patch would run twice.
+        in_torch = (site for site in sites if site[0].__name__.startswith("torch."))
+        self._held |= {site for site in in_torch if isinstance(getattr(*site), FunctionType)}
         self.accept()
 
     def accept(self) -> None:
@@ -45,7 +54,8 @@ class CodeWatch:
             found = zip(self._owners, self._names, values, self._values, strict=True)
             for owner, name, now, before in found:
                 if now != before:
-                    change = Change("code", f"{owner.__name__}.{name} was replaced")
+                    kind: ChangeKind = "code" if callable(before) else "settings"
+                    change = Change(kind, f"{owner.__name__}.{name} was replaced")
                     yield change, (owner, name) not in self._held
         if global_forward_hooks() != self._hooks:
             yield Change("hooks", "hooks on all modules were added or removed"), True
@@ -62,8 +72,8 @@ def sites_of(kind: type, method: str) -> list[Site]:
     sites: dict[Site, None] = {}
 
     def reach(owner: Any, name: str) -> None:
-        value = vars(owner).get(name) if isinstance(owner, ModuleType) else getattr(owner, name, 0)
-        if (owner, name) in sites or not callable(value):
+        value = vars(owner).get(name, ...) if inspect.ismodule(owner) else getattr(owner, name, ...)
+        if (owner, name) in sites or not (callable(value) or isinstance(value, _PLAIN)):
             return
         sites[owner, name] = None
         if owner is not kind and owner.__name__.partition(".")[0] == "torch":
@@ -75,6 +85,7 @@ def sites_of(kind: type, method: str) -> list[Site]:
         used = (function.__globals__.get(each) for each in names)
         # Not `torch` itself, whose `randn` people replace for a while to seed it.
         libraries = [each for each in used if isinstance(each, ModuleType) and each is not torch]
+        libraries += [functional] * ("functional" in names)
         for each in names:
             if owner is kind and not hasattr(nn.Module, each):
                 reach(kind, each)

@@ -14,13 +14,15 @@ from .torch_private import child_modules, forward_hooks, is_traced_from, own_ten
 @dataclass(frozen=True)
 class Policy:
     follows: frozenset[ChangeKind] = ALL_CHANGES
-    allows: frozenset[ChangeKind] = ALL_CHANGES
+    by_retracing: frozenset[ChangeKind] = ALL_CHANGES
     """What it follows, and what it does once Dynamo has traced again."""
     on_change: Sequence[Callable[[], None]] = ()
 
     def __and__(self, other: Self) -> "Policy":
         reactions = (*self.on_change, *other.on_change)
-        return Policy(self.follows & other.follows, self.allows & other.allows, reactions)
+        return Policy(
+            self.follows & other.follows, self.by_retracing & other.by_retracing, reactions
+        )
 
 
 class Edits:
@@ -72,8 +74,8 @@ class Edits:
             for name in map(str, names)
         )
         follows = frozenset(target.follows) | (FOLLOWED_BY_DYNAMO if is_only_traced else set())
-        allows = ALL_CHANGES if target.is_traced or is_only_traced else follows
-        return Policy(follows, allows, target.on_change)
+        by_retracing = ALL_CHANGES if target.is_traced or is_only_traced else follows
+        return Policy(follows, by_retracing, target.on_change)
 
 
 def _identities(module: nn.Module) -> dict[str, dict[object, int]]:

@@ -13,7 +13,7 @@ from ..errors import Unsupported
 from ..protocol import SAVED_FOLDER
 from ..results.exports import ExportedTarget, read_manifest
 from .architecture import CPU_FEATURES, architecture_of, built_with, shapes_of
-from .stack import StackedBackend
+from .stacked_backend import StackedBackend
 from .tensors import tensors_in, weights_in
 
 

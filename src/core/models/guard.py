@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from .precision import autocast_dtype
 from .snapshot import CALL_ATTRIBUTES, Change, Snapshot
 from .tensors import map_tensors, tensors_in
 from .torch_private import forget_traced_code
-from .weight_samples import WeightSamples
+from .weight_samples import WeightSamples, stream_at_this_point
 
 Function = Callable[..., Any]
 
@@ -25,12 +26,11 @@ def guard_regions(
 ) -> None:
     """A model's own code can change a block within a call, as it does for a LoRA's `scale`."""
     # The weights' values are the concern of the guard around the whole target.
-    policy = Policy(policy.follows | {"weights"}, policy.allows | {"weights"}, policy.on_change)
+    policy = replace(policy, follows=policy.follows | {"weights"})
     for path in regions if _needs_region_guards(policy) else ():
         region = module.get_submodule(path)
-        attribute = attribute_of(region, "forward")
-        guard = _Guard(f"{target.name}.{path}", region, target.device, policy)
-        guard.snapshot = Snapshot(region, CALL_ATTRIBUTES)
+        attribute, snapshot = attribute_of(region, "forward"), Snapshot(region, CALL_ATTRIBUTES)
+        guard = _Guard(f"{target.name}.{path}", region, target.device, policy, snapshot)
         vars(region)[attribute] = guard(vars(region)[attribute])
 
 
@@ -38,63 +38,76 @@ def guarded(
     target: Target, module: nn.Module, edits: Edits, policy: Policy, entries: Collection[str]
 ) -> Callable[[Function], Function]:
     """A decorator for the compiled method. `entries` are the module's methods that get one."""
-    guard = _Guard(target.name, module, target.device, policy)
-    guard.code = CodeWatch(module, target.method)
     # Around regions that have guards of their own, the model's own code still runs.
-    if edits.stays_in_regions and _needs_region_guards(policy):
-        guard.free = ALL_CHANGES - {"weights"}
-    if not guard.free or "weights" not in policy.follows:
-        guard.snapshot = Snapshot(module, (*entries, *CALL_ATTRIBUTES))
-    if guard.snapshot and "weights" not in policy.follows:
-        guard.samples = WeightSamples(guard.snapshot.weights)
-    return guard
+    is_left_to_regions = edits.stays_in_regions and _needs_region_guards(policy)
+    watched = (ALL_CHANGES - policy.follows) & {"weights"} if is_left_to_regions else ALL_CHANGES
+    snapshot = Snapshot(module, (*entries, *CALL_ATTRIBUTES)) if watched else None
+    code = CodeWatch(module, target.method)
+    return _Guard(target.name, module, target.device, policy, snapshot, watched, code)
 
 
 def _needs_region_guards(policy: Policy) -> bool:
-    return not policy.allows >= ALL_CHANGES - {"weights", "autocast", "gradients"}
+    return not policy.follows | policy.by_retracing >= {"settings", "layers", "hooks"}
 
 
 class _Guard:
-    snapshot: Snapshot | None = None
-    code: CodeWatch | None = None
-    samples: WeightSamples | None = None
-    free: Collection[ChangeKind] = ()
-    """Changes in the snapshot that are no concern of this guard."""
+    calls_under_way: ClassVar[int] = 0
 
-    def __init__(self, name: str, module: nn.Module, device: torch.device, policy: Policy) -> None:
-        self._name, self._module, self._device, self._policy = name, module, device.type, policy
-        self._autocast = autocast_dtype(self._device)
-        self._weights_move = False
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        device: torch.device,
+        policy: Policy,
+        snapshot: Snapshot | None,
+        watched: Collection[ChangeKind] = ALL_CHANGES,
+        code: CodeWatch | None = None,
+    ) -> None:
+        """`watched` are the kinds of change to the snapshot that concern this guard."""
+        self._name, self._module, self._device, self._policy = name, module, device, policy
+        self._snapshot, self._watched, self._code = snapshot, watched, code
+        self._autocast = autocast_dtype(device.type)
+        is_copied = "weights" not in policy.follows
+        self._samples = WeightSamples(snapshot.weights) if snapshot and is_copied else None
 
     def __call__(self, compiled: Function) -> Function:
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():  # within other compiled code, which has its guard
+            if torch.compiler.is_dynamo_compiling() and not _Guard.calls_under_way:
+                return torch.compiler.disable(call)(*args, **kwargs)  # the user's own torch.compile
+            if torch.compiler.is_compiling():
                 return compiled(*args, **kwargs)
             if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
-            self._follow_or_refuse()
-            changed_weights = self.samples.start() if self.samples else tuple
-            try:
-                output = compiled(*args, **kwargs)
-            finally:
-                own = self._accept_own_changes()
-            for name in changed_weights():
-                if name not in own:
-                    self._refuse(f"{name} has other values")
-            return output
+            return self._run(compiled, args, kwargs)
 
         return call
 
+    def _run(self, compiled: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._follow_or_refuse()
+        samples = self._samples
+        stream = stream_at_this_point(self._device) if samples else None
+        _Guard.calls_under_way += 1
+        try:
+            output = compiled(*args, **kwargs)
+        finally:
+            _Guard.calls_under_way -= 1
+            own = self._accept_own_changes()
+        if samples and self._snapshot:  # only now, so that it passes while the GPU works
+            weights = {k: weight for k, weight in self._snapshot.weights.items() if k not in own}
+            for name in samples.changed(weights, stream):
+                self._refuse(f"{name} has other values")
+        return output
+
     def _follow_or_refuse(self) -> None:
-        policy, now = self._policy, autocast_dtype(self._device)
+        policy, now = self._policy, autocast_dtype(self._device.type)
         if now != self._autocast and "autocast" not in policy.follows:
             self._refuse(f"autocast was {self._autocast or 'off'}, and is now {now or 'off'}")
-        snapshot = self.snapshot and self.snapshot.retaken()
+        snapshot = self._snapshot and self._snapshot.retaken()
         changes = list(self._changes_to(snapshot))
         unfollowed = [change for change in changes if change.kind not in policy.follows]
         for change in unfollowed:
-            if change.kind not in policy.allows:
+            if change.kind not in policy.by_retracing:
                 self._refuse(change.text)
         if unfollowed:
             forget_traced_code()
@@ -102,42 +115,36 @@ class _Guard:
             for react in policy.on_change:
                 react()
             snapshot = snapshot and snapshot.retaken()
-        if snapshot and self.samples and any(change.kind == "weights" for change in unfollowed):
-            self.samples = WeightSamples(snapshot.weights)
-        self.snapshot = snapshot
-        if changes and self.code:
-            self.code.accept()
+        if snapshot and any(change.kind == "weights" for change in unfollowed):
+            self._samples = WeightSamples(snapshot.weights)
+        self._snapshot = snapshot
 
     def _changes_to(self, snapshot: Snapshot | None) -> Iterator[Change]:
-        for change, can_be_followed in self.code.changes() if self.code else ():
+        for change, can_be_followed in self._code.changes() if self._code else ():
             if not can_be_followed:
                 self._refuse(change.text)
             yield change
-        if not (snapshot and self.snapshot):
-            return
-        changes = [*self.snapshot.changes_to(snapshot)] if snapshot is not self.snapshot else []
-        yield from (change for change in changes if change.kind not in self.free)
-        if self.samples and (changes or self._weights_move):
-            # Offloading moves weights in every generation, and the samples must not hold them.
-            self._weights_move |= any(change.kind == "storage" for change in changes)
-            self.samples.bind(snapshot.weights)
-            for name in self.samples.start()() if changes else ():
+        if snapshot and self._snapshot and snapshot is not self._snapshot:
+            changes = list(self._snapshot.changes_to(snapshot))
+            yield from (change for change in changes if change.kind in self._watched)
+            for name in (
+                self._samples.changed(snapshot.weights) if self._samples and changes else ()
+            ):
                 yield Change("weights", f"{name} has other values", name)
 
     def _accept_own_changes(self) -> set[str]:
-        """What changes during a call is the model's state. Returns the weights that it wrote to."""
-        written: set[str] = set()
-        if self.code:
-            self.code.accept()
-        if self.snapshot and (now := self.snapshot.retaken()) is not self.snapshot:
-            changes = list(self.snapshot.changes_to(now)) if self.samples else []
-            self._weights_move |= any(change.kind == "storage" for change in changes)
-            if written := {change.tensor for change in changes if change.kind == "weights"}:
-                self.samples = WeightSamples(now.weights)
-            self.snapshot = now
-        if self.samples and self._weights_move:
-            self.samples.bind({})
-        return written
+        """What changes during a call is the model's state. Returns the tensors among that."""
+        if self._code:
+            self._code.accept()
+        if not self._snapshot or (now := self._snapshot.retaken()) is self._snapshot:
+            return set()
+        changes = list(self._snapshot.changes_to(now))
+        # No model loads an adapter by itself. Another thread did, and the next call must see that.
+        if not any(change.is_of_adapter for change in changes):
+            self._snapshot = now
+            if self._samples and any(change.kind == "weights" for change in changes):
+                self._samples = WeightSamples(now.weights)
+        return {change.tensor for change in changes}
 
     def _without_gradients(self, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """Inference often runs with gradients left on, so only their use is an error."""

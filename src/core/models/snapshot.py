@@ -28,10 +28,11 @@ _NO_SETTINGS = {
         "_prepare_lora_hotswap_kwargs",
         "_is_hf_initialized",
     ),
-    *("lora_scale", "_safe_fusing"),
+    *("lora_scale", "_safe_fusing", "_diffusers_version", "_class_name", "_use_default_values"),
     *("_name_or_path", "architectures", "transformers_version", "_bench_backend", "__deepcopy__"),
 }
-_DEPTH = 2
+_DEPTH = 6
+_HELPER_DEPTH = 2
 _LONGEST_SHOWN = 40
 _ABSENT = object()
 
@@ -40,6 +41,7 @@ class Change(NamedTuple):
     kind: ChangeKind
     text: str
     tensor: str = ""
+    is_of_adapter: bool = False
 
 
 class Snapshot:
@@ -69,13 +71,15 @@ class Snapshot:
             if before and now and (before.module, before.type) == (now.module, now.type):
                 yield from before.changes_to(now) if now is not before else ()
             else:
-                yield Change("layers", f"{_replacement(before, now)}{_at(path)}")
+                text = f"{_replacement(before, now)}{_at(path)}"
+                is_of_adapter = any(is_adapter(each.module) for each in (before, now) if each)
+                yield Change("layers", text, is_of_adapter=is_of_adapter)
         earlier = self._tensor_states()
         for name, (tensor, is_weight, address, version) in new._tensor_states().items():
             old, _, old_address, old_version = earlier.get(name, (tensor, 0, address, version))
             if old is not tensor or old_address != address:
                 kind: ChangeKind = "storage" if is_weight else "settings"
-                yield Change(kind, f"{name} was moved, cast or replaced")
+                yield Change(kind, f"{name} was moved, cast or replaced", name)
             elif old_version != version:
                 yield Change(
                     "weights" if is_weight else "settings", f"{name} has other values", name
@@ -158,10 +162,10 @@ class _Layer:
             text = f"{name} was {_shown(before)}, and is now {_shown(now)}{at}"
             if name in _TRAINING:
                 yield Change("training", text)
+            elif is_adapter(self.module):
+                yield Change("settings", f"the LoRA's or adapter's {text}", is_of_adapter=True)
             else:
-                yield Change(
-                    "settings", "the LoRA's or adapter's " * is_adapter(self.module) + text
-                )
+                yield Change("settings", text)
 
     def _add_method(self, name: str, method: Any) -> None:
         while is_observer(method):
@@ -178,9 +182,11 @@ class _Layer:
                 self.tensors.append((f"{self.path}.{name}{suffix}".lstrip("."), plain, is_weight))
 
     def _add_setting(self, name: str, value: Any, depth: int) -> None:
+        if value is None:  # switching a feature off leaves None where nothing was
+            return None
         if isinstance(value, Tensor):
             return self._add_tensor(name, value, is_weight=name in self._scales)
-        container = _container_of(value) if depth else None
+        container = _container_of(value, depth) if depth else None
         self._settings[name] = value if container is None else type(value)
         if isinstance(container, dict | list | set):
             self.live.append(container)
@@ -212,13 +218,19 @@ def _copy_of(container: Any) -> Any:
     }
 
 
-def _container_of(value: Any) -> Any:
+def _container_of(value: Any, depth: int) -> Any:
     """Helpers, such as attention processors and configurations, hold settings too."""
     if isinstance(value, dict | list | set):
         return value
     if isinstance(value, tuple):
         return None if all(isinstance(item, int | float | str) for item in value) else value
-    is_helper = type(value).__module__ not in ("builtins", "functools", "logging", "abc")
+    is_helper = depth > _DEPTH - _HELPER_DEPTH
+    is_helper = is_helper and type(value).__module__ not in (
+        "builtins",
+        "functools",
+        "logging",
+        "abc",
+    )
     is_helper = is_helper and not isinstance(value, nn.Module | type | str | int)
     return getattr(value, "__dict__", None) if is_helper else None
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
-from ..models.stack import StackedBackend
+from ..models.stacked_backend import StackedBackend
 from ..models.targets import autocast_of, dispensable, make_target
 from ..models.tensors import copied, synchronize, tensors_in
 from ..models.torch_private import child_modules, compiler_activity

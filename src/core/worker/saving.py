@@ -7,7 +7,7 @@ from ..contract.backend import Call, TargetChoice
 from ..contract.workload import Part, Workload
 from ..files import draft_of, file_digests, write_json
 from ..models.architecture import architecture_of, built_with, shapes_of
-from ..models.stack import StackedBackend
+from ..models.stacked_backend import StackedBackend
 from ..models.targets import choose_parts
 from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
 

@@ -11,7 +11,7 @@ from torch import nn
 from bench_backends import Unsupported
 from bench_backends.core.models.architecture import architecture_of, built_with
 from bench_backends.core.models.fitting import Export
-from bench_backends.core.models.stack import StackedBackend
+from bench_backends.core.models.stacked_backend import StackedBackend
 
 SCRIPT = """
 import functools, torch

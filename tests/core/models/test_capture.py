@@ -5,7 +5,7 @@ import torch
 
 from bench_backends import Backend, Part
 from bench_backends.core.models.capture import recording
-from bench_backends.core.models.stack import StackedBackend
+from bench_backends.core.models.stacked_backend import StackedBackend
 from bench_backends.core.models.targets import make_target
 from bench_backends.core.models.tensors import copied
 
