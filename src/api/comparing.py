@@ -35,8 +35,7 @@ def compare(
     exception; a mistake in the arguments raises `ConfigError` before anything is measured.
     """
     from ..core.config.sources import read_file
-    from ..core.running.session import carry_out
-    from ..reports.html import write_page
+    from ..core.running.comparison import plan_and_run
 
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else config
     layers = [s if isinstance(s, Mapping) else read_file(Path(s)) for s in sources]
@@ -44,8 +43,7 @@ def compare(
         "run": _given({"backends": backends, "workload": workload, **settings}),
         "workload": _given(workload_options or {}),
     }
-    run, interrupted = carry_out([*layers, tables], on_progress or (lambda _: None))
-    write_page(run)
+    run, interrupted = plan_and_run([*layers, tables], on_progress or (lambda _: None))
     if interrupted:
         raise Interrupted(run)
     return run

@@ -9,9 +9,9 @@ from rich.text import Text
 from ..core.config.settings import parse_config
 from ..core.config.sources import read_file
 from ..core.environments.cache import all_stored, cache_folder
-from ..core.environments.provision import provision
 from ..core.errors import ConfigError, unknown
-from ..core.planning.contenders import make_contenders, row_name
+from ..core.planning.backends import make_backends, row_name
+from ..core.planning.provision import provision
 from ..core.registry import Registry
 from ..reports.content import printable
 from .progress import progress_display
@@ -28,16 +28,16 @@ def list_environments() -> None:
 def create_environments(names: Sequence[str], file: Path | None) -> bool:
     """Returns whether all of them are ready."""
     config, registry = parse_config(read_file(file)), Registry()
-    contenders = [
-        make_contenders(row_name(name, config.backends, registry), config, registry)[0]
+    backends = [
+        make_backends(row_name(name, config.backends, registry), config, registry)[0]
         for name in names
     ]
     with progress_display(Console(stderr=True)) as on_progress:
-        provided = [provision(contender, registry, on_progress) for contender in contenders]
-    for contender in provided:
-        ready = f"runs under {contender.python}" if contender.python else "needs no environment"
-        _say(f"{contender.name}: {contender.unavailable or ready}")
-    return not any(contender.unavailable for contender in provided)
+        provided = [provision(backend, registry, on_progress) for backend in backends]
+    for backend in provided:
+        ready = f"runs under {backend.python}" if backend.python else "needs no environment"
+        _say(f"{backend.name}: {backend.unavailable or ready}")
+    return not any(backend.unavailable for backend in provided)
 
 
 def remove_environments(names: Sequence[str]) -> None:

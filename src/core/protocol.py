@@ -15,15 +15,13 @@ from .contract.specs import Kind
 from .results.model import Diagnosis, Figures, NewShape, Profile, Resize, Status
 
 JOB_FILE = "job.json"
-TICKET_FILE = "ticket.json"
+METADATA_FILE = "ticket.json"
 EVENTS_FILE = "events.jsonl"
 OUTCOME_FILE = "outcome.json"
 LOG_FILE = "worker.log"
 IMAGE_FILE = "image.png"
 VIDEO_FILE = "video.webp"
 TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
-SAVED_FOLDER = "compiled"
-BUILT_FOR_FILE = "built-for.json"
 
 WORKER_MODULE = f"{__package__}.worker"
 FIRST_PHASE = "imports"

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote
 
-from .steering import steers
+from .perf_env_vars import affects_speed
 
 T = TypeVar("T")
 
@@ -71,13 +71,15 @@ _ESCAPES: tuple[Callable[[str], str], ...] = (
 
 
 def has_secret_name(name: str) -> bool:
-    is_telling = _SECRET_NAME.search(name) or (_SECRET_WORD.search(name) and not steers(name))
+    is_telling = _SECRET_NAME.search(name) or (
+        _SECRET_WORD.search(name) and not affects_speed(name)
+    )
     return bool(is_telling) and not _ABOUT_A_SECRET.search(name)
 
 
 def _is_setting(name: str) -> bool:
     """A variable of torch or its tools. Any other in an `env` table may be a secret."""
-    return (steers(name) or bool(_SETTING_NAME.match(name))) and not has_secret_name(name)
+    return (affects_speed(name) or bool(_SETTING_NAME.match(name))) and not has_secret_name(name)
 
 
 class Secrets:

@@ -6,8 +6,7 @@ from typing import Any
 
 from .. import WorkloadSpec, hookimpl
 from ..toolkit.pipelines.options import CHECKPOINT_SUFFIXES
-from .models import model_specs
-from .models.definition import REQUIRES
+from .catalogue import REQUIRES, model_specs
 from .options import CustomOptions, HubOptions, LumiereOptions
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")

@@ -13,6 +13,8 @@ from .options import NamedOptions
 
 
 def check_named(model: NamedModel, options: NamedOptions) -> list[str]:
+    if options.depth and options.depth > model.max_depth:
+        raise ConfigError(f"depth must be from 1 to {model.max_depth}, got {options.depth}")
     encoders = [name for name in model.components if name.startswith("text_encoder")]
     encoders = encoders if options.loads_text_encoders else []
     if source := options.pretrained_source:

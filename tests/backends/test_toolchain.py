@@ -22,7 +22,7 @@ def reasons(monkeypatch):
     def plan(names, **variants):
         run = {"workload": "flux-tiny", "backends": names, "dry_run": True}
         planner = Planner(parse_config({"run": run, "backends": variants}), Registry(), print)
-        return {c.name: c.unavailable or "" for c in planner.plan(Gpu("a card", 0)).contenders}
+        return {c.name: c.unavailable or "" for c in planner.plan(Gpu("a card", 0)).backends}
 
     return plan
 

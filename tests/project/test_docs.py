@@ -43,7 +43,7 @@ def test_configuration_example_is_valid(page):
     [block] = doc_blocks(page, "toml")
     tables = tomllib.loads(block)
     plan = Planner(parse_config(tables), Registry(), lambda _: None).plan(None)
-    assert {contender.name for contender in plan.contenders} == {
+    assert {backend.name for backend in plan.backends} == {
         "eager",
         *tables["run"]["backends"],
     }

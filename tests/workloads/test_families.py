@@ -16,6 +16,7 @@ from bench_backends.toolkit.pipelines.parts import modules_of
 from bench_backends.toolkit.pipelines.seeded import fill_uniform
 from bench_backends.toolkit.pipelines.workload import another_prompt
 from bench_backends.workloads import from_config
+from bench_backends.workloads.checks import check_named
 from bench_backends.workloads.models import flux2, sdxl, wan
 from bench_backends.workloads.tokenizer import count_words
 
@@ -289,7 +290,7 @@ def test_size_that_would_be_rounded_is_refused(name, options, message):
 
 def test_check_names_the_targets_and_refuses_too_great_a_depth():
     def check(model, **options):
-        return model.check(model.options(**model.defaults, **options))
+        return check_named(model, model.options(**model.defaults, **options))
 
     assert check(wan.A14B) == ["transformer", "transformer_2", "vae.decode", "text_encoder"]
     assert check(sdxl.SDXL, text_encoders=False) == ["unet", "vae.decode"]

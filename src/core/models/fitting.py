@@ -10,8 +10,8 @@ import torch
 
 from ..contract.backend import Target, attribute_of
 from ..errors import Unsupported
-from ..protocol import SAVED_FOLDER
 from ..results.exports import ExportedTarget, read_manifest
+from ..results.model import SAVED_FOLDER
 from .architecture import CPU_FEATURES, architecture_of, built_with, shapes_of
 from .stack import StackedBackend
 from .tensors import tensors_in, weights_in

@@ -17,7 +17,7 @@ from .stacks import Stack
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contender:
+class BackendConfig:
     """A stack under the name of its row."""
 
     stack: Stack
@@ -80,20 +80,20 @@ class Cell:
     """One row to be."""
 
     case: Case
-    contender: Contender
+    backend: BackendConfig
 
     @cached_property
     def id(self) -> str:
-        case, contender = self.case, self.contender
+        case, backend = self.case, self.backend
         identity = json.dumps(
-            [contender.stack.name, contender.public_options, case.params], sort_keys=True
+            [backend.stack.name, backend.public_options, case.params], sort_keys=True
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-        return f"{case.workload.spec.name}/{contender.name}/{digest}"
+        return f"{case.workload.spec.name}/{backend.name}/{digest}"
 
     @property
     def label(self) -> str:
-        return labelled(self.contender.name, self.contender.swept | self.case.swept)
+        return labelled(self.backend.name, self.backend.swept | self.case.swept)
 
 
 @dataclass(frozen=True)
@@ -111,18 +111,18 @@ class Plan:
         return list({id(cell.case): cell.case for cell in self.cells}.values())
 
     @property
-    def contenders(self) -> list[Contender]:
-        return list({id(cell.contender): cell.contender for cell in self.cells}.values())
+    def backends(self) -> list[BackendConfig]:
+        return list({id(cell.backend): cell.backend for cell in self.cells}.values())
 
     def job(self, cell: Cell) -> Job:
-        case, contender, settings = cell.case, cell.contender, self.settings
-        tolerance, cap = contender.stack.tolerance, settings.max_tolerance
+        case, backend, settings = cell.case, cell.backend, self.settings
+        tolerance, cap = backend.stack.tolerance, settings.max_tolerance
         return Job(
-            stages=contender.stack.recipes,
-            targets=contender.stack.targets,
+            stages=backend.stack.recipes,
+            targets=backend.stack.targets,
             workload=case.workload.recipe(),
-            requires=case.workload.spec.requires + contender.stack.requires,
-            is_baseline=contender.stack.is_baseline,
+            requires=case.workload.spec.requires + backend.stack.requires,
+            is_baseline=backend.stack.is_baseline,
             tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
             device=case.device,
             dtype=case.dtype,
@@ -133,24 +133,23 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
-            save=(settings.keep_compiled or settings.warm_start)
-            and not contender.stack.is_baseline,
+            save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )
 
     def resolved_config(self) -> dict[str, Any]:
         """The configuration that repeats this run. `env` values may be secrets, and stay out."""
         first, sweep = self.cells[0].case, dict(self.config.sweep)
         backends = {
-            contender.name: {
-                "use": contender.stack.name,
-                "options": contender.stack.options,
-                "env": dict.fromkeys(contender.variant.env),
-                "python": contender.variant.python,
-                "packages": list(contender.packages),
-                "sweep": contender.variant.sweep,
+            backend.name: {
+                "use": backend.stack.name,
+                "options": backend.stack.options,
+                "env": dict.fromkeys(backend.variant.env),
+                "python": backend.variant.python,
+                "packages": list(backend.packages),
+                "sweep": backend.variant.sweep,
             }
-            | ({"repeats": contender.variant.repeats} if contender.variant.repeats else {})
-            for contender in self.contenders
+            | ({"repeats": backend.variant.repeats} if backend.variant.repeats else {})
+            for backend in self.backends
         }
         run = asdict(self.settings) | {"backends": list(backends), "device": self.device}
         run |= {"out": None, "resume": False, "dry_run": False}

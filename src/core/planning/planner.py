@@ -7,15 +7,15 @@ from ..config.limits import MOST_WORKERS
 from ..config.settings import Config, Variant
 from ..config.sweeps import MOST_CELLS, grid_size
 from ..contract.specs import WorkloadSpec
-from ..environments.provision import provision
 from ..errors import ConfigError
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
 from ..registry import Registry
+from .backends import make_backends, row_name, with_row_names
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
-from .contenders import make_contenders, row_name, with_row_names
-from .plan import Cell, Contender, Plan
+from .plan import BackendConfig, Cell, Plan
+from .provision import provision
 
 _GIB = 2**30
 
@@ -30,8 +30,8 @@ class Planner:
             row_name(name, config.backends, registry) for name in config.run.backends or ()
         ]
         self._require_few_enough(self._named)
-        self._contenders = {
-            name: make_contenders(name, config, registry)
+        self._backends = {
+            name: make_backends(name, config, registry)
             for name in dict.fromkeys([*config.backends, *self._named])
         }
         is_named = config.run.workload or "workload" in config.sweep
@@ -51,16 +51,16 @@ class Planner:
             ):
                 message = f"The sweep of {name} is left out: it is not among the backends."
                 self._on_progress(Progress(message=message))
-        contenders = {name: self._fit_contenders(name, device) for name in everyone}
+        backends = {name: self._fit_backends(name, device) for name in everyone}
 
-        check_in_this_environment(cases, [c for each in contenders.values() for c in each])
-        contenders = {name: self._provisioned(each) for name, each in contenders.items()}
-        check_in_other_environments([c for each in contenders.values() for c in each])
+        check_in_this_environment(cases, [c for each in backends.values() for c in each])
+        backends = {name: self._provisioned(each) for name, each in backends.items()}
+        check_in_other_environments([c for each in backends.values() for c in each])
         cells = [
-            Cell(case, contender)
+            Cell(case, backend)
             for case in cases
             for name in names[case.workload.spec.name]
-            for contender in contenders[name]
+            for backend in backends[name]
         ]
         _require_distinct(cells)
         return Plan(self._config, cells, run.device or device)
@@ -89,8 +89,8 @@ class Planner:
                     names.append(spec.name)
         return names
 
-    def _fit_contenders(self, name: str, device: str) -> list[Contender]:
-        made = self._contenders.get(name) or make_contenders(name, self._config, self._registry)
+    def _fit_backends(self, name: str, device: str) -> list[BackendConfig]:
+        made = self._backends.get(name) or make_backends(name, self._config, self._registry)
         stack, variant, reason = made[0].stack, made[0].variant, None
         if device not in stack.devices:
             reason = f"runs only on {' or '.join(stack.devices)}, not on {device}"
@@ -101,16 +101,16 @@ class Planner:
             # Every worker times eager too, and so needs what that needs.
             specs = stack.specs + ([] if stack.environment else [self._registry.baseline()])
             reason = next(filter(None, (s.obstacle(device) for s in specs if s.obstacle)), None)
-        return [replace(contender, unavailable=reason) for contender in made]
+        return [replace(backend, unavailable=reason) for backend in made]
 
-    def _provisioned(self, contenders: list[Contender]) -> list[Contender]:
+    def _provisioned(self, backends: list[BackendConfig]) -> list[BackendConfig]:
         """They differ only in their options, and so share an environment."""
-        run, first = self._config.run, contenders[0]
+        run, first = self._config.run, backends[0]
         if not first.unavailable:
             first = provision(
                 first, self._registry, self._on_progress, install=run.install, dry_run=run.dry_run
             )
-        return [replace(first, stack=c.stack, swept=c.swept) for c in contenders]
+        return [replace(first, stack=c.stack, swept=c.swept) for c in backends]
 
     def _require_few_enough(self, names: Sequence[str]) -> None:
         config = self._config

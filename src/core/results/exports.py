@@ -11,8 +11,7 @@ from typing import Any
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError
 from ..files import file_digests, read_json, write_json
-from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
-from .model import Run
+from .model import BUILT_FOR_FILE, SAVED_FOLDER, Run
 from .store import as_damage_to, file_of, pick_row, read_versioned
 
 FORMAT = 1

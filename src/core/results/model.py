@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args
 from .stats import Estimate
 
 SCHEMA = 1
+SAVED_FOLDER = "compiled"
+BUILT_FOR_FILE = "built-for.json"
 
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
 Timer = Literal["do_bench", "wall", "generation"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from statistics import median
 
-from ..steering import steers_eager
+from ..perf_env_vars import affects_eager
 from .combine import total_time
 from .model import Figures, Row, Timing
 from .stats import Estimate, covering, differ, median_estimate, ratio
@@ -100,7 +100,7 @@ def software(row: Row) -> tuple[object, ...]:
     """Equal for rows whose workers run the same eager."""
     keys = ("torch", "diffusers", "device", "interpreter")
     own = row.environment.get("own_variables", {})
-    variables = frozenset(item for item in own.items() if steers_eager(item[0]))
+    variables = frozenset(item for item in own.items() if affects_eager(item[0]))
     return (variables, *(row.environment.get(key) for key in keys))
 
 

@@ -14,13 +14,13 @@ from pydantic import FiniteFloat, ValidationError
 
 from ..config.validation import adapter
 from ..files import read_json
-from ..protocol import EVENTS_FILE, OUTCOME_FILE, TICKET_FILE, Outcome
+from ..protocol import EVENTS_FILE, METADATA_FILE, OUTCOME_FILE, Outcome
 from ..results.store import as_damage_to
 from ..secrets import Secrets
 
 
 @dataclass(frozen=True)
-class Ticket:
+class JobMetadata:
     """Which row a job is for, and where it ran."""
 
     row: str
@@ -33,7 +33,7 @@ class Ticket:
 class Attempt:
     """One worker's life."""
 
-    ticket: Ticket
+    metadata: JobMetadata
     outcome: Outcome
     folder: Path
     phases_s: dict[str, float]
@@ -48,14 +48,16 @@ class Attempt:
         return os.strerror(errno.ENOSPC) in (self.outcome.reason or "")
 
 
-def read_ticket(folder: Path) -> Ticket:
-    with as_damage_to(folder / TICKET_FILE):
-        ticket: Ticket = adapter(Ticket).validate_python(read_json(folder / TICKET_FILE))
-    return ticket
+def read_metadata(folder: Path) -> JobMetadata:
+    with as_damage_to(folder / METADATA_FILE):
+        metadata: JobMetadata = adapter(JobMetadata).validate_python(
+            read_json(folder / METADATA_FILE)
+        )
+    return metadata
 
 
 def read_attempt(folder: Path, secrets: Secrets, outcome: Outcome | None = None) -> Attempt:
-    """Raises `BenchError` if its ticket or its outcome is damaged."""
+    """Raises `BenchError` if its metadata or its outcome is damaged."""
     if outcome is None:
         with as_damage_to(folder / OUTCOME_FILE):
             data = read_json(folder / OUTCOME_FILE)
@@ -65,7 +67,7 @@ def read_attempt(folder: Path, secrets: Secrets, outcome: Outcome | None = None)
     phases_s = events.durations()
     if events.is_damaged:
         outcome.warnings.append(f"its {EVENTS_FILE} is damaged, so phases_s is incomplete")
-    return Attempt(read_ticket(folder), outcome, folder, phases_s)
+    return Attempt(read_metadata(folder), outcome, folder, phases_s)
 
 
 @dataclass

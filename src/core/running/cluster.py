@@ -18,10 +18,10 @@ from typing import Any
 import psutil
 
 from ..config.settings import RunSettings
-from ..environments.provision import provision
 from ..errors import BenchError, ConfigError, Unsupported, summarise
 from ..files import draft_of
 from ..planning.availability import missing_requirements
+from ..planning.provision import provision
 from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
@@ -30,7 +30,7 @@ from ..results.model import Status
 from ..secrets import without_credentials
 from .attempts import Attempt
 from .launch import Stopped
-from .slots import LocalSlot, Order, Slot, SlotLost
+from .slots import JobRequest, LocalSlot, Slot, SlotLost
 
 _POLL_S = 0.1
 _KNOCK_S = 10
@@ -125,14 +125,14 @@ class _NodeSlot(Slot):
         return replace(self._share, cpus=0, gpus=0).submit(_remove_records, self._records)
 
     def run(
-        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+        self, request: JobRequest, on_progress: OnProgress, check: Callable[[], None]
     ) -> list[Attempt]:
         import ray
 
         node = f"node {self._share.node[:8]}"
         on_progress(Progress(phase=f"running on {node}"))
         try:
-            task = self._share.submit(_run_here, order, self.kind, self._records)
+            task = self._share.submit(_run_here, request, self.kind, self._records)
             attempts, archive = _result_of(task, check)
         except (ray.exceptions.RayTaskError, ray.exceptions.OutOfMemoryError) as error:
             status: Status = "unavailable" if isinstance(error, Unsupported) else "failed"
@@ -143,12 +143,12 @@ class _NodeSlot(Slot):
                 raise Stopped("failed", f"on {node}: {_cause(error)}") from None
             raise SlotLost(f"{node} is lost: {_cause(error)}") from None
         # Unpacked aside, so that a folder in place is always a whole one.
-        with draft_of(order.folder) as aside:
+        with draft_of(request.folder) as aside:
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(aside, filter="data")
             for folder in sorted(aside.iterdir()):
-                folder.rename(order.folder.with_name(folder.name))
-        return [replace(a, folder=order.folder.with_name(a.folder.name)) for a in attempts]
+                folder.rename(request.folder.with_name(folder.name))
+        return [replace(a, folder=request.folder.with_name(a.folder.name)) for a in attempts]
 
     def _node_answers(self, check: Callable[[], None]) -> bool:
         import ray
@@ -200,22 +200,24 @@ def _remove_records(share: _Share, records: str) -> None:
     shutil.rmtree(Path(tempfile.gettempdir(), records), ignore_errors=True)
 
 
-def _run_here(share: _Share, order: Order, kind: str, records: str) -> tuple[list[Attempt], bytes]:
-    slot, contender = _slot_here(share), order.contender
+def _run_here(
+    share: _Share, request: JobRequest, kind: str, records: str
+) -> tuple[list[Attempt], bytes]:
+    slot, backend = _slot_here(share), request.backend
     if slot.kind != kind:
         raise BenchError(f"it has both {kind} and {slot.kind}, and Ray does not tell them apart")
-    if contender.python and contender.is_built:
-        unbuilt = replace(contender, python=None)
-        contender = provision(unbuilt, Registry(), lambda _: None, install=order.settings.install)
-        if contender.unavailable:
-            raise Unsupported(contender.unavailable)
+    if backend.python and backend.is_built:
+        unbuilt = replace(backend, python=None)
+        backend = provision(unbuilt, Registry(), lambda _: None, install=request.settings.install)
+        if backend.unavailable:
+            raise Unsupported(backend.unavailable)
     (kept := Path(tempfile.gettempdir(), records)).mkdir(mode=0o700, exist_ok=True)
     with _nodes_own_threads(share), tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        warm = order.warm_start_folder
+        warm = request.warm_start_folder
         here = replace(
-            order,
-            contender=contender,
-            folder=Path(scratch, order.folder.name),
+            request,
+            backend=backend,
+            folder=Path(scratch, request.folder.name),
             warm_start_folder=warm and Path(scratch, warm.name),
             records=kept,
         )

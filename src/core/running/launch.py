@@ -14,15 +14,15 @@ from ..protocol import (
     FIRST_PHASE,
     JOB_FILE,
     LOG_FILE,
+    METADATA_FILE,
     OUTCOME_FILE,
-    TICKET_FILE,
     WORKER_MODULE,
     Job,
     Outcome,
     log_phase,
 )
 from ..results.model import Status
-from .attempts import Attempt, EventLog, Ticket, read_attempt
+from .attempts import Attempt, EventLog, JobMetadata, read_attempt
 
 
 class Stopped(Exception):
@@ -34,7 +34,7 @@ class Stopped(Exception):
 
 def launch(
     job: Job,
-    ticket: Ticket,
+    metadata: JobMetadata,
     folder: Path,
     box: Sandbox,
     timeout_s: float,
@@ -44,7 +44,7 @@ def launch(
     """`check` is called ten times a second, and raises `Stopped` to end the worker."""
     with draft_of(folder) as draft:
         write_json(draft / JOB_FILE, box.secrets.hidden_in_data(asdict(job)))
-        write_json(draft / TICKET_FILE, asdict(ticket))
+        write_json(draft / METADATA_FILE, asdict(metadata))
         draft.rename(folder)
     write_json(box.folder / JOB_FILE, asdict(job))  # the worker deletes this copy as it starts
     events = EventLog(folder)

@@ -12,31 +12,29 @@ from ..errors import BenchError, ConfigError, summarise
 from ..files import remove_folder, remove_partials
 from ..planning.plan import Cell, Plan
 from ..protocol import (
-    BUILT_FOR_FILE,
     EVENTS_FILE,
     IMAGE_FILE,
     JOB_FILE,
     LOG_FILE,
+    METADATA_FILE,
     OUTCOME_FILE,
-    SAVED_FOLDER,
-    TICKET_FILE,
     TRACE_FILE,
     VIDEO_FILE,
 )
 from ..registry import DISTRIBUTION
-from ..results.model import Row, Run, Status
+from ..results.model import BUILT_FOR_FILE, SAVED_FOLDER, Row, Run, Status
 from ..results.soundness import require_sound
 from ..results.store import JOBS_FOLDER, save_run
 from ..results.verdict import judge
 from ..secrets import Secrets
-from .attempts import Attempt, read_attempt, read_ticket
+from .attempts import Attempt, read_attempt, read_metadata
 from .rows import add_warm_start, build_row, empty_row
 
 _UNFINISHED = "the run ended before this row did"
 _JOB_NAME = re.compile(r"(\d{2,9})-[A-Za-z0-9-]*")
 RECORDS_FOLDER = "records"
 JOB_CONTENTS = (
-    *(JOB_FILE, TICKET_FILE, EVENTS_FILE, OUTCOME_FILE, LOG_FILE, IMAGE_FILE, VIDEO_FILE),
+    *(JOB_FILE, METADATA_FILE, EVENTS_FILE, OUTCOME_FILE, LOG_FILE, IMAGE_FILE, VIDEO_FILE),
     *(TRACE_FILE, TRACE_FILE.removesuffix(".gz"), SAVED_FOLDER, BUILT_FOR_FILE),
 )
 """Anything else in a job's folder is the user's."""
@@ -81,9 +79,9 @@ class Ledger:
         if not (folder / OUTCOME_FILE).exists():
             return False
         with _as_damage_to(folder):
-            cell = self._cells[read_ticket(folder).row]
+            cell = self._cells[read_metadata(folder).row]
             remove_partials(folder, JOB_CONTENTS.__contains__)
-            attempt = read_attempt(folder, Secrets(cell.contender.variant.env))
+            attempt = read_attempt(folder, Secrets(cell.backend.variant.env))
             if attempt.met_a_full_disk:
                 return False
             self.record(attempt)
@@ -93,7 +91,7 @@ class Ledger:
     def _holds_only_a_job(self, folder: Path) -> bool:
         """Whether it is of this run's making, and the user has put nothing into it."""
         try:
-            is_own = not folder.is_symlink() and read_ticket(folder).row in self._cells
+            is_own = not folder.is_symlink() and read_metadata(folder).row in self._cells
         except BenchError:
             return False
         if is_own:
@@ -117,13 +115,13 @@ class Ledger:
         self._kinds[id(cell.case)] = kind
 
     def record(self, attempt: Attempt) -> None:
-        ticket = attempt.ticket
-        cell = self._cells[ticket.row]
-        self.bind(cell, ticket.place["kind"])
-        if ticket.is_warm_start:
+        metadata = attempt.metadata
+        cell = self._cells[metadata.row]
+        self.bind(cell, metadata.place["kind"])
+        if metadata.is_warm_start:
             self._warm_starts[cell.id] = attempt
         else:
-            self._attempts[cell.id][ticket.repeat] = attempt
+            self._attempts[cell.id][metadata.repeat] = attempt
         attempts = [attempt for _, attempt in sorted(self._attempts[cell.id].items())]
         if attempts:
             row = self._rows[cell.id] = build_row(cell, attempts, self._plan.settings, self._out)
@@ -158,8 +156,8 @@ def require_jobs_kept(stored: Run, out: Path) -> None:
             continue
         if (folder / OUTCOME_FILE).exists():
             with _as_damage_to(folder):
-                ticket = read_ticket(folder)
-            finished[ticket.row] += not ticket.is_warm_start
+                metadata = read_metadata(folder)
+            finished[metadata.row] += not metadata.is_warm_start
     for row in stored:
         if row.status == "ok" and row.repeats > finished[row.id]:
             raise ConfigError(f"cannot resume: the files of {row.label} are gone from {out}")
@@ -177,8 +175,8 @@ def _as_damage_to(folder: Path) -> Iterator[None]:
 
 def planned_rows(plan: Plan, status: Status, reason: str) -> list[Row]:
     return [
-        empty_row(cell, "unavailable", cell.contender.unavailable)
-        if cell.contender.unavailable
+        empty_row(cell, "unavailable", cell.backend.unavailable)
+        if cell.backend.unavailable
         else empty_row(cell, status, reason)
         for cell in plan.cells
     ]

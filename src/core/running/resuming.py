@@ -9,12 +9,12 @@ from importlib.metadata import PackageNotFoundError, packages_distributions, ver
 from typing import Any
 
 from ..errors import ConfigError
+from ..perf_env_vars import perf_env_vars
 from ..planning.plan import Plan
 from ..registry import Registry
 from ..results.differences import differences
 from ..results.model import Run
 from ..secrets import Secrets, digest, disguised, has_secret_name
-from ..steering import steering_variables
 from .inputs import INPUT_KEYS, code_digests, entry_files, input_digests
 from .slots import Slot
 
@@ -36,29 +36,29 @@ _AND = " and "
 def describe_setup(plan: Plan, registry: Registry, slots: Sequence[Slot]) -> dict[str, str]:
     """What shapes the figures and is not in the configuration."""
     setup = {"python": platform.python_version()}
-    plugins = {registry.backends.origins[s.name] for c in plan.contenders for s in c.stack.specs}
+    plugins = {registry.backends.origins[s.name] for c in plan.backends for s in c.stack.specs}
     plugins |= {registry.workloads.origins[cell.case.workload.spec.name] for cell in plan.cells}
     for package in (*_PACKAGES, *sorted(plugins | _required_libraries(plan))):
         with suppress(PackageNotFoundError):
             setup[package] = version(package)
     setup["device"] = _AND.join(sorted({slot.kind for slot in slots}))
-    setup |= {name: disguised(name, os.environ[name]) for name in steering_variables()}
-    for contender in {contender.name: contender for contender in plan.contenders}.values():
-        if contender.pins:
-            setup[f"packages of {contender.name}"] = digest(repr(contender.pins).encode())
-        for name, value in contender.variant.env.items():
+    setup |= {name: disguised(name, os.environ[name]) for name in perf_env_vars()}
+    for backend in {backend.name: backend for backend in plan.backends}.values():
+        if backend.pins:
+            setup[f"packages of {backend.name}"] = digest(repr(backend.pins).encode())
+        for name, value in backend.variant.env.items():
             if not has_secret_name(name):  # a token may be renewed
-                setup[f"{name} of {contender.name}"] = disguised(name, value)
+                setup[f"{name} of {backend.name}"] = disguised(name, value)
     return setup | _input_digests(plan)
 
 
 def _required_libraries(plan: Plan) -> set[str]:
     """The distributions that plugins wrap, such as torchao, for rows in this interpreter."""
     modules: set[str] = set()
-    for cell in (cell for cell in plan.cells if not cell.contender.python):
-        backend = cell.contender.stack
-        modules.update(cell.case.workload.spec.requires, backend.requires)
-        modules.update(backend.environment.unless_importable if backend.environment else ())
+    for cell in (cell for cell in plan.cells if not cell.backend.python):
+        stack = cell.backend.stack
+        modules.update(cell.case.workload.spec.requires, stack.requires)
+        modules.update(stack.environment.unless_importable if stack.environment else ())
     providers = packages_distributions()
     return {name for module in modules for name in providers.get(module.split(".")[0], ())}
 

@@ -7,32 +7,32 @@ from pathlib import Path
 from statistics import median
 
 from ..config.settings import RunSettings
+from ..perf_env_vars import affects_eager, affects_speed
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
-from ..protocol import IMAGE_FILE, LOG_FILE, SAVED_FOLDER, TRACE_FILE, VIDEO_FILE, Outcome
+from ..protocol import IMAGE_FILE, LOG_FILE, TRACE_FILE, VIDEO_FILE, Outcome
 from ..results.combine import add_pipeline_speedup, combine_figures, over
-from ..results.model import TIMER_NAMES, Row, Status
+from ..results.model import SAVED_FOLDER, TIMER_NAMES, Row, Status
 from ..results.peaks import peak_tflops
 from ..results.standing import Standing, own_generation
 from ..results.stats import Estimate, across_processes, ratio
 from ..secrets import disguised, has_secret_name
-from ..steering import steers, steers_eager
 from .attempts import Attempt
 
 
 def empty_row(cell: Cell, status: Status, reason: str | None) -> Row:
-    case, contender = cell.case, cell.contender
+    case, backend = cell.case, cell.backend
     return Row(
         id=cell.id,
-        backend=contender.name,
-        use=contender.stack.name,
+        backend=backend.name,
+        use=backend.stack.name,
         workload=case.workload.spec.name,
         params=case.params,
-        options=contender.public_options,
+        options=backend.public_options,
         case=case.swept,
-        swept=contender.swept,
-        lossy=contender.stack.tolerance is not None,
-        is_baseline=contender.stack.is_baseline,
+        swept=backend.swept,
+        lossy=backend.stack.tolerance is not None,
+        is_baseline=backend.stack.is_baseline,
         status=status,
         reason=reason,
     )
@@ -46,7 +46,7 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     row = empty_row(cell, last.outcome.status, last.outcome.reason)
     row.model = last.outcome.model
     if last.outcome.environment:
-        place = {key: value for key, value in last.ticket.place.items() if key != "kind"}
+        place = {key: value for key, value in last.metadata.place.items() if key != "kind"}
         row.environment = last.outcome.environment | place
     row.phases_s = last.phases_s
     row.log = _relative(last.folder / LOG_FILE, out)
@@ -65,14 +65,14 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     row.image = _relative(last.folder / IMAGE_FILE, out)
     row.video = _relative(last.folder / VIDEO_FILE, out)
     row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
-    if row.status == "ok" and row.repeats < (planned := cell.contender.repeats(settings.repeats)):
+    if row.status == "ok" and row.repeats < (planned := cell.backend.repeats(settings.repeats)):
         row.warnings.append(f"only {row.repeats} of {planned} repeats finished")
     for fact in ("torch", "diffusers"):
         if len({attempt.outcome.environment.get(fact) for attempt in attempts}) > 1:
             row.warnings.append(f"its repeats ran under different versions of {fact}")
     if len({attempt.outcome.model.get("fingerprint") for attempt in attempts}) > 1:
         row.warnings.append("its repeats ran on different weights")
-    _note_own_variables(row, cell.contender.env)
+    _note_own_variables(row, cell.backend.env)
     return row
 
 
@@ -124,11 +124,11 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
 
 
 def _note_own_variables(row: Row, env: Mapping[str, str]) -> None:
-    if own := sorted(name for name in env if steers(name) and not has_secret_name(name)):
+    if own := sorted(name for name in env if affects_speed(name) and not has_secret_name(name)):
         row.environment["own_variables"] = {name: disguised(name, env[name]) for name in own}
     if shares_compiler_caches(env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
-    if shared := ", ".join(name for name in own if steers_eager(name)):
+    if shared := ", ".join(name for name in own if affects_eager(name)):
         where = (
             ", which changes eager itself" if row.is_baseline else " for eager in its worker too"
         )

@@ -15,11 +15,11 @@ from ..planning.plan import Plan
 from ..progress import OnProgress, Progress
 from ..results.model import Run
 from ..results.store import JOBS_FOLDER
-from .attempts import Attempt, Ticket
+from .attempts import Attempt, JobMetadata
 from .launch import Stopped
 from .ledger import RECORDS_FOLDER, Ledger, unwritable
 from .schedule import Turn, turns_of
-from .slots import Order, Slot, SlotLost
+from .slots import JobRequest, Slot, SlotLost
 
 _POLL_S = 0.1
 _MOST_LOSSES = 2
@@ -133,12 +133,12 @@ class Runner:
 
     def _start(self, pool: ThreadPoolExecutor, turn: Turn, slot: Slot) -> None:
         (cell, repeat), settings = turn, self._plan.settings
-        job, name = self._plan.job(cell), cell.contender.name
+        job, name = self._plan.job(cell), cell.backend.name
         is_warmed = settings.warm_start and repeat == 1 and not job.is_baseline
-        order = Order(
-            cell.contender,
+        request = JobRequest(
+            cell.backend,
             job if repeat == 1 else job.timing_only(),
-            Ticket(cell.id, repeat),
+            JobMetadata(cell.id, repeat),
             self._ledger.new_folder(name),
             self._ledger.new_folder(f"{name} warm start") if is_warmed else None,
             settings,
@@ -146,7 +146,7 @@ class Runner:
         )
         self._ledger.bind(cell, slot.kind)
         future = pool.submit(
-            slot.run, order, lambda news: self._news.put(self._about(turn, news)), self._check
+            slot.run, request, lambda news: self._news.put(self._about(turn, news)), self._check
         )
         self._running[future] = _Running(turn, slot, time.monotonic())
 
@@ -190,7 +190,7 @@ class Runner:
             self._quickest_s[_family(turn)] = min(known_s, sum(attempt.phases_s.values()))
 
     def _about(self, turn: Turn, news: Progress) -> Progress:
-        repeats = turn.cell.contender.repeats(self._plan.settings.repeats)
+        repeats = turn.cell.backend.repeats(self._plan.settings.repeats)
         return replace(news, backend=turn.cell.label, repeat=turn.repeat, repeats=repeats)
 
     def _check(self) -> None:
@@ -199,4 +199,4 @@ class Runner:
 
 
 def _family(turn: Turn) -> tuple[str, str]:
-    return turn.cell.contender.name, turn.cell.case.workload.spec.name
+    return turn.cell.backend.name, turn.cell.case.workload.spec.name

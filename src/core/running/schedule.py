@@ -14,7 +14,7 @@ class Turn(NamedTuple):
 
 def turns_of(cells: Sequence[Cell], repeats: int, quickest_first: bool) -> list[Turn]:
     """Rows that are compared alternate, so that slow drift of the machine reaches all alike."""
-    runnable = (cell for cell in cells if not cell.contender.unavailable)
+    runnable = (cell for cell in cells if not cell.backend.unavailable)
     cases = [list(group) for _, group in groupby(runnable, key=lambda cell: id(cell.case))]
     if not quickest_first:
         return [turn for case in cases for turn in _in_rounds(case, repeats)]
@@ -24,17 +24,14 @@ def turns_of(cells: Sequence[Cell], repeats: int, quickest_first: bool) -> list[
 
 
 def _in_rounds(cells: Sequence[Cell], repeats: int) -> list[Turn]:
-    turns = (Turn(cell, n + 1) for cell in cells for n in range(cell.contender.repeats(repeats)))
+    turns = (Turn(cell, n + 1) for cell in cells for n in range(cell.backend.repeats(repeats)))
     return sorted(turns, key=lambda turn: turn.repeat)
 
 
 def _with_costs(case: Sequence[Cell]) -> list[tuple[float, Cell]]:
     """Eager goes just before the case's first compiler, or a short budget would buy only eager."""
-    costs = [
-        cell.contender.stack.compile_cost for cell in case if not cell.contender.stack.is_baseline
-    ]
+    costs = [cell.backend.stack.compile_cost for cell in case if not cell.backend.stack.is_baseline]
     first = min(costs, default=0)
     return [
-        (first if c.contender.stack.is_baseline else c.contender.stack.compile_cost, c)
-        for c in case
+        (first if c.backend.stack.is_baseline else c.backend.stack.compile_cost, c) for c in case
     ]

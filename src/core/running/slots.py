@@ -5,8 +5,8 @@ import os
 import platform
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from ..config.settings import RunSettings
 from ..errors import BenchError, ConfigError
 from ..files import remove_folder
 from ..machine import cpu_name
-from ..planning.plan import Contender
+from ..planning.plan import BackendConfig
 from ..processes.preflight import probe
 from ..processes.sandbox import sandbox
 from ..progress import OnProgress, Progress
-from ..protocol import SAVED_FOLDER, Gpu, Job
-from .attempts import Attempt, Ticket
+from ..protocol import Gpu, Job
+from ..results.model import SAVED_FOLDER
+from .attempts import Attempt, JobMetadata
 from .gpu_lock import holding_gpu, require_lockable
 from .launch import launch
 
@@ -32,12 +33,12 @@ class SlotLost(BenchError):
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     """One turn of one row: a job, and perhaps the warm start that follows it."""
 
-    contender: Contender
+    backend: BackendConfig
     job: Job
-    ticket: Ticket
+    metadata: JobMetadata
     folder: Path
     warm_start_folder: Path | None
     settings: RunSettings
@@ -46,7 +47,7 @@ class Order:
 
 
 class Slot(ABC):
-    """Runs one order at a time, in a thread of the runner's."""
+    """Runs one request at a time, in a thread of the runner's."""
 
     gpu: Gpu | None
     kind: str
@@ -55,9 +56,9 @@ class Slot(ABC):
 
     @abstractmethod
     def run(
-        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+        self, request: JobRequest, on_progress: OnProgress, check: Callable[[], None]
     ) -> list[Attempt]:
-        """Leaves the order's folders filled. `check` raises `Stopped` when it is time to stop."""
+        """Leaves the request's folders filled. `check` raises `Stopped` when it is time to stop."""
 
 
 class LocalSlot(Slot):
@@ -66,43 +67,43 @@ class LocalSlot(Slot):
         self._place = {"host": platform.node(), **({"gpu": gpu.uuid} if gpu else {}), **place}
 
     def run(
-        self, order: Order, on_progress: OnProgress, check: Callable[[], None]
+        self, request: JobRequest, on_progress: OnProgress, check: Callable[[], None]
     ) -> list[Attempt]:
-        job, contender, timeout_s = order.job, order.contender, order.settings.timeout
+        job, backend, timeout_s = request.job, request.backend, request.settings.timeout
         place = dict(self._place, kind=self.kind)
-        if contender.python:
-            place |= {"interpreter": contender.python, "packages": list(contender.pins)}
-        ticket = replace(order.ticket, place=place)
-        job = replace(job, records=str(self._records_for(order)))
+        if backend.python:
+            place |= {"interpreter": backend.python, "packages": list(backend.pins)}
+        metadata = replace(request.metadata, place=place)
+        job = replace(job, records=str(self._records_for(request)))
         packages = {package for recipe in job.recipes for package in recipe.packages}
         lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
 
         def show(prefix: str) -> Callable[[str], None]:
             return lambda phase: on_progress(Progress(phase=prefix + phase))
 
-        variables = {**contender.env, **self._pinning()}
-        options = [*(recipe.options for recipe in job.recipes), contender.packages]
-        with lock, sandbox(contender.python, packages, variables, options) as box:
-            attempts = [launch(job, ticket, order.folder, box, timeout_s, show(""), check)]
-            saved = order.folder.absolute() / SAVED_FOLDER
-            if (folder := order.warm_start_folder) and attempts[0].outcome.status == "ok":
+        variables = {**backend.env, **self._pinning()}
+        options = [*(recipe.options for recipe in job.recipes), backend.packages]
+        with lock, sandbox(backend.python, packages, variables, options) as box:
+            attempts = [launch(job, metadata, request.folder, box, timeout_s, show(""), check)]
+            saved = request.folder.absolute() / SAVED_FOLDER
+            if (folder := request.warm_start_folder) and attempts[0].outcome.status == "ok":
                 # The same job on the caches that it left; only its start-up time is kept.
                 load_from = str(saved) if saved.exists() else None
                 job = replace(job.timing_only(), load_from=load_from, samples=6, generations=2)
-                ticket = replace(ticket, is_warm_start=True)
+                metadata = replace(metadata, is_warm_start=True)
                 attempts += [
-                    launch(job, ticket, folder, box, timeout_s, show("warm start, "), check)
+                    launch(job, metadata, folder, box, timeout_s, show("warm start, "), check)
                 ]
-            if not order.settings.keep_compiled:
+            if not request.settings.keep_compiled:
                 remove_folder(saved)
         return attempts
 
-    def _records_for(self, order: Order) -> Path:
+    def _records_for(self, request: JobRequest) -> Path:
         """One folder for each case and environment. Those used longest ago make room."""
-        job, contender = order.job, order.contender
+        job, backend = request.job, request.backend
         case = (job.workload, job.dtype, job.matmul_precision)
-        key = repr((case, contender.python, sorted(contender.env.items())))
-        own = order.records.absolute() / (self.gpu.uuid if self.gpu else "cpu")
+        key = repr((case, backend.python, sorted(backend.env.items())))
+        own = request.records.absolute() / (self.gpu.uuid if self.gpu else "cpu")
         folder = own / hashlib.sha256(key.encode()).hexdigest()[:16]
         folder.mkdir(parents=True, exist_ok=True)
         folder.touch()
@@ -121,18 +122,11 @@ class LocalSlot(Slot):
         return {_VISIBLE: visible[self.gpu.index] if visible else str(self.gpu.index)}
 
 
-@contextmanager
-def open_slots(settings: RunSettings) -> Iterator[list[Slot]]:
-    if settings.executor == "ray":
-        from .cluster import cluster_slots
-
-        with cluster_slots(settings) as slots:
-            yield slots
-    else:
-        gpus = _local_gpus(settings)
-        for gpu in () if settings.dry_run else gpus:
-            require_lockable(gpu)
-        yield [LocalSlot(gpu) for gpu in gpus] or [LocalSlot(None)]
+def local_slots(settings: RunSettings) -> list[Slot]:
+    gpus = _local_gpus(settings)
+    for gpu in () if settings.dry_run else gpus:
+        require_lockable(gpu)
+    return [LocalSlot(gpu) for gpu in gpus] or [LocalSlot(None)]
 
 
 def _local_gpus(settings: RunSettings) -> list[Gpu]:

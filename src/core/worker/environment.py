@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..machine import cpu_name
-from ..steering import steering_variables
+from ..perf_env_vars import perf_env_vars
 
 _PACKAGES = ("triton", "diffusers", "transformers")
 
@@ -22,7 +22,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "device": cpu_name(),
         "cpu": cpu_name(),
         "cpu_threads": torch.get_num_threads(),
-        "variables": steering_variables(),  # names only: a value may be a secret
+        "variables": perf_env_vars(),  # names only: a value may be a secret
     }
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):

@@ -9,7 +9,7 @@ from ..files import draft_of, file_digests, write_json
 from ..models.architecture import architecture_of, built_with, shapes_of
 from ..models.stack import StackedBackend
 from ..models.targets import choose_parts
-from ..protocol import BUILT_FOR_FILE, SAVED_FOLDER
+from ..results.model import BUILT_FOR_FILE, SAVED_FOLDER
 
 
 class Saver:

@@ -7,10 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...core.errors import BenchError
-from ...core.files import write_text
 from ...core.processes.logs import log_end
 from ...core.results.model import Row, Run, Verdict
-from ...core.results.store import PAGE_FILE, file_of, may_write_page
+from ...core.results.store import file_of
 from ...core.secrets import Secrets
 from ..commands import deploy_lines, repeat_command
 from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
@@ -79,16 +78,6 @@ def render_chart(run: Run) -> str:
     if not (chart := charts.latency(rows)).bars:
         raise BenchError("this run has no time to draw")
     return _templates().get_template("chart.svg").render(chart=chart, heading=heading(rows))
-
-
-def write_page(run: Run) -> None:
-    if run.folder and may_write_page(run.folder):
-        write_text(run.folder / PAGE_FILE, render(run))
-    elif run.folder:
-        run.warnings.append(
-            f"another {PAGE_FILE} appeared in {run.folder} and was left alone; "
-            "`bench-backends report --format html` prints this run's"
-        )
 
 
 def _case(gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ... import ConfigError, Workload, WorkloadSpec
 from ..options import NamedOptions
 
-REQUIRES = ("diffusers", "transformers", "accelerate")
 FULL_SIZE = {"height": 1024, "width": 1024}
 TINY_SIZE = {"height": 64, "width": 64, "steps": 4}
 
@@ -70,37 +67,6 @@ class NamedModel:
     @property
     def denoisers(self) -> list[str]:
         return [name for name in self.components if name.startswith(("transformer", "unet"))]
-
-    def spec(self, import_string: str) -> WorkloadSpec:
-        return WorkloadSpec(
-            self.name,
-            f"{import_string}.factory",
-            check=f"{import_string}.check",
-            description=self.description,
-            options=self.options,
-            defaults=self.defaults,
-            requires=REQUIRES,
-            resizable=True,
-            **self.spec_fields,
-        )
-
-    @property
-    def factory(self) -> Callable[..., Workload]:
-        """Imports this model's classes now, so that its build time does not include them."""
-        from ..from_config import import_class
-        from ..named import NamedPipeline
-
-        import_class("diffusers", self.pipeline)
-        for component in self.components.values():
-            import_class(component.library, component.class_name)
-        return partial(NamedPipeline, self)
-
-    def check(self, options: NamedOptions) -> list[str]:
-        from ..checks import check_named
-
-        if options.depth and options.depth > self.max_depth:
-            raise ConfigError(f"depth must be from 1 to {self.max_depth}, got {options.depth}")
-        return check_named(self, options)
 
 
 def diffusers(class_name: str, **config: Any) -> Component:

@@ -91,7 +91,7 @@ def test_the_repositorys_file_leaves_the_choice_to_the_machine(plan, gpu, worklo
     made = plan(tables, gpu)
     assert (made.cells[0].case.workload.spec.name, made.cells[0].case.dtype) == (workload, dtype)
     stock = ["eager", "inductor-regional", "aoti-regional"]
-    assert [c.name for c in made.contenders] == stock + ["fused"] * bool(gpu)
+    assert [c.name for c in made.backends] == stock + ["fused"] * bool(gpu)
 
 
 def test_fused_is_a_default_only_for_its_models():
@@ -119,19 +119,19 @@ def test_fused_is_a_default_for_a_folder_of_its_models(plan, tmp_path, index, ha
     (tmp_path / "model_index.json").write_text(index)
     tables = {"run": {"workload": str(tmp_path)}}
     on_gpu, on_cpu = plan(tables, Gpu("large", 79 * 2**30)), plan(tables)
-    assert ("fused" in [contender.name for contender in on_gpu.contenders]) == has_fused
-    assert "fused" not in [contender.name for contender in on_cpu.contenders]
+    assert ("fused" in [backend.name for backend in on_gpu.backends]) == has_fused
+    assert "fused" not in [backend.name for backend in on_cpu.backends]
 
 
 def test_eager_runs_first_and_once(plan):
     for backends in ("aoti", "aoti, eager"):
         made = plan({"run": {"backends": backends}})
-        assert [contender.name for contender in made.contenders] == ["eager", "aoti"]
+        assert [backend.name for backend in made.backends] == ["eager", "aoti"]
 
 
 def test_options_are_merged_over_a_preset(plan):
     variant = {"use": "inductor-max-autotune", "options": {"config": {"epilogue_fusion": True}}}
-    options = plan({"run": {"backends": "x"}, "backends": {"x": variant}}).contenders[1].options
+    options = plan({"run": {"backends": "x"}, "backends": {"x": variant}}).backends[1].options
     assert options["mode"] == "max-autotune"
     assert (options["config"]["epilogue_fusion"], options["config"]["conv_1x1_as_mm"]) == (
         True,

@@ -5,19 +5,19 @@ import pytest
 
 from bench_backends import Environment
 from bench_backends.core.config.settings import parse_config
-from bench_backends.core.environments.provision import environment_request
 from bench_backends.core.environments.request import package_name
-from bench_backends.core.planning.contenders import make_contenders
+from bench_backends.core.planning.backends import make_backends
+from bench_backends.core.planning.provision import environment_request
 from bench_backends.core.registry import Registry
 from bench_backends.core.secrets import without_credentials
 
 
-def contender(**variant):
-    return make_contenders("x", parse_config({"backends": {"x": variant}}), Registry())[0]
+def backend(**variant):
+    return make_backends("x", parse_config({"backends": {"x": variant}}), Registry())[0]
 
 
 def request(**variant):
-    return environment_request(contender(**variant), Registry())
+    return environment_request(backend(**variant), Registry())
 
 
 def test_no_environment_unless_one_is_needed():
@@ -41,7 +41,7 @@ def test_users_pin_replaces_a_declared_one():
 
 @pytest.mark.parametrize(("module", "is_used"), [("json.decoder", True), ("json.absent", False)])
 def test_current_interpreter_is_used_only_if_the_import_works(module, is_used):
-    eager = contender(use="eager")
+    eager = backend(use="eager")
     spec = replace(
         eager.spec, environment=Environment(packages=("x",), unless_importable=(module,))
     )
@@ -77,5 +77,5 @@ def test_credentials_are_removed():
 
 
 def test_nexfort_is_lossy_only_when_it_quantises():
-    assert contender(use="nexfort").tolerance is None
-    assert contender(use="nexfort", options={"quantize": "int8_dynamic"}).tolerance == 0.1
+    assert backend(use="nexfort").tolerance is None
+    assert backend(use="nexfort", options={"quantize": "int8_dynamic"}).tolerance == 0.1

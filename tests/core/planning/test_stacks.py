@@ -4,7 +4,7 @@ import pytest
 
 import bench_backends as bb
 from bench_backends.core.config.settings import parse_config
-from bench_backends.core.planning.contenders import make_contenders, row_name, with_row_names
+from bench_backends.core.planning.backends import make_backends, row_name, with_row_names
 from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.registry import Registry
 from support import PLANTED
@@ -17,23 +17,23 @@ def _planted(monkeypatch):
     monkeypatch.syspath_prepend(PLANTED)
 
 
-def contenders(typed, run=None, **tables):
+def backends(typed, run=None, **tables):
     registry, config = Registry(), parse_config({"backends": tables, "run": run or {}})
     config = type(config)(config.run, {}, with_row_names(config.backends, registry), {})
-    return make_contenders(row_name(typed, config.backends, registry), config, registry)
+    return make_backends(row_name(typed, config.backends, registry), config, registry)
 
 
 @pytest.mark.parametrize(
     "typed", [BOTH, "Inductor-Regional + INT8-linear", "eager+inductor-regional+int8-linear"]
 )
 def test_order_and_spelling_do_not_matter(typed):
-    [row] = contenders(typed)
+    [row] = backends(typed)
     assert (row.name, row.stack.name) == (BOTH, BOTH)
     assert list(row.stack.recipes) == ["weights", "compiler"]
 
 
 def test_a_spec_without_a_kind_is_a_compiler_and_comes_last():
-    [row] = contenders("honest+idle-cache+attention:native+fp8-linear")
+    [row] = backends("honest+idle-cache+attention:native+fp8-linear")
     assert row.name == "fp8-linear+attention:native+idle-cache+honest"
 
 
@@ -59,7 +59,7 @@ def test_lossy_if_any_stage_is():
         BOTH: 0.1,
         "int8-linear+noisy-cache": pytest.approx(0.05**0.5),
     }
-    assert {text: contenders(text)[0].stack.tolerance for text in tolerances} == tolerances
+    assert {text: backends(text)[0].stack.tolerance for text in tolerances} == tolerances
 
 
 def test_each_stage_takes_its_own_table_and_the_stack_overrides_them():
@@ -68,7 +68,7 @@ def test_each_stage_takes_its_own_table_and_the_stack_overrides_them():
         "tuned": {"use": "inductor", "options": {"mode": "max-autotune", "fullgraph": True}},
         "mine": {"use": "tuned+int8-linear", "options": {"mode": "reduce-overhead"}},
     }
-    [plain], [mine] = (contenders(name, **tables) for name in ("tuned+int8-linear", "mine"))
+    [plain], [mine] = (backends(name, **tables) for name in ("tuned+int8-linear", "mine"))
     assert (plain.name, plain.stack.name) == ("int8-linear+tuned", "int8-linear+inductor")
     assert plain.stack.arguments == {"skip": ["to_q"], "mode": "max-autotune", "fullgraph": True}
     assert mine.stack.arguments == plain.stack.arguments | {"mode": "reduce-overhead"}
@@ -80,7 +80,7 @@ def test_sweeps_of_the_stages_and_of_the_stack_multiply():
         "int8-linear": {"sweep": {"skip": [[], ["to_q"]]}},
         "inductor+int8-linear": {"sweep": {"fullgraph": [False, True]}},
     }
-    rows = contenders("int8-linear+inductor", **tables)
+    rows = backends("int8-linear+inductor", **tables)
     assert [row.stack.arguments for row in rows] == [
         {},
         {"fullgraph": True},
@@ -102,17 +102,17 @@ def test_an_option_that_two_stages_have_goes_into_one_stages_table():
 
 def test_a_stack_has_one_choice_of_targets():
     tables = {"inductor": {"options": {"targets": ["unet"]}}}
-    [row] = contenders("int8-linear+inductor", **tables)
+    [row] = backends("int8-linear+inductor", **tables)
     assert [stage.options["targets"] for stage in row.stack.stages] == [["unet"]] * 2
     tables["int8-linear"] = {"options": {"targets": "all"}}
     with pytest.raises(bb.ConfigError, match="the stages have different targets"):
-        contenders("int8-linear+inductor", **tables)
+        backends("int8-linear+inductor", **tables)
 
 
 def test_a_variants_name_may_hold_a_plus_sign_but_never_pass_for_a_stack():
-    [row] = contenders("inductor+graphs", **{"inductor+graphs": {"use": "inductor"}})
+    [row] = backends("inductor+graphs", **{"inductor+graphs": {"use": "inductor"}})
     assert (row.name, row.stack.name) == ("inductor+graphs", "inductor")
     with pytest.raises(bb.ConfigError, match="would show inductor's work under the name"):
-        contenders(BOTH, **{BOTH: {"use": "inductor"}})
+        backends(BOTH, **{BOTH: {"use": "inductor"}})
     with pytest.raises(bb.ConfigError, match="loop is a stage of itself"):
-        contenders("loop", loop={"use": "loop+inductor"})
+        backends("loop", loop={"use": "loop+inductor"})

@@ -33,7 +33,7 @@ def test_each_cell_is_a_row_and_each_case_has_its_eager():
     assert len({cell.id for cell in planned}) == len(planned) == 4 * 3
     last = planned[-1]
     assert (last.case.workload.spec.name, last.case.params["batch"]) == ("hunyuan-dit-tiny", 2)
-    assert last.contender.options["config"] == {"epilogue_fusion": False}
+    assert last.backend.options["config"] == {"epilogue_fusion": False}
     assert planned[3].label == "eager [workload=flux-tiny, batch=2]"
 
 
@@ -94,7 +94,7 @@ def test_rows_that_are_compared_alternate_and_a_budget_takes_quick_compilers_fir
 
     def order(**how):
         return " ".join(
-            f"{c.contender.name.split('-')[-1]}{c.case.params['batch']}"
+            f"{c.backend.name.split('-')[-1]}{c.case.params['batch']}"
             for c, _ in turns_of(planned, **how)
         )
 
@@ -110,7 +110,7 @@ def test_rows_that_are_compared_alternate_and_a_budget_takes_quick_compilers_fir
 def test_a_backend_with_its_own_repeats_sits_out_the_other_rounds():
     backends = {"aoti": {"repeats": 1}, "inductor": {"repeats": 3}}
     planned = cells({"run": {"backends": "aoti,inductor"}, "backends": backends})
-    turns = [f"{c.contender.name}{n}" for c, n in turns_of(planned, 2, quickest_first=False)]
+    turns = [f"{c.backend.name}{n}" for c, n in turns_of(planned, 2, quickest_first=False)]
     assert turns == ["eager1", "aoti1", "inductor1", "eager2", "inductor2", "inductor3"]
 
 
@@ -146,7 +146,7 @@ def test_ten_times_the_cells_is_ten_times_the_work():
     def plan_and_report(size):
         planned = cells({"sweep": {"seed": list(range(size // 2))}})
         run = run_of(
-            *(row(c.contender.name, 50 + n % 7, case=c.case.swept) for n, c in enumerate(planned))
+            *(row(c.backend.name, 50 + n % 7, case=c.case.swept) for n, c in enumerate(planned))
         )
         for report in (html, markdown, spreadsheet, terminal):
             report.render(run)

@@ -12,16 +12,16 @@ _OF_EAGER_TOO = re.compile(
 _WITHOUT_EFFECT = ("_DIR", "_HOME", "_REMOTE_CACHE", "_VERSION")
 
 
-def steering_variables() -> list[str]:
+def perf_env_vars() -> list[str]:
     """The names of those that are set."""
-    return sorted(filter(steers, os.environ))
+    return sorted(filter(affects_speed, os.environ))
 
 
-def steers(variable: str) -> bool:
-    return _is(_OF_COMPILERS, variable) or steers_eager(variable)
+def affects_speed(variable: str) -> bool:
+    return _is(_OF_COMPILERS, variable) or affects_eager(variable)
 
 
-def steers_eager(variable: str) -> bool:
+def affects_eager(variable: str) -> bool:
     return _is(_OF_EAGER_TOO, variable)
 
 

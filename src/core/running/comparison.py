@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,38 +13,48 @@ from ..config.limits import require_small
 from ..config.settings import Config, parse_config
 from ..config.sources import FileTables
 from ..errors import ConfigError
+from ..files import write_text
 from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import Run
-from ..results.store import RESULTS_FILE, claimed_folder, load_run, require_usable
+from ..results.store import (
+    PAGE_FILE,
+    RESULTS_FILE,
+    claimed_folder,
+    load_run,
+    may_write_page,
+    require_usable,
+)
+from .cluster import cluster_slots
 from .ledger import Ledger, planned_rows, require_jobs_kept
 from .resuming import describe_setup, require_same
 from .runner import Runner
-from .slots import Slot, open_slots
+from .slots import Slot, local_slots
 
 
-def carry_out(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
+def plan_and_run(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
     for layer in layers:
         require_small(layer)
     for note in (n for layer in layers if isinstance(layer, FileTables) for n in layer.notes):
         on_progress(Progress(message=note))
     try:
-        return _plan_and_run(parse_config(*layers), on_progress)
+        return _run(parse_config(*layers), on_progress)
     except ConfigError as error:
         raise with_line(error, layers) from None
 
 
-def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
+def _run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
     settings, registry = config.run, Registry()
     deadline = time.monotonic() + (settings.budget or math.inf)
     out = Path(settings.out) if settings.out else None
     if out:
         require_usable(out, settings.resume)
     planner = Planner(config, registry, on_progress)
-    with open_slots(settings) as slots:
+    is_local = settings.executor == "local"
+    with nullcontext(local_slots(settings)) if is_local else cluster_slots(settings) as slots:
         plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
         if settings.dry_run:
             if out and (out / RESULTS_FILE).exists():
@@ -58,7 +69,19 @@ def _plan_and_run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
             ledger = _open_ledger(plan, folder, describe_setup(plan, registry, slots), on_progress)
             on_progress(Progress(message=_announcement(plan, slots)))
             runner = Runner(plan, slots, ledger, folder, on_progress)
-            return runner.run(deadline), runner.interrupted
+            run = runner.run(deadline)
+    _write_page(run, folder, registry)
+    return run, runner.interrupted
+
+
+def _write_page(run: Run, folder: Path, registry: Registry) -> None:
+    if may_write_page(folder):
+        write_text(folder / PAGE_FILE, registry.render("html", run))
+    else:
+        run.warnings.append(
+            f"another {PAGE_FILE} appeared in {folder} and was left alone; "
+            "`bench-backends report --format html` prints this run's"
+        )
 
 
 def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnProgress) -> Ledger:
@@ -73,7 +96,7 @@ def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnPr
 
 
 def _announcement(plan: Plan, slots: Sequence[Slot]) -> str:
-    names = list(dict.fromkeys(contender.name for contender in plan.contenders))
+    names = list(dict.fromkeys(backend.name for backend in plan.backends))
     rows = f" in {len(plan.cells)} rows" if len(plan.cells) > len(names) else ""
     places = f", {len(slots)} at a time" if len(slots) > 1 else ""
     return f"Running {', '.join(names)}{rows} on {plan.device}{places}."

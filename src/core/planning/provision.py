@@ -4,55 +4,55 @@ import shlex
 from dataclasses import replace
 
 from ..contract.specs import Environment
+from ..environments.cache import stored
+from ..environments.installer import InstallError
+from ..environments.request import EnvironmentRequest, declared_environment, derived_environment
 from ..errors import BenchError
-from ..planning.availability import missing_requirements
-from ..planning.plan import Contender
 from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
 from ..protocol import Check, Recipe
 from ..registry import Registry
-from .cache import stored
-from .installer import InstallError
-from .request import EnvironmentRequest, declared_environment, derived_environment
+from .availability import missing_requirements
+from .plan import BackendConfig
 
 
-def environment_request(contender: Contender, registry: Registry) -> EnvironmentRequest | None:
+def environment_request(backend: BackendConfig, registry: Registry) -> EnvironmentRequest | None:
     """None if the current interpreter, or one that the user named, will do."""
-    if contender.python:
+    if backend.python:
         return None
     declared, version, packages = (
-        contender.stack.environment,
-        contender.python_version,
-        contender.packages,
+        backend.stack.environment,
+        backend.python_version,
+        backend.packages,
     )
     if declared and (version or packages or not _works_here(declared)):
-        owner = next(spec.name for spec in contender.stack.specs if spec.environment)
+        owner = next(spec.name for spec in backend.stack.specs if spec.environment)
         return declared_environment(owner, declared, version, packages)
     if not (version or packages):
         return None
-    specs = [*contender.stack.specs, *registry.workloads.values()]
+    specs = [*backend.stack.specs, *registry.workloads.values()]
     return derived_environment(version, packages, (m for spec in specs for m in spec.requires))
 
 
 def provision(
-    contender: Contender,
+    backend: BackendConfig,
     registry: Registry,
     on_progress: OnProgress,
     *,
     install: bool = True,
     dry_run: bool = False,
-) -> Contender:
-    request = environment_request(contender, registry)
+) -> BackendConfig:
+    request = environment_request(backend, registry)
     if request is None:
-        return contender
-    environment, name = stored(request), contender.name
+        return backend
+    environment, name = stored(request), backend.name
     if not environment.is_ready:
         if not install:
             command = f"bench-backends env create {shlex.quote(name)}"
-            return replace(contender, unavailable=f"its environment is not built; run `{command}`")
+            return replace(backend, unavailable=f"its environment is not built; run `{command}`")
         if dry_run:
             on_progress(Progress(backend=name, message="Its environment would be built first"))
-            return contender
+            return backend
         try:
             environment.build(
                 request,
@@ -61,9 +61,9 @@ def provision(
             )
         except InstallError as error:
             on_progress(Progress(backend=name, status="unavailable"))
-            return replace(contender, unavailable=f"its environment could not be built: {error}")
+            return replace(backend, unavailable=f"its environment could not be built: {error}")
         on_progress(Progress(backend=name, status="installed"))
-    return replace(contender, python=str(environment.python), pins=tuple(environment.pins))
+    return replace(backend, python=str(environment.python), pins=tuple(environment.pins))
 
 
 def _works_here(declared: Environment) -> bool:

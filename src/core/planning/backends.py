@@ -15,7 +15,7 @@ from ..contract.specs import KINDS
 from ..errors import ConfigError, unknown
 from ..registry import Registry
 from ..secrets import Secrets
-from .plan import Contender
+from .plan import BackendConfig
 from .stacks import Stack, names_in
 
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
@@ -33,7 +33,7 @@ def row_name(typed: str, variants: Mapping[str, Variant], registry: Registry) ->
 
     def place(piece: str) -> int:
         use = variants.get(piece, Variant()).use or piece
-        with suppress(ConfigError):  # `make_contenders` says what is wrong
+        with suppress(ConfigError):  # `make_backends` says what is wrong
             return KINDS.index(Stack.named(use, registry).specs[0].kind)
         return len(KINDS)
 
@@ -50,11 +50,11 @@ def with_row_names(variants: Mapping[str, Variant], registry: Registry) -> dict[
     return renamed
 
 
-def make_contenders(name: str, config: Config, registry: Registry) -> list[Contender]:
+def make_backends(name: str, config: Config, registry: Registry) -> list[BackendConfig]:
     """One, or one for each point of the variant's sweep."""
     stack, variant = _resolved(name, config, registry, ())
     is_version = bool(variant.python and _PYTHON_VERSION.fullmatch(variant.python))
-    unswept = Contender(
+    unswept = BackendConfig(
         stack=stack,
         name=name,
         variant=variant,
@@ -66,15 +66,15 @@ def make_contenders(name: str, config: Config, registry: Registry) -> list[Conte
     where, secrets = f"backends.{name}.sweep", Secrets()
     if (cells := grid_size(variant.sweep, where)) > MOST_CELLS:
         raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
-    contenders = []
+    backends = []
     for point, tables in grid(variant.sweep, where):
         swept = stack.with_options(tables, where)
         # A label shows the value that ran, not its spelling.
         shown = {k: swept.options.get(k, v) if isinstance(v, str) else v for k, v in point.items()}
-        contenders.append(replace(unswept, stack=swept, swept=secrets.hidden_in_data(shown)))
-    if any(contender.stack.targets == [] for contender in contenders):
+        backends.append(replace(unswept, stack=swept, swept=secrets.hidden_in_data(shown)))
+    if any(backend.stack.targets == [] for backend in backends):
         raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
-    return contenders
+    return backends
 
 
 def _resolved(
