@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from ..core.config.settings import parse_config
-from ..core.config.sources import read_file
+from ..core.config.sources import naming_lines, read_file
 from ..core.environments.cache import all_stored, cache_folder
 from ..core.errors import ConfigError, unknown
-from ..core.planning.backends import make_backends, row_name
+from ..core.planning.backends import Definitions
 from ..core.planning.provision import provision
 from ..core.registry import Registry
 from ..reports.content import printable
@@ -27,11 +27,10 @@ def list_environments() -> None:
 
 def create_environments(names: Sequence[str], file: Path | None) -> bool:
     """Returns whether all of them are ready."""
-    config, registry = parse_config(read_file(file)), Registry()
-    backends = [
-        make_backends(row_name(name, config.backends, registry), config, registry)[0]
-        for name in names
-    ]
+    tables, registry = read_file(file), Registry()
+    with naming_lines([tables]):
+        definitions = Definitions(parse_config(tables), registry)
+    backends = [definitions.resolve(name).unswept for name in names]
     with progress_display(Console(stderr=True)) as on_progress:
         provided = [provision(backend, registry, on_progress) for backend in backends]
     for backend in provided:

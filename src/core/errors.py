@@ -5,6 +5,9 @@ from difflib import get_close_matches
 
 from .secrets import Secrets
 
+Key = tuple[str, ...]
+"""A place in the configuration, such as `("workload", "height")`."""
+
 _MOST_CHOICES_LISTED = 16
 
 
@@ -13,7 +16,15 @@ class BenchError(Exception):
 
 
 class ConfigError(BenchError, ValueError):
-    """A bad flag, key or value."""
+    """A bad flag, key or value. `key` says which, if the error is about one."""
+
+    def __init__(self, *args: object, key: Key = ()) -> None:
+        super().__init__(*args)
+        self.key = key
+
+    @classmethod
+    def at(cls, key: Key, problem: str) -> "ConfigError":
+        return cls(f"{'.'.join(key)}: {problem}", key=key)
 
 
 class Unsupported(BenchError):

@@ -12,6 +12,6 @@ def bench_register_reports() -> list[ReportSpec]:
         ReportSpec("svg", f"{__name__}.html:render_chart", description="the chart of times"),
         ReportSpec("csv", f"{__name__}.spreadsheet:render", description="a line for each row"),
         ReportSpec(
-            "json", "bench_backends.core.results.store:as_json", description="the whole result"
+            "json", "bench_backends.toolkit.results:as_json", description="the whole result"
         ),
     ]

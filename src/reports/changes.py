@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..core.results.changes import Change, Changes, RowChange
-from ..core.results.stats import Estimate
+from .. import Change, Changes, RowChange
+from ..toolkit.results import Estimate
 from . import markdown
 from .content import error_text, figure, is_lopsided, printable
 from .grid import laid_out

@@ -5,16 +5,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.results.model import Row, Run, Timing, labelled
-from ..core.results.standing import (
+from .. import Row, Run, Timing
+from ..toolkit.results import (
+    Estimate,
     Standing,
+    labelled,
     own_generation,
     own_step,
     own_targets,
     pipeline_speedup,
     step_speedup,
 )
-from ..core.results.stats import Estimate
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8

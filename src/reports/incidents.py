@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from ..core.results.model import Diagnosis, Incident, Row
+from .. import Diagnosis, Incident, Row
 from .content import listed, printable
 
 _KINDS: dict[str, Callable[[Row], Sequence[Incident]]] = {

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..core.results.model import Run
-from .commands import deploy_lines
+from .. import Run
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
+from .deploy import deploy_lines
 from .incidents import incidents
 from .sheets import Sheet, breakdown, diagnosis_sheets, sheet_of
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.results.model import KERNEL_GROUPS, NewShape, Row, TargetFigures
+from .. import NewShape, Row, TargetFigures
+from ..toolkit.results import KERNEL_GROUPS
 from .content import (
     BACKEND,
     NOT_MEASURED,

@@ -4,7 +4,7 @@ import csv
 from io import StringIO
 from typing import Any
 
-from ..core.results.model import Row, Run, Timing
+from .. import Row, Run, Timing
 from .content import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

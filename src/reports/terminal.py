@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from ..core.results.model import Row, Run
-from ..core.results.store import JOBS_FOLDER, file_of
-from .commands import deploy_lines
+from .. import Row, Run
+from ..toolkit.results import JOBS_FOLDER, file_of
 from .content import COST, SPEED, heading, identity_columns, printable, remarks
+from .deploy import deploy_lines
 from .grid import laid_out
 from .incidents import incidents
 from .sheets import breakdown, diagnosis_sheets, sheet, sheet_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bench_backends as bb
-from bench_backends.reports.commands import deploy_lines
+from bench_backends.reports.deploy import deploy_lines
 from support import PLANTED, ROOT, bench, command, pipeline_row, run_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stacks")]

@@ -1,7 +1,7 @@
 """Seeded property-based tests of the configuration, the statistics and the stored result."""
 
 import json
-import shlex
+import tomllib
 from contextlib import suppress
 from dataclasses import fields, replace
 
@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from bench_backends import BenchError, ConfigError, Diagnosis, Incident, Run, load_results
 from bench_backends.core.config.settings import RunSettings, Variant, parse_config
-from bench_backends.core.config.sources import read_assignment
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.core.results import stats
@@ -19,7 +18,7 @@ from bench_backends.core.results.ranking import rank
 from bench_backends.core.results.standing import Standing, compare_generations, compare_rows
 from bench_backends.core.results.store import as_json, save_run
 from bench_backends.reports import html, markdown, spreadsheet, terminal
-from bench_backends.reports.commands import repeat_command
+from bench_backends.toolkit.results import repeat_config
 from bench_backends.workloads.options import FluxOptions
 from support import ROOT, pipeline_row, row, run_of, sampled, timing
 
@@ -63,10 +62,10 @@ def test_any_tables_are_accepted_or_refused_by_a_message(tables):
 
 @seeded
 @given(st.text(), values.filter(bool))
-def test_the_printed_command_gives_back_the_configuration(key, value):
-    command = repeat_command(Run(results=[], config={"workload": {"call": {key: value}}}))
-    *_, flag, assignment = shlex.split(command.replace(" \\\n", " "))
-    assert (flag, read_assignment(assignment)) == ("--set", {"workload": {"call": {key: value}}})
+def test_the_stored_file_gives_back_the_configuration(key, value):
+    config = {"workload": {"call": {key: value}}}
+    text = repeat_config(Run(results=[], config=config))
+    assert (tomllib.loads(text), text.replace("\n", "").isprintable()) == (config, True)
 
 
 @seeded

@@ -1,17 +1,28 @@
 """The figures in the README and the manual are those of the stored GPU runs."""
 
 import re
+import shlex
+import tomllib
+from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
 from bench_backends import load_results
+from bench_backends.cli.app import app
+from bench_backends.core.config.settings import parse_config
+from bench_backends.core.config.sources import read_assignment
+from bench_backends.core.planning import checking
+from bench_backends.core.planning.planner import Planner
+from bench_backends.core.protocol import Gpu, ProbeReport
+from bench_backends.core.registry import Registry
 from bench_backends.core.results.stats import ratio
 from bench_backends.core.results.verdict import decide
 from bench_backends.reports import html, markdown
-from bench_backends.reports.commands import repeat_command
 from bench_backends.reports.content import BACKEND, COST, SPEED, figure, speedup_text
 from bench_backends.reports.sheets import sheet_of
-from support import ROOT
+from bench_backends.toolkit.results import repeat_config
+from support import ROOT, doc_commands
 
 RUNS = {folder.name: load_results(folder) for folder in sorted(ROOT.glob("docs/figures/*/"))}
 RUN = RUNS["flux-dev"]
@@ -63,11 +74,33 @@ def test_readme_says_what_the_generations_leave_open():
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_figures_page_has_the_command(name):
-    # A plugin's default options are spelt out only where it is not installed.
-    lines = repeat_command(RUNS[name]).splitlines()
-    command = "\n".join(line for line in lines if "torchao-fp8.options" not in line)
-    assert f"```sh\n{command}\n```" in (ROOT / "docs/figures.md").read_text()
+def test_figures_page_has_the_command(name, monkeypatch):
+    typed = []
+
+    def note(_, assignments, settings, options):
+        flags = {"run": settings, "workload": options}
+        given = {t: {k: v for k, v in flags[t].items() if v is not None} for t in flags}
+        typed.append([*map(read_assignment, assignments), given])
+        return RUNS[name]
+
+    def planned(*layers):
+        """Plugins that are not installed here cannot be planned, so only their repeats count."""
+        config = parse_config(*layers)
+        names = [each for each in config.run.backends if each in registry.backends]
+        tables = {each: table for each, table in config.backends.items() if each in names}
+        known = replace(config, run=replace(config.run, backends=names), backends=tables)
+        repeats = {each: table.repeats for each, table in config.backends.items() if table.repeats}
+        plan = Planner(known, registry, print).plan(Gpu("a card", 0))
+        return config.run, repeats, [cell.id for cell in plan.cells]
+
+    registry = Registry()
+    monkeypatch.setattr("bench_backends.cli.run.run_comparison", note)
+    monkeypatch.setattr(checking, "probe", lambda *_, **__: ProbeReport())
+    for command in doc_commands("docs/figures.md"):
+        if command.startswith("bench-backends --config"):
+            CliRunner().invoke(app, shlex.split(command)[1:])
+    stored = planned(tomllib.loads(repeat_config(RUNS[name])))
+    assert stored in [planned(*layers) for layers in typed]
 
 
 @pytest.mark.parametrize("name", sorted(RUNS.keys() - {"flux-dev"}))

@@ -59,7 +59,8 @@ def test_page_leads_with_the_verdict_and_draws_the_times_to_scale(opened):
     pixels_per_ms = [bar.bounding_box()["width"] / ms for bar, ms in zip(bars, times, strict=True)]
     assert pixels_per_ms == pytest.approx([pixels_per_ms[0]] * 7, rel=0.002)
     assert "inductor-regional, pays off after 123" in page.locator(".legend").nth(1).inner_text()
-    assert "--workload flux-dev" in page.locator(".command").inner_text()
+    assert 'workload = "flux-dev"' in page.locator(".config").text_content()
+    assert page.locator(".command").inner_text() == "bench-backends --config repeat.toml"
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -89,7 +90,7 @@ def test_images_logs_and_hostile_text(opened, tmp_path):
     page = opened(run_of(*rows, folder=tmp_path, config={"workload": {"prompt": HOSTILE}}))
     assert page.locator("script, img[onerror]").count() == 0
     assert HOSTILE in page.locator("h1").inner_text()
-    assert page.locator("details pre").inner_text().endswith(f"the last line {HOSTILE}")
+    assert page.locator("details[open] pre").inner_text().endswith(f"the last line {HOSTILE}")
     red_of_each = """images => images.map(image => {
         const canvas = new OffscreenCanvas(1, 1).getContext("2d");
         canvas.drawImage(image, 0, 0);

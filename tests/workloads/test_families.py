@@ -7,7 +7,8 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch.utils._pytree import tree_map_only
 
 from bench_backends import ConfigError
-from bench_backends.core.planning.configured import checked_options
+from bench_backends.core.config.validation import options_in
+from bench_backends.core.planning.configured import configure
 from bench_backends.core.registry import Registry
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.toolkit.pipelines import seeded
@@ -285,7 +286,7 @@ def test_reference_runs_with_native_attention(build):
 )
 def test_size_that_would_be_rounded_is_refused(name, options, message):
     with pytest.raises(ConfigError, match=message):
-        checked_options(Registry().workload(name), options, "workload")
+        configure(Registry().workload(name), options_in(options, ()), ())
 
 
 def test_check_names_the_targets_and_refuses_too_great_a_depth():
@@ -300,7 +301,7 @@ def test_check_names_the_targets_and_refuses_too_great_a_depth():
 
 def test_options_that_row_ids_hash_stay_the_same():
     def stored(name, **options):
-        return checked_options(Registry().workload(name), options, "workload")
+        return configure(Registry().workload(name), options_in(options, ()), ()).options
 
     shared = {"seed", "height", "width", "steps", "batch", "prompt", "guidance", "call"}
     shared |= {"embeddings", "lora", "lora_scale", "fuse_lora"}

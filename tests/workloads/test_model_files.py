@@ -13,7 +13,8 @@ from peft import LoraConfig, get_peft_model_state_dict
 
 import tiny_pipelines
 from bench_backends import ConfigError
-from bench_backends.core.planning.configured import checked_options
+from bench_backends.core.config.validation import options_in
+from bench_backends.core.planning.configured import configure
 from bench_backends.core.registry import Registry
 from bench_backends.toolkit.pipelines.model_files import find_lora, read_model_index
 from bench_backends.workloads.hub import check
@@ -95,7 +96,7 @@ def test_single_file_checkpoint_is_named_as_one(tmp_path, monkeypatch, name):
         with pytest.raises(ConfigError, match=message):
             check(HubOptions(**Registry().workload(source).fixed))
     with pytest.raises(ConfigError, match=message):
-        checked_options(Registry().workload("sdxl"), {"weights": name}, "workload")
+        configure(Registry().workload("sdxl"), options_in({"weights": name}, ()), ())
 
 
 def test_only_variant_of_a_folder_is_loaded(build, tmp_path):

@@ -13,6 +13,7 @@ MOST_KEYS = 2_000
 MOST_VALUES = 200_000
 MOST_INTEGER_BITS = 128
 MOST_RESOLUTIONS = 100
+MOST_CELLS = 20_000
 MOST_WORKERS = 200_000
 LARGEST_COUNTS = {
     "repeats": 1_000,
@@ -67,6 +68,11 @@ def require_small(tables: Mapping[str, Any]) -> None:
             raise ConfigError(f"there are more values than the limit of {MOST_VALUES:,}")
         items = node.values() if isinstance(node, Mapping) else node
         waiting += [(item, level + 1, is_listed) for item in items]
+
+
+def require_few_cells(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
 
 
 def require_counts_in_limits(settings: object) -> None:

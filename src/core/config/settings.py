@@ -1,19 +1,20 @@
 """The keys of `bench.toml`, checked. Options are checked later, against their plugin's spec."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..contract.backend import TargetChoice
-from ..errors import ConfigError, require_choice, require_positive, unknown
-from .limits import MOST_RESOLUTIONS, require_counts_in_limits
+from ..errors import ConfigError, Key, require_choice, require_positive, unknown
+from ..secrets import HIDDEN
+from .limits import MOST_RESOLUTIONS, require_counts_in_limits, require_small
 from .spelling import as_registered, plain_setting, with_plain_keys
-from .sweeps import without
-from .validation import as_plain_data, merge, validate
+from .sweeps import Axis, axes_of, without
+from .validation import Option, as_plain_data, merge, options_in, validate
 
 DTYPES = ("float32", "bfloat16", "float16")
+SWEEPABLE_SETTINGS = ("workload", "dtype", "matmul_precision")
 _WORKLOAD_KEYS = (
     "height",
     "width",
@@ -77,25 +78,19 @@ class RunSettings:
         if len(self.resolutions) > MOST_RESOLUTIONS:
             raise ValueError(f"resolutions has more than the limit of {MOST_RESOLUTIONS}")
         for resolution in self.resolutions:
-            parse_resolution(resolution, "resolutions")
+            _height_and_width(resolution)
         if self.backends == []:
             raise ValueError("backends is empty; name at least one, or leave it out")
-        for name, times in Counter(self.backends).items():
-            if times > 1:
-                raise ValueError(
-                    f"{name!r} is listed twice in backends. Use --repeats, "
-                    f'or give it a second name: [backends.again] use = "{name}"'
-                )
 
     @property
     def further_sizes(self) -> list[tuple[int, int]]:
         """The `resolutions`, each as a height and a width."""
-        return [parse_resolution(resolution, "resolutions") for resolution in self.resolutions]
+        return [_height_and_width(resolution) for resolution in self.resolutions]
 
     def _check_devices(self) -> None:
         devices, has_index = self.devices, ":" in (self.device or "")
         if self.executor == "ray" and (devices or has_index):
-            raise ValueError("executor: Ray chooses the GPUs; give no devices and no index")
+            raise ValueError("Ray chooses the GPUs; give no devices and no index")
         if devices is None:
             return
         if not devices or min(devices) < 0 or len(set(devices)) < len(devices):
@@ -120,10 +115,12 @@ class Variant:
         require_positive(self, "repeats")
         require_counts_in_limits(self)
         for name, value in self.env.items():
+            if value == HIDDEN:
+                raise ValueError("a run stores no value of env; give it here, or with --set")
             if not name or "=" in name or "\0" in name + value:
-                raise ValueError(f"env: {name!r} cannot be set as an environment variable")
+                raise ValueError(f"{name!r} cannot be set as an environment variable")
         if "CUDA_VISIBLE_DEVICES" in self.env:
-            raise ValueError("env: CUDA_VISIBLE_DEVICES would move a row off its GPU; use --device")
+            raise ValueError("CUDA_VISIBLE_DEVICES would move a row off its GPU; use --device")
 
 
 @dataclass(frozen=True)
@@ -132,57 +129,85 @@ class Config:
     workload: Mapping[str, Any]
     backends: Mapping[str, Variant]
     sweep: Mapping[str, Any]
-
-
-def parse_resolution(text: object, where: str) -> tuple[int, int]:
-    """A height and a width."""
-    if not (match := _RESOLUTION.fullmatch(str(text).strip())):
-        raise ConfigError(f"{where}: expected WIDTHxHEIGHT, such as 1024x768; got {text!r}")
-    return int(match[2]), int(match[1])
+    """As it was written, to be stored."""
+    axes: list[Axis]
 
 
 def parse_config(*layers: Mapping[str, Any]) -> Config:
     """Later layers of tables override earlier ones."""
-    known = ("run", "workload", "backends", "sweep")
-    layers = tuple(map(with_plain_keys, layers))
-    for name, table in (item for layer in layers for item in layer.items()):
-        if name not in known:
-            hint = " That key belongs in [run]." if name in RunSettings.__annotations__ else ""
-            raise ConfigError(unknown("table", name, known) + hint)
-        if not isinstance(table, Mapping):
-            hint = (
-                f" To choose the {name}, set run.{name}."
-                if name in ("workload", "backends")
-                else ""
-            )
-            raise ConfigError(f"{name}: expected a table, got {table!r}.{hint}")
     tables: dict[str, Any] = {}
     for layer in layers:
+        require_small(layer)
+        layer = with_plain_keys(layer)
+        _require_tables(layer)
         layer = _with_earlier_spelling(layer, tables.get("backends", {}))
         tables = merge(_without_sweeps_over(layer, tables), layer)
     run = {key: plain_setting(key, value) for key, value in tables.get("run", {}).items()}
     if key := next((key for key in run if key in _WORKLOAD_KEYS), None):
         hint = "That key belongs in [workload], which the library calls workload_options."
-        raise ConfigError(f"run: unknown key {key!r}. {hint}")
+        raise ConfigError.at(("run", key), f"unknown key {key!r}. {hint}")
+    sweep = as_plain_data(tables.get("sweep", {}))
+    for side in ("height", "width"):
+        if side in sweep and "resolution" in sweep:
+            raise ConfigError.at(("sweep", side), "resolution is swept too; give one of them")
     return Config(
-        run=validate(RunSettings, run, "run"),
+        run=validate(RunSettings, options_in(run, ("run",)), ("run",)),
         workload=as_plain_data(tables.get("workload", {})),
         backends={
-            name: _variant(table, f"backends.{name}")
+            name: _variant(table, ("backends", name))
             for name, table in tables.get("backends", {}).items()
         },
-        sweep=as_plain_data(tables.get("sweep", {})),
+        sweep=sweep,
+        axes=[list(map(_plain_swept, axis)) for axis in axes_of(sweep, ("sweep",))],
     )
 
 
-def _variant(table: Any, where: str) -> Variant:
+def parse_resolution(text: object, key: Key) -> tuple[int, int]:
+    """A height and a width."""
+    try:
+        return _height_and_width(text)
+    except ValueError as error:
+        raise ConfigError.at(key, str(error)) from None
+
+
+def _height_and_width(text: object) -> tuple[int, int]:
+    if not (match := _RESOLUTION.fullmatch(str(text).strip())):
+        raise ValueError(f"expected WIDTHxHEIGHT, such as 1024x768; got {text!r}")
+    return int(match[2]), int(match[1])
+
+
+def _require_tables(layer: Mapping[str, Any]) -> None:
+    known = ("run", "workload", "backends", "sweep")
+    for name, table in layer.items():
+        if name not in known:
+            hint = " That key belongs in [run]." * (name in RunSettings.__annotations__)
+            raise ConfigError(unknown("table", name, known) + hint, key=(name,))
+        if not isinstance(table, Mapping):
+            hint = f" To choose the {name}, set run.{name}." * (name in ("workload", "backends"))
+            raise ConfigError.at((name,), f"expected a table, got {table!r}.{hint}")
+
+
+def _plain_swept(option: Option) -> Option:
+    """Checks the values that are not a workload's, and gives them their plain spelling."""
+    key, (name, *_), value = option
+    if name in SWEEPABLE_SETTINGS:
+        option = option._replace(value=plain_setting(name, value))
+        validate(RunSettings, [option], key)
+    elif option.path == ("resolution",):
+        height, width = parse_resolution(value, key)
+        option = option._replace(value=f"{width}x{height}")
+    return option
+
+
+def _variant(table: Any, where: Key) -> Variant:
     if isinstance(table, Mapping) and isinstance(env := table.get("env"), Mapping):
         for name, value in env.items():
             # TOML forgets how a boolean or a fraction was spelt, and programs care.
             if type(value) not in (str, int):
-                raise ConfigError(f"{where}.env.{name}: put the value in quotes, got {value!r}")
+                problem = f"put the value in quotes, got {value!r}"
+                raise ConfigError.at((*where, "env", str(name)), problem)
         table = {**table, "env": {name: str(value) for name, value in env.items()}}
-    return validate(Variant, table, where)
+    return validate(Variant, options_in(table, where), where)
 
 
 def _with_earlier_spelling(layer: Mapping[str, Any], earlier: Iterable[str]) -> Mapping[str, Any]:
@@ -199,7 +224,8 @@ def _without_sweeps_over(layer: Mapping[str, Any], tables: dict[str, Any]) -> di
     if "resolution" in tables.get("sweep", {}) and (sides := pinned.keys() & {"height", "width"}):
         if len(sides) == 1:
             raise ConfigError(
-                "the sweep sets the resolution; give both height and width, or neither"
+                "the sweep sets the resolution; give both height and width, or neither",
+                key=("sweep", "resolution"),
             )
         pinned["resolution"] = None
     variants = dict(tables.get("backends", {}))

@@ -1,19 +1,30 @@
-"""Read configuration tables from a TOML file and from `KEY=VALUE` assignments."""
+"""Read configuration tables from a TOML file and from `KEY=VALUE`, and find a key's line again."""
 
-import codecs
+import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, Key
 from .limits import LARGEST_FILE_BYTES, parse_toml
-from .spelling import with_plain_keys
-from .syntax import explained
+from .spelling import folded, with_plain_keys
 
 DEFAULT_FILE = Path("bench.toml")
+
+_MOST_LINES_TRIED = 50
+_MOST_CHARACTERS_PARSED = 2**21
+# How the parser's message starts, what its line holds, and the advice. A | marks where it stopped.
+_CAUSES = (
+    ("Invalid|Illegal|Expected", "[\u201c\u201d\u201e\u2018\u2019]", "use straight quotes"),
+    ("", "\\|[\u00a0\u202f\u3000]", "replace the special space there with a plain one"),
+    ("Invalid value", r"\|(?i:true|false)\b", "write true and false in lower case"),
+    ("Invalid value", r"=.*\|[^\W\d]", "text needs quotes"),
+    ("Unescaped|Invalid hex", r"\\", "put text with a backslash in single quotes"),
+)
 
 
 class FileTables(dict[str, Any]):
@@ -21,10 +32,10 @@ class FileTables(dict[str, Any]):
 
     def __init__(self, path: Path, text: str) -> None:
         try:
-            tables = parse_toml(text)
+            tables = with_plain_keys(parse_toml(text))
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-        super().__init__(with_plain_keys(tables))
+        super().__init__(tables)
         self.path, self.text = path, text
         self.notes: list[str] = []
 
@@ -39,7 +50,7 @@ def read_file(path: Path | None) -> dict[str, Any]:
             raw = file.read(LARGEST_FILE_BYTES + 1)
         if len(raw) > LARGEST_FILE_BYTES:
             raise ConfigError(f"{path} is larger than the limit of 1 MiB")
-        text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)))
+        text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
         tables = FileTables(path, text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -47,7 +58,7 @@ def read_file(path: Path | None) -> dict[str, Any]:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {explained(error, text)}") from None
+        raise ConfigError(f"{path} is not valid TOML: {_explained(error, text)}") from None
     _anchor_paths(tables, path.absolute().parent)
     return tables
 
@@ -79,11 +90,56 @@ def _parse_flag(text: str) -> dict[str, Any]:
         raise ConfigError(f"--set: {error}") from None
 
 
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # TOML starts with an ASCII character, half of which is zero in UTF-16.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(raw[:2].find(0), "utf-8-sig")
+@contextmanager
+def naming_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+    """Adds the file and line to an error about a key, unless a flag gave the key its value."""
+    try:
+        yield
+    except ConfigError as error:
+        setters = [layer for layer in layers if error.key and _has(layer, error.key)]
+        file = setters[-1] if setters else None
+        if isinstance(file, FileTables) and (line := _line_of(error.key, file.text)):
+            raise ConfigError(f"{file.path}, line {line}: {error}", key=error.key) from None
+        raise
+
+
+def _has(table: Any, key: Key) -> bool:
+    """In any spelling."""
+    return not key or (
+        isinstance(table, Mapping)
+        and any(folded(str(k)) == folded(key[0]) and _has(v, key[1:]) for k, v in table.items())
+    )
+
+
+def _line_of(key: Key, text: str) -> int | None:
+    """The last line with the key's name before which the key is not yet set."""
+    lines = text.split("\n")
+    candidates = [i for i, line in enumerate(lines) if folded(key[-1]) in folded(line)]
+    if len(text) * min(len(candidates), _MOST_LINES_TRIED) > _MOST_CHARACTERS_PARSED:
+        return None
+    found = None
+    for index in candidates[:_MOST_LINES_TRIED]:
+        try:
+            before = tomllib.loads("".join(f"{line}\n" for line in lines[:index]))
+        except tomllib.TOMLDecodeError:
+            continue
+        if _has(before, key):
+            break
+        found = index + 1
+    return found
+
+
+def _explained(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """The parser says where a file is not TOML, and seldom why."""
+    message = str(error)
+    if not (place := re.search(r"line (\d+), column (\d+)", message)):
+        return message
+    line, column = text.split("\n")[int(place[1]) - 1].replace("|", " "), int(place[2]) - 1
+    marked = f"{line[:column]}|{line[column:]}"
+    for start, sign, advice in _CAUSES:
+        if re.match(start, message) and re.search(sign, marked):
+            return f"{message}; {advice}"
+    return message
 
 
 def _anchor_paths(tables: FileTables, folder: Path) -> None:
@@ -103,13 +159,14 @@ def _anchor_paths(tables: FileTables, folder: Path) -> None:
         file = value.rpartition(":")[0] if ".py:" in value else value
         may_be_path = "/" in file or "." in file
         is_there = may_be_path and os.path.exists(located(file))  # noqa: PTH110
-        if is_there or value.startswith(("./", "../", "~/")) or key == "out":
+        if is_there or key == "out":
             return str(located(value))
         if may_be_path and os.path.exists(file):  # noqa: PTH110
             tables.notes.append(
                 f"{file} is not beside {tables.path}, so it is taken from the current folder."
             )
-        return value
+            return value
+        return str(located(value)) if value.startswith(("./", "../", "~/")) else value
 
     def anchor(table: Any, keys: Iterable[str]) -> None:
         for key in table.keys() & keys if isinstance(table, dict) else ():

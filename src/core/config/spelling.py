@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, Key
 from .limits import parse_toml
 
 _DTYPES = {
@@ -24,9 +24,9 @@ def folded(key: str) -> str:
 
 def with_plain_keys(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Our own keys in lower case. Names of variants, variables and torch's settings stay."""
-    tables = _folded_table(tables, "the file")
+    tables = _folded_table(tables, ())
     for name in tables.keys() & {"run", "workload", "sweep"}:
-        tables[name] = _folded_table(tables[name], name)
+        tables[name] = _folded_table(tables[name], (name,))
     if isinstance(variants := tables.get("backends"), Mapping):
         tables["backends"] = {name: _plain_variant(name, v) for name, v in variants.items()}
     return dict(tables)
@@ -63,18 +63,18 @@ def as_registered(name: str, names: Iterable[str]) -> str:
 
 
 def _plain_variant(name: str, variant: Any) -> Any:
-    variant = _folded_table(variant, f"backends.{name}")
+    variant = _folded_table(variant, ("backends", name))
     for key in variant.keys() & {"options", "sweep"} if isinstance(variant, dict) else ():
-        variant[key] = _folded_table(variant[key], f"backends.{name}.{key}")
+        variant[key] = _folded_table(variant[key], ("backends", name, key))
     return variant
 
 
-def _folded_table(table: Any, where: str) -> Any:
+def _folded_table(table: Any, where: Key) -> Any:
     if not isinstance(table, Mapping):
         return table
     plain = {}
     for key, value in table.items():
         if folded(key) in plain:
-            raise ConfigError(f"{where}: {key} is given twice, in different spellings")
+            raise ConfigError.at((*where, key), f"{key} is given twice, in different spellings")
         plain[folded(key)] = value
     return plain

@@ -1,45 +1,59 @@
-"""Check plain data against a dataclass, with errors that name the key and the nearest choice."""
+"""Check options against a dataclass, with errors that carry the key where each was written."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from inspect import signature
-from typing import Any, TypeVar
+from inspect import Signature, signature
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from ..errors import ConfigError, unknown
+from ..errors import ConfigError, Key, unknown
 from .spelling import folded, unquoted
 
 T = TypeVar("T")
 
+MOST_SUSPECTS = 32
+"""How many values are tried in turn, to find the one that a plugin refused."""
+
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_signature: Callable[[Any], Signature] = cache(signature)
 
 
-def validate(kind: type[T], values: object, where: str) -> T:
-    """Build the dataclass `kind` from `values`, the table at the dotted key `where`."""
-    if not isinstance(values, Mapping):
-        raise ConfigError(f"{where}: expected a table, got {values!r}")
-    names = list(signature(kind).parameters)
-    by_folded = {folded(name): name for name in names}
-    values = {by_folded.get(folded(key)) or str(key): value for key, value in values.items()}
-    for key, value in values.items():
-        if key not in names:
-            raise ConfigError(f"{where}: {unknown('key', key, names)}")
-        try:
-            json.dumps(value, allow_nan=False, default=str)
-        except ValueError:
-            raise ConfigError(f"{where}.{key}: expected a finite number, got {value!r}") from None
-    try:
-        # Strict JSON validation takes a table for a dataclass, but not "no" for a boolean.
-        built: T = adapter(kind).validate_json(json.dumps(values, default=str), strict=True)
-    except ValidationError as error:
-        refused = {str(problem["loc"][0]) for problem in error.errors() if problem["loc"]}
-        if spelt := unquoted({key: values.get(key) for key in refused}):
-            return validate(kind, {**values, **spelt}, where)
-        raise ConfigError(_explain(error.errors(), where)) from None
-    return built
+class Option(NamedTuple):
+    """One value that the user gave."""
+
+    key: Key
+    """Where it was written, such as `backends.inductor.sweep.config.epilogue_fusion`."""
+    path: Key
+    """What it sets, such as `config.epilogue_fusion`."""
+    value: Any
+
+
+def options_in(table: object, where: Key) -> list[Option]:
+    if not isinstance(table, Mapping):
+        raise ConfigError.at(where, f"expected a table, got {table!r}")
+    return [Option((*where, str(name)), (str(name),), value) for name, value in table.items()]
+
+
+def leaves(options: Iterable[Option]) -> Iterator[Option]:
+    """One for each value that is no table."""
+    for key, path, value in options:
+        if isinstance(value, Mapping):
+            yield from leaves(Option((*key, k), (*path, k), v) for k, v in value.items())
+        else:
+            yield Option(key, path, value)
+
+
+def as_table(options: Iterable[Option], base: Mapping[str, Any]) -> dict[str, Any]:
+    """Later options override earlier ones, and all override `base`."""
+    table = dict(base)
+    for _, path, value in options:
+        for name in reversed(path):
+            value = {name: value}
+        table = merge(table, value)
+    return table
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,15 +74,65 @@ def as_plain_data(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _explain(problems: list[ErrorDetails], where: str) -> str:
+def validate(
+    kind: type[T], given: Sequence[Option], where: Key, defaults: Mapping[str, Any] | None = None
+) -> T:
+    """Build the dataclass `kind`. An error that no single option causes is about `where`."""
+    names = {folded(name): name for name in _signature(kind).parameters}
+    options, base = [], defaults or {}
+    for key, (name, *rest), value in given:
+        if folded(name) not in names:
+            raise ConfigError.at(key, unknown("key", name, names.values()))
+        try:
+            json.dumps(value, allow_nan=False, default=str)
+        except ValueError:
+            raise ConfigError.at(key, f"expected a finite number, got {value!r}") from None
+        options.append(Option(key, (names[folded(name)], *rest), value))
+    try:
+        return _build(kind, as_table(options, base))
+    except ValidationError as error:
+        problems = error.errors()
+    if field := problems[0]["loc"][:1]:
+        keys = [(*where, str(field[0])), *(each.key for each in options if each.path[:1] == field)]
+        raise ConfigError.at(keys[-1], _type_mismatch(problems))
+    problem = problems[0]["msg"]
+    key = _first_to_cause(problem, kind, options, base) or where
+    raise ConfigError.at(key, problem.removeprefix("Value error, "))
+
+
+def _build(kind: type[T], values: dict[str, Any]) -> T:
+    try:
+        # Strict JSON validation takes a table for a dataclass, but not "no" for a boolean.
+        built: T = adapter(kind).validate_json(json.dumps(values, default=str), strict=True)
+    except ValidationError as error:
+        refused = {str(problem["loc"][0]) for problem in error.errors() if problem["loc"]}
+        if spelt := unquoted({key: values.get(key) for key in refused}):
+            return _build(kind, values | spelt)
+        raise
+    return built
+
+
+def _first_to_cause(
+    problem: str, kind: type[Any], options: Sequence[Option], base: Mapping[str, Any]
+) -> Key | None:
+    """`__post_init__` raises free text, so take options back, last first, until that changes."""
+    suspects = list(leaves(options))
+    for count in range(len(suspects))[::-1][:MOST_SUSPECTS]:
+        try:
+            _build(kind, as_table(suspects[:count], base))
+        except ValidationError as error:
+            if error.errors()[0]["msg"] == problem:
+                continue
+        return suspects[count].key
+    return None
+
+
+def _type_mismatch(problems: list[ErrorDetails]) -> str:
     first = problems[0]
-    if not first["loc"]:
-        return f"{where}: {first['msg'].removeprefix('Value error, ')}"
-    key = first["loc"][0]
     # A union yields one problem for each of its members.
     wanted = dict.fromkeys(
         problem["msg"].removeprefix("Input should be ")
         for problem in problems
-        if problem["loc"][:1] == (key,)
+        if problem["loc"][:1] == first["loc"][:1]
     )
-    return f"{where}.{key}: expected {' or '.join(wanted)}, got {first['input']!r}"
+    return f"expected {' or '.join(wanted)}, got {first['input']!r}"

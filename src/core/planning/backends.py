@@ -1,163 +1,267 @@
-"""Turn a backend's name into what will run under it."""
+"""From a name in `--backends` to its rows. Each name is resolved once, with its tables."""
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..config.limits import require_few_cells
 from ..config.settings import Config, Variant
-from ..config.spelling import as_registered
-from ..config.sweeps import MOST_CELLS, grid, grid_size, without
-from ..config.validation import merge
+from ..config.spelling import as_registered, folded
+from ..config.sweeps import Axis, axes_of, grid_size
+from ..config.validation import Option, leaves, options_in
 from ..contract.specs import KINDS
-from ..errors import ConfigError, unknown
+from ..errors import ConfigError, Key, unknown
 from ..registry import Registry
 from ..secrets import Secrets
 from .plan import BackendConfig
-from .stacks import Stack, names_in
+from .stacks import Stack, StageOption, names_in
 
 _PYTHON_VERSION = re.compile(r"3\.\d+(\.\d+)?")
+_LISTED = ("run", "backends")
 
 
-def row_name(typed: str, variants: Mapping[str, Variant], registry: Registry) -> str:
-    """In the letter case of its table or its spec, and with a stack's pieces in their order."""
-    name = as_registered(typed, variants)
-    if name in variants and variants[name].use and not _is_registered(name, registry):
-        return name
-    if len(pieces := names_in(name, registry)) == 1:
-        return spec.name if (spec := registry.backend(name)) else name
-    pieces = [row_name(piece, variants, registry) for piece in pieces]
-    pieces = [piece for piece in pieces if piece != registry.baseline().name] or pieces[:1]
+class _Choice(NamedTuple):
+    """One value of a swept option."""
 
-    def place(piece: str) -> int:
-        use = variants.get(piece, Variant()).use or piece
-        with suppress(ConfigError):  # `make_backends` says what is wrong
-            return KINDS.index(Stack.named(use, registry).specs[0].kind)
-        return len(KINDS)
-
-    return "+".join(sorted(pieces, key=place))
+    label: str
+    value: Any
+    options: list[StageOption]
 
 
-def with_row_names(variants: Mapping[str, Variant], registry: Registry) -> dict[str, Variant]:
-    """So that `[backends.Inductor]` is the table of `inductor`."""
-    renamed = {}
-    for typed, variant in variants.items():
-        if (name := row_name(typed, variants, registry)) in renamed:
-            raise ConfigError(f"backends.{typed}: {name} is given twice, in different spellings")
-        renamed[name] = variant
-    return renamed
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """What a name stands for: its own table, over the tables of the pieces that it stacks."""
+
+    key: Key
+    table: Variant
+    pieces: Sequence["Definition"]
+    unswept: BackendConfig
+    given: list[StageOption]
+    axes: list[list[_Choice]]
+
+    @property
+    def name(self) -> str:
+        return self.unswept.name
+
+    @property
+    def size(self) -> int:
+        return grid_size(self.axes)
+
+    @cached_property
+    def rows(self) -> list[BackendConfig]:
+        """One, or one for each point of its sweep."""
+        require_few_cells(self.size)
+        secrets = Secrets()
+        rows = [self._at(point, secrets) for point in product(*self.axes)]
+        if empty := next((row.stack for row in rows if row.stack.targets == []), None):
+            problem = f"targets of {self.name}: the list is empty, so nothing would be compiled"
+            raise ConfigError(problem, key=empty.targets_key)
+        return rows
+
+    def stored_tables(self) -> dict[str, dict[str, Any]]:
+        """The tables that define it again, by name. The values of `env` may be secrets."""
+        table, stack = self.table, self.unswept.stack
+        own = {
+            "use": "+".join(piece.name for piece in self.pieces) or stack.name,
+            # A stack's defaults are resolved in the tables of its pieces.
+            "options": table.options if self.pieces else stack.options,
+            "env": dict.fromkeys(table.env),
+            "python": table.python,
+            "packages": [_absolute(package, self.key) for package in table.packages],
+            "sweep": table.sweep,
+        } | ({"repeats": table.repeats} if table.repeats else {})
+        of_pieces = {k: v for piece in self.pieces for k, v in piece.stored_tables().items()}
+        return of_pieces | {self.name: own}
+
+    def _at(self, point: Sequence[_Choice], secrets: Secrets) -> BackendConfig:
+        if not point:
+            return self.unswept
+        swept = [option for choice in point for option in choice.options]
+        stack = self.unswept.stack.configured(self.given + swept, (*self.key, "sweep"))
+        ran = {stage.spec.kind: stage.options for stage in stack.stages}
+        labels = {}
+        for label, value, options in point:
+            labels[label] = value
+            # A label shows the value that ran, not its spelling.
+            if isinstance(value, str) and len((first := options[0]).option.path) == 1:
+                labels[label] = ran[first.kind].get(first.option.path[0], value)
+        return replace(self.unswept, stack=stack, swept=secrets.hidden_in_data(labels))
 
 
-def make_backends(name: str, config: Config, registry: Registry) -> list[BackendConfig]:
-    """One, or one for each point of the variant's sweep."""
-    stack, variant = _resolved(name, config, registry, ())
-    is_version = bool(variant.python and _PYTHON_VERSION.fullmatch(variant.python))
-    unswept = BackendConfig(
-        stack=stack,
-        name=name,
-        variant=variant,
-        swept={},
-        python=None if is_version else _interpreter(name, variant),
-        python_version=variant.python if is_version else None,
-        packages=tuple(_absolute(name, package) for package in variant.packages),
-    )
-    where, secrets = f"backends.{name}.sweep", Secrets()
-    if (cells := grid_size(variant.sweep, where)) > MOST_CELLS:
-        raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
-    backends = []
-    for point, tables in grid(variant.sweep, where):
-        swept = stack.with_options(tables, where)
-        # A label shows the value that ran, not its spelling.
-        shown = {k: swept.options.get(k, v) if isinstance(v, str) else v for k, v in point.items()}
-        backends.append(replace(unswept, stack=swept, swept=secrets.hidden_in_data(shown)))
-    if any(backend.stack.targets == [] for backend in backends):
-        raise ConfigError(f"targets of {name}: the list is empty, so nothing would be compiled")
-    return backends
+class Definitions:
+    """The backends that a configuration can name: registered ones, variants and stacks."""
 
+    def __init__(self, config: Config, registry: Registry) -> None:
+        self._run, self._variants, self._registry = config.run, config.backends, registry
+        self._own_names = {
+            name for name, table in config.backends.items() if table.use and not self._stack(name)
+        }
+        self._resolved: dict[Key, Definition] = {}
+        self._tables: dict[Key, str] = {}
+        for typed in config.backends:
+            if (identity := self._identity(typed)) in self._tables:
+                problem = f"{'+'.join(identity)} is given twice, in different spellings"
+                raise ConfigError.at(("backends", typed), problem)
+            self._tables[identity] = typed
+        self.of_tables = [self.resolve(typed) for typed in config.backends]
 
-def _resolved(
-    name: str, config: Config, registry: Registry, users: tuple[str, ...]
-) -> tuple[Stack, Variant]:
-    """Its stack with options, and its table with all that it takes from its pieces' tables."""
-    variant, where = config.backends.get(name, Variant()), f"backends.{name}.options"
-    if name in users:
-        raise ConfigError(f"backends.{name}.use: {name} is a stage of itself")
-    use = variant.use or name
-    names = [row_name(each, config.backends, registry) for each in names_in(use, registry)]
-    pieces = [_resolved(each, config, registry, (*users, name)) for each in names if len(names) > 1]
-    stack = _stack(name, "+".join(each.name for each, _ in pieces) or use, config, registry)
-    if config.run.targets is not None and not pieces:
-        stack = stack.with_options({"targets": config.run.targets}, where)
-    given = {stage.spec.name: stage for each, _ in pieces for stage in each.stages}
-    stack = replace(stack, stages=tuple(given.get(s.spec.name, s) for s in stack.stages))
-    for piece, table in (each for each in pieces if not each[0].is_baseline):
-        sweep = piece.by_stage(table.sweep, where) if len(stack.stages) > 1 else table.sweep
-        sweep = without(sweep, stack.by_stage(merge(variant.options, variant.sweep), where))
-        variant = replace(
-            variant,
-            sweep=merge(sweep, variant.sweep),
-            env=table.env | variant.env,
-            python=variant.python or table.python,
-            packages=list(dict.fromkeys([*table.packages, *variant.packages])),
+    def listed(self, names: Iterable[str]) -> list[Definition]:
+        """With eager first."""
+        found: dict[str, Definition] = {}
+        for definition in map(self.resolve, names):
+            if (name := definition.name) in found:
+                advice = f'Use --repeats, or give it a second name: [backends.again] use = "{name}"'
+                raise ConfigError.at(_LISTED, f"{name!r} is listed twice. {advice}")
+            found[name] = definition
+        eager = self.resolve(self._registry.baseline().name)
+        return list(({eager.name: eager} | found).values())
+
+    def resolve(self, typed: str, where: Key = _LISTED, users: Sequence[Key] = ()) -> Definition:
+        """`where` is the key that names it, and `users` are the stacks that it is a piece of."""
+        identity = self._identity(typed)
+        if identity in users:
+            raise ConfigError.at(where, f"{typed} is a stage of itself")
+        if identity not in self._resolved:
+            self._resolved[identity] = self._define(identity, where, (*users, identity))
+        return self._resolved[identity]
+
+    def _identity(self, typed: str) -> Key:
+        """The same for every spelling and order of a name."""
+        if (name := as_registered(typed, self._own_names)) in self._own_names:
+            return (name,)
+        if len(pieces := names_in(name, self._registry)) == 1:
+            return (spec.name if (spec := self._registry.backend(pieces[0])) else name,)
+        names = sorted(each for piece in pieces for each in self._identity(piece))
+        return tuple(
+            [each for each in names if each != self._registry.baseline().name] or names[:1]
         )
-    return stack.with_options(variant.options, where), variant
 
+    def _define(self, identity: Key, where: Key, users: Sequence[Key]) -> Definition:
+        typed = self._tables.get(identity)
+        table = Variant() if typed is None else self._variants[typed]
+        key = ("backends", typed or "+".join(identity))
+        where = (*key, "use") if table.use else where if typed is None else key
+        names = names_in(table.use, self._registry) if table.use else identity
+        pieces = [self.resolve(name, where, users) for name in names if len(names) > 1]
+        pieces.sort(key=lambda piece: KINDS.index(piece.unswept.stack.specs[0].kind))
+        stack = self._joined(pieces, where) if pieces else self._registered(names[0], where, key)
+        name = self._row_name(identity, table, pieces, stack, where)
 
-def _stack(name: str, use: str, config: Config, registry: Registry) -> Stack:
-    variant = config.backends.get(name)
-    try:
-        stack = Stack.named(use, registry)
-    except ConfigError as error:
-        if variant and variant.use:
-            raise ConfigError(f"backends.{name}.use: {error}") from None
-        if "+" in use or registry.backend(use):
-            raise ConfigError(
-                f"{f'backends.{name}' if variant else 'run.backends'}: {error}"
-            ) from None
+        own = stack.assign(options_in(table.options, (*key, "options")))
+        axes = [_choices(axis, stack) for axis in axes_of(table.sweep, (*key, "sweep"))]
+        working = [piece for piece in pieces if not piece.unswept.stack.is_baseline]
+        pinned = own + [option for axis in axes for choice in axis for option in choice.options]
+        axes = [axis for piece in working for axis in _inherited(piece, stack, pinned)] + axes
+        given = [option for piece in working for option in piece.given]
+        if self._run.targets is not None and not working:
+            given = stack.assign([Option(("run", "targets"), ("targets",), self._run.targets)])
+        variant = _with_environments_of(working, table, key)
+        is_version = bool(variant.python and _PYTHON_VERSION.fullmatch(variant.python))
+        unswept = BackendConfig(
+            stack=stack.configured(given + own, (*key, "options")),
+            name=name,
+            variant=variant,
+            swept={},
+            python=None if is_version else _interpreter(variant, key),
+            python_version=variant.python if is_version else None,
+            packages=tuple(variant.packages),
+        )
+        return Definition(
+            key=key, table=table, pieces=pieces, unswept=unswept, given=given + own, axes=axes
+        )
+
+    def _row_name(
+        self, identity: Key, table: Variant, pieces: Sequence[Definition], stack: Stack, where: Key
+    ) -> str:
+        if not table.use:
+            return "+".join(piece.name for piece in pieces) or stack.name
+        if not (meant := self._stack(name := "+".join(identity))):
+            return name
+        if meant.name != stack.name:
+            problem = f"this would show {stack.name}'s work under the name of {meant.name}"
+            raise ConfigError.at(where, f"{problem}; give the variant a name of its own")
+        return meant.name
+
+    def _stack(self, name: str) -> Stack | None:
+        """What the name stands for without any table."""
+        with suppress(ConfigError):
+            return Stack.named(name, self._registry)
+        return None
+
+    def _joined(self, pieces: Sequence[Definition], where: Key) -> Stack:
+        try:
+            return Stack.joined([piece.unswept.stack for piece in pieces])
+        except ConfigError as error:
+            raise ConfigError.at(where, str(error)) from None
+
+    def _registered(self, name: str, where: Key, table: Key) -> Stack:
+        registry = self._registry
+        if registry.backend(name):
+            try:
+                return Stack.named(name, registry)
+            except ConfigError as error:
+                raise ConfigError.at(where, str(error)) from None
+        known = {*registry.backends, *(self._variants if where == _LISTED else ())}
+        advice = ' Install its plugin, or define a new name with use = "...".' * (where == table)
         broken = "".join(f" Broken plugin {problem}." for problem in registry.problems)
-        if variant:
-            advice = 'Install its plugin, or define a new name with use = "...".'
-            problem = f"backends.{name}: {unknown('backend', name, registry.backends)} {advice}"
-        else:
-            known = [*registry.backends, *config.backends]
-            problem = f"run.backends: {unknown('backend', name, known)}"
-        raise ConfigError(problem + broken) from None
-    if _is_registered(name, registry) and stack.name != Stack.named(name, registry).name:
-        raise ConfigError(
-            f"backends.{name}.use: this would show {stack.name}'s work under the name of {name}; "
-            "give the variant a name of its own"
-        )
-    return stack
+        raise ConfigError.at(where, unknown("backend", name, known) + advice + broken)
 
 
-def _is_registered(name: str, registry: Registry) -> bool:
-    """Whether the name stands for something without any table."""
-    with suppress(ConfigError):
-        return bool(Stack.named(name, registry))
-    return False
+def _choices(axis: Axis, stack: Stack) -> list[_Choice]:
+    return [_Choice(".".join(each.path), each.value, stack.assign([each])) for each in axis]
 
 
-def _interpreter(name: str, variant: Variant) -> str | None:
+def _inherited(
+    piece: Definition, stack: Stack, pinned: Sequence[StageOption]
+) -> Iterable[list[_Choice]]:
+    """A piece's sweep, without the options to which the stack's own table gives values."""
+    paths = {(kind, *leaf.path) for kind, option in pinned for leaf in leaves([option])}
+    stages = piece.unswept.stack.specs
+    prefix = f"{folded(stages[0].name)}." * (len(stages) == 1 < len(stack.stages))
+    for axis in piece.axes:
+        swept = {(kind, *option.path) for choice in axis for kind, option in choice.options}
+        if not any(a[: len(b)] == b[: len(a)] for a in swept for b in paths):
+            yield [choice._replace(label=prefix + choice.label) for choice in axis]
+
+
+def _with_environments_of(pieces: Sequence[Definition], table: Variant, key: Key) -> Variant:
+    env: Mapping[str, str] = {}
+    python, packages = table.python, []
+    for variant in (piece.unswept.variant for piece in pieces):
+        env, python = {**variant.env, **env}, python or variant.python
+        packages += variant.packages
+    packages += [_absolute(package, key) for package in table.packages]
+    return replace(
+        table, env={**env, **table.env}, python=python, packages=list(dict.fromkeys(packages))
+    )
+
+
+def _interpreter(variant: Variant, table: Key) -> str | None:
     if variant.python is None:
         return None
     if variant.packages:
-        raise ConfigError(
-            f"backends.{name}: packages are never installed into an interpreter of yours; "
-            'leave python out, or give a version such as "3.12"'
+        raise ConfigError.at(
+            table,
+            "packages are never installed into an interpreter of yours; "
+            'leave python out, or give a version such as "3.12"',
         )
     # Never resolve the link: that would leave the virtual environment.
     if found := shutil.which(variant.python):
         return str(Path(found).absolute())
-    raise ConfigError(f"backends.{name}.python: no interpreter at {variant.python!r}")
+    raise ConfigError.at((*table, "python"), f"no interpreter at {variant.python!r}")
 
 
-def _absolute(name: str, package: str) -> str:
+def _absolute(package: str, table: Key) -> str:
     if not package.strip() or package.startswith("-") or "\n" in package:
-        raise ConfigError(f"backends.{name}.packages: {package!r} is no requirement, URL or path")
+        raise ConfigError.at((*table, "packages"), f"{package!r} is no requirement, URL or path")
     if not package.startswith(("/", ".")):
         return package
     if not Path(package).exists():
-        raise ConfigError(f"backends.{name}.packages: there is nothing at {package}")
+        raise ConfigError.at((*table, "packages"), f"there is nothing at {package}")
     return str(Path(package).resolve())

@@ -1,22 +1,20 @@
 """The workloads and shapes of a run: one case, or one for each point of `[sweep]`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import product
 from typing import Any
 
-from ..config.settings import Config, RunSettings, parse_resolution
-from ..config.spelling import as_registered, plain_setting
-from ..config.sweeps import Point, grid
-from ..config.validation import merge, validate
+from ..config.settings import SWEEPABLE_SETTINGS, Config, RunSettings, parse_resolution
+from ..config.spelling import as_registered
+from ..config.validation import Option, options_in
 from ..contract.specs import WorkloadSpec
-from ..errors import ConfigError
+from ..errors import ConfigError, Key
 from ..registry import Registry
 from ..secrets import Secrets
 from .availability import missing_requirements
-from .configured import Configured, checked_options
+from .configured import Configured, configure
 from .plan import Case
-
-_OF_THE_RUN = ("workload", "dtype", "matmul_precision")
 
 
 @dataclass(frozen=True)
@@ -24,73 +22,74 @@ class OpenCase:
     """A case whose options are checked, before the device is known."""
 
     workload: Configured[WorkloadSpec]
-    settings: RunSettings
-    swept: Point
+    dtype: str | None
+    matmul_precision: str
+    swept: dict[str, Any]
 
     def on(self, device: str) -> Case:
-        spec, settings = self.workload.spec, self.settings
-        dtype = settings.dtype or (spec.cuda_dtype if device == "cuda" else spec.cpu_dtype)
-        return Case(self.workload, device, dtype, settings.matmul_precision, self.swept)
+        spec = self.workload.spec
+        dtype = self.dtype or (spec.cuda_dtype if device == "cuda" else spec.cpu_dtype)
+        return Case(self.workload, device, dtype, self.matmul_precision, self.swept)
 
 
 def open_cases(config: Config, registry: Registry, default: str = "") -> Iterator[OpenCase]:
     """`default` is the workload to take if none is named."""
     specs: dict[str, WorkloadSpec] = {}
-    secrets = Secrets()
-    shared = {key: getattr(config.run, key) for key in _OF_THE_RUN}
-    _require_sweepable(config.sweep)
-    for point, tables in grid(config.sweep, "sweep"):
-        own = {key: plain_setting(key, tables.pop(key)) for key in _OF_THE_RUN if key in tables}
-        settings = validate(RunSettings, shared | own, "sweep") if own else config.run
-        name = settings.workload or default
+    run, secrets, shared = config.run, Secrets(), options_in(config.workload, ("workload",))
+    for point in product(*config.axes):
+        labels = {".".join(option.path): option.value for option in point}
+        own = {key: labels[key] for key in SWEEPABLE_SETTINGS if key in labels}
+        name = own.get("workload", run.workload) or default
         if name not in specs:
-            specs[name] = _spec(name, registry, "sweep" if "workload" in own else "run")
-        if "resolution" in tables:
-            height, width = parse_resolution(tables.pop("resolution"), "sweep.resolution")
-            tables |= {"height": height, "width": width}
-            point["resolution"] = f"{width}x{height}"
-        options = _options(specs[name], config, tables)
-        swept = {key: own.get(key, options.get(key, value)) for key, value in point.items()}
-        yield OpenCase(Configured(specs[name], options), settings, secrets.hidden_in_data(swept))
+            table = "sweep" if "workload" in own else "run"
+            specs[name] = _spec(name, registry, (table, "workload"))
+            _require_sweepable(point, specs[name])
+        swept = [each for option in point for each in _of_the_workload(option)]
+        workload = configure(specs[name], shared + swept, ("workload",))
+        _check_further_sizes(workload, run)
+        # A label shows the value that ran, not its spelling.
+        labels = {k: own.get(k, workload.options.get(k, v)) for k, v in labels.items()}
+        yield OpenCase(
+            workload,
+            own.get("dtype", run.dtype),
+            own.get("matmul_precision", run.matmul_precision),
+            secrets.hidden_in_data(labels),
+        )
 
 
-def _require_sweepable(sweep: Mapping[str, Any]) -> None:
-    for side in ("height", "width") if "resolution" in sweep else ():
-        if side in sweep:
-            raise ConfigError(f"sweep.{side}: resolution is swept too; give one of them")
-
-
-def _spec(name: str, registry: Registry, table: str) -> WorkloadSpec:
+def _spec(name: str, registry: Registry, key: Key) -> WorkloadSpec:
     try:
         spec = registry.workload(as_registered(name, registry.workloads))
     except ConfigError as error:
-        raise ConfigError(f"{table}.workload: {error}") from None
+        raise ConfigError.at(key, str(error)) from None
     if missing := missing_requirements(spec.requires):
-        raise ConfigError(f"{table}.workload: {spec.name} {missing}")
+        raise ConfigError.at(key, f"{spec.name} {missing}")
     return spec
 
 
-def _options(spec: WorkloadSpec, config: Config, swept: dict[str, Any]) -> dict[str, Any]:
-    try:
-        options = checked_options(spec, merge(config.workload, swept), "workload")
-    except ConfigError as error:
-        raise _as_the_sweeps(error, config.sweep, swept) from None
-    for height, width in config.run.further_sizes:
+def _require_sweepable(point: Sequence[Option], spec: WorkloadSpec) -> None:
+    allowed = {*SWEEPABLE_SETTINGS, *(field.name for field in fields(spec.options))}
+    for key, (name, *_), _ in point:
+        if name in RunSettings.__annotations__ and name not in allowed:
+            others = ", ".join(("resolution", *SWEEPABLE_SETTINGS))
+            raise ConfigError.at(key, f"only the workload's options can be swept, and {others}")
+
+
+def _of_the_workload(swept: Option) -> list[Option]:
+    if swept.path == ("resolution",):
+        return _size(swept.key, *parse_resolution(swept.value, swept.key))
+    return [] if swept.path[0] in SWEEPABLE_SETTINGS else [swept]
+
+
+def _size(key: Key, height: int, width: int) -> list[Option]:
+    return [Option(key, ("height",), height), Option(key, ("width",), width)]
+
+
+def _check_further_sizes(workload: Configured[WorkloadSpec], run: RunSettings) -> None:
+    spec, key = workload.spec, ("run", "resolutions")
+    for height, width in run.further_sizes:
         if not spec.resizable:
-            raise ConfigError(f"run.resolutions: {spec.name} is built for one resolution")
-        if (height, width) == (options["height"], options["width"]):
-            raise ConfigError(f"run.resolutions: {width}x{height} is the workload's own")
-        checked_options(spec, options | {"height": height, "width": width}, "run.resolutions")
-    return options
-
-
-def _as_the_sweeps(error: ConfigError, sweep: Mapping[str, Any], swept: Point) -> ConfigError:
-    """The same error, unless it is about a swept value."""
-    message = str(error)
-    if not (key := next((key for key in swept if key in message.partition("Choices")[0]), None)):
-        return error
-    if key in RunSettings.__annotations__ and "unknown key" in message:
-        others = ", ".join(("resolution", *_OF_THE_RUN))
-        return ConfigError(f"sweep.{key}: only the workload's options can be swept, and {others}")
-    where = "sweep" if key in sweep else "sweep.resolution"
-    return ConfigError(message.replace("workload", where, 1))
+            raise ConfigError.at(key, f"{spec.name} is built for one resolution")
+        if (height, width) == (workload.options["height"], workload.options["width"]):
+            raise ConfigError.at(key, f"{width}x{height} is the workload's own")
+        configure(spec, [*workload.given, *_size(key, height, width)], key)

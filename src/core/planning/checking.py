@@ -1,50 +1,80 @@
 """Run the plugins' own checks of their options, each in the interpreter that will use them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from ..errors import BenchError, ConfigError, unknown
+from ..config.validation import MOST_SUSPECTS, leaves
+from ..errors import BenchError, ConfigError, Key, unknown
 from ..processes.preflight import probe
-from ..protocol import Check
+from ..protocol import Check, ProbeReport
+from .configured import Configured, configure
 from .plan import BackendConfig, Case
+
+
+class _Checked(NamedTuple):
+    table: Key
+    plugin: Configured[Any]
 
 
 def check_in_this_environment(cases: Sequence[Case], backends: Sequence[BackendConfig]) -> None:
     """Workloads go first, since a backend's options may name functions of theirs."""
-    workloads = [case.workload for case in cases if case.workload.spec.check]
-    checks = [Check("workload", workload.recipe(workload.spec.check)) for workload in workloads]
-    answers = _run(checks + _of_backends(c for c in backends if not c.may_run_elsewhere), None)
-    asked = {
-        (target, backend.name): None
-        for backend in backends
-        if isinstance(backend.stack.targets, list)
-        for target in backend.stack.targets
-    }
-    for known in {tuple(answer) for answer in answers[: len(checks)] if answer}:
-        for target, name in asked:
-            if target not in known:
-                raise ConfigError(f"targets of {name}: {unknown('target', target, known)}")
+    workloads = [_Checked(("workload",), c.workload) for c in cases if c.workload.spec.check]
+    answers = _run(workloads + _of_backends(b for b in backends if not b.may_run_elsewhere), None)
+    for known in {tuple(answer) for answer in answers[: len(workloads)] if answer}:
+        for backend in backends:
+            targets = backend.stack.targets
+            for target in targets if isinstance(targets, list) else ():
+                if target not in known:
+                    problem = f"targets of {backend.name}: {unknown('target', target, known)}"
+                    raise ConfigError(problem, key=backend.stack.targets_key)
 
 
 def check_in_other_environments(backends: Sequence[BackendConfig]) -> None:
     """Settings are valid or not for one torch, so each interpreter checks its own."""
-    for python in dict.fromkeys(c.python for c in backends if c.python):
-        _run(_of_backends(c for c in backends if c.python == python), python)
+    for python in dict.fromkeys(b.python for b in backends if b.python):
+        _run(_of_backends(b for b in backends if b.python == python), python)
 
 
-def _of_backends(backends: Iterable[BackendConfig]) -> list[Check]:
-    # Once merged, a swept option cannot be told from one that is given.
+def _of_backends(backends: Iterable[BackendConfig]) -> list[_Checked]:
     return [
-        Check(f"backends.{c.name}" + ".options" * (not c.swept), stage.recipe(stage.spec.check))
-        for c in backends
-        for stage in c.stack.stages
+        _Checked(("backends", b.name) if b.swept else ("backends", b.name, "options"), stage)
+        for b in backends
+        for stage in b.stack.stages
         if stage.spec.check
     ]
 
 
-def _run(checks: list[Check], python: str | None) -> list[list[str] | None]:
+def _run(checks: Sequence[_Checked], python: str | None) -> list[list[str] | None]:
+    report = _probe(checks, python)
+    if report.rejection:
+        refused = checks[len(report.answers)]
+        key = _first_to_cause(report.rejection, refused, python) or refused.table
+        raise ConfigError(report.rejection, key=key)
+    return report.answers
+
+
+def _first_to_cause(rejection: str, refused: _Checked, python: str | None) -> Key | None:
+    """A check raises free text, so give it the options one by one, until it says the same."""
+    table, plugin = refused
+    given = list(leaves(plugin.given))
+    trials: dict[int, _Checked] = {}
+    for count in range(len(given))[-MOST_SUSPECTS:]:
+        with suppress(ConfigError):  # some options are valid only together
+            trials[count] = _Checked(table, configure(plugin.spec, given[:count], table))
+    report = _probe(list(trials.values()), python)
+    if report.rejection not in (None, rejection):
+        return None
+    accepted = list(trials)[: len(report.answers)]
+    return given[accepted[-1]].key if accepted else None
+
+
+def _probe(checks: Sequence[_Checked], python: str | None) -> ProbeReport:
+    requests = [Check(".".join(table), each.recipe(each.spec.check)) for table, each in checks]
     try:
-        return probe(checks, python=python).answers if checks else []
+        return probe(requests, python=python) if requests else ProbeReport()
     except ConfigError:
         raise
     except BenchError:
-        return []  # a check that crashes costs only its row: the worker will meet the same fault
+        # A check that crashes costs only its row: the worker will meet the same fault.
+        return ProbeReport()

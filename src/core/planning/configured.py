@@ -1,13 +1,14 @@
 """A plugin's spec with its options."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from ..config.validation import merge, validate
+from ..config.spelling import folded
+from ..config.validation import Option, merge, validate
 from ..contract.specs import BackendSpec, WorkloadSpec
-from ..errors import ConfigError
+from ..errors import ConfigError, Key
 from ..protocol import Recipe
 from ..secrets import Secrets
 
@@ -18,6 +19,8 @@ S = TypeVar("S", BackendSpec, WorkloadSpec)
 class Configured(Generic[S]):
     spec: S
     options: dict[str, Any]
+    given: Sequence[Option] = field(default=(), compare=False)
+    """What the user wrote, to name the key if the plugin's own check refuses the options."""
 
     @cached_property
     def public_options(self) -> dict[str, Any]:
@@ -30,11 +33,12 @@ class Configured(Generic[S]):
         return Recipe(factory or self.spec.factory, options_type, self.options)
 
 
-def checked_options(
-    spec: BackendSpec | WorkloadSpec, given: Mapping[str, Any], where: str
-) -> dict[str, Any]:
-    for key, value in spec.fixed.items():
-        if given.get(key, value) != value:
-            raise ConfigError(f"{where}.{key}: the name {spec.name} stands for {value!r}")
+def configure(spec: S, given: Sequence[Option], where: Key) -> Configured[S]:
+    """The one place where a plugin's options are merged over its preset and validated."""
+    fixed = {folded(name): value for name, value in spec.fixed.items()}
+    for key, path, value in given:
+        if (name := folded(path[0])) in fixed and value != fixed[name]:
+            raise ConfigError.at(key, f"the name {spec.name} stands for {fixed[name]!r}")
     kind: type[Any] = spec.options
-    return asdict(validate(kind, merge(spec.defaults, {**given, **spec.fixed}), where))
+    options = validate(kind, given, where, merge(spec.defaults, spec.fixed))
+    return Configured(spec, asdict(options), given)

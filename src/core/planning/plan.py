@@ -23,6 +23,7 @@ class BackendConfig:
     stack: Stack
     name: str
     variant: Variant
+    """Its table, with the variables, interpreter and packages of a stack's pieces."""
     swept: dict[str, Any]
     python: str | None
     """The interpreter, if not the current one."""
@@ -101,6 +102,8 @@ class Plan:
     config: Config
     cells: list[Cell]
     device: str
+    backend_tables: dict[str, dict[str, Any]]
+    """Those of its rows, and of the pieces of its stacks, as they are stored."""
 
     @property
     def settings(self) -> RunSettings:
@@ -139,23 +142,17 @@ class Plan:
     def resolved_config(self) -> dict[str, Any]:
         """The configuration that repeats this run. `env` values may be secrets, and stay out."""
         first, sweep = self.cells[0].case, dict(self.config.sweep)
-        backends = {
-            backend.name: {
-                "use": backend.stack.name,
-                "options": backend.stack.options,
-                "env": dict.fromkeys(backend.variant.env),
-                "python": backend.variant.python,
-                "packages": list(backend.packages),
-                "sweep": backend.variant.sweep,
-            }
-            | ({"repeats": backend.variant.repeats} if backend.variant.repeats else {})
-            for backend in self.backends
-        }
-        run = asdict(self.settings) | {"backends": list(backends), "device": self.device}
+        names = list(dict.fromkeys(backend.name for backend in self.backends))
+        run = asdict(self.settings) | {"backends": names, "device": self.device}
         run |= {"out": None, "resume": False, "dry_run": False}
         workload = dict(self.config.workload)
         if "workload" not in sweep:  # each workload has defaults of its own
             run |= {"workload": first.workload.spec.name, "dtype": first.dtype}
-            workload = first.workload.options
-        tables = {"run": run, "workload": workload, "backends": backends, "sweep": sweep}
+            # A swept table is merged over the given one, so the first case's must not stay.
+            workload = {
+                name: workload[name] if name in sweep else value
+                for name, value in first.workload.options.items()
+                if name not in sweep or name in workload
+            }
+        tables = {"run": run, "workload": workload, "backends": self.backend_tables, "sweep": sweep}
         return Secrets().hidden_in_data(tables)

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..config.limits import MOST_WORKERS
-from ..config.settings import Config, Variant
-from ..config.sweeps import MOST_CELLS, grid_size
+from ..config.limits import MOST_WORKERS, require_few_cells
+from ..config.settings import Config
+from ..config.sweeps import grid_size
 from ..contract.specs import WorkloadSpec
 from ..errors import ConfigError
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
 from ..registry import Registry
-from .backends import make_backends, row_name, with_row_names
+from .backends import Definition, Definitions
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
 from .plan import BackendConfig, Cell, Plan
@@ -24,16 +24,12 @@ class Planner:
     """Creating it finds the mistakes that show without torch, and without waiting for it."""
 
     def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
-        config = replace(config, backends=with_row_names(config.backends, registry))
         self._config, self._registry, self._on_progress = config, registry, on_progress
-        self._named = [
-            row_name(name, config.backends, registry) for name in config.run.backends or ()
-        ]
-        self._require_few_enough(self._named)
-        self._backends = {
-            name: make_backends(name, config, registry)
-            for name in dict.fromkeys([*config.backends, *self._named])
-        }
+        self._definitions = Definitions(config, registry)
+        self._listed = self._definitions.listed(config.run.backends or ())
+        self._require_few_enough(self._listed)
+        # A mistake counts even in a table that this run does not use.
+        self._rows = {each.name: each.rows for each in self._definitions.of_tables + self._listed}
         is_named = config.run.workload or "workload" in config.sweep
         self._open_cases = list(open_cases(config, registry)) if is_named else []
 
@@ -41,57 +37,52 @@ class Planner:
         """Also builds the environments that the plan needs, once all else is known to be right."""
         run, device = self._config.run, "cuda" if gpu else "cpu"
         cases = [case.on(device) for case in self._open_cases or self._default_cases(gpu)]
-        workloads = dict.fromkeys(case.workload.spec.name for case in cases)
-        names = {workload: self._backends_for(workload, device) for workload in workloads}
-        everyone = list(dict.fromkeys(name for each in names.values() for name in each))
-        self._require_few_enough(everyone)
-        for name, variant in self._config.backends.items():
-            if variant.sweep and not any(
-                name in (each, *self._pieces_of(each)) for each in everyone
-            ):
-                message = f"The sweep of {name} is left out: it is not among the backends."
-                self._on_progress(Progress(message=message))
-        backends = {name: self._fit_backends(name, device) for name in everyone}
+        chosen = {
+            workload: self._listed if run.backends else self._default_backends(workload, device)
+            for workload in dict.fromkeys(case.workload.spec.name for case in cases)
+        }
+        everyone = {each.name: each for definitions in chosen.values() for each in definitions}
+        if not run.backends:
+            self._require_few_enough(list(everyone.values()))
+        tables = {k: v for each in everyone.values() for k, v in each.stored_tables().items()}
+        for each in self._definitions.of_tables:
+            if each.table.sweep and each.name not in tables:
+                self._say(f"The sweep of {each.name} is left out: it is not among the backends.")
 
-        check_in_this_environment(cases, [c for each in backends.values() for c in each])
-        backends = {name: self._provisioned(each) for name, each in backends.items()}
-        check_in_other_environments([c for each in backends.values() for c in each])
+        rows = {
+            name: self._on_device(self._rows.get(name) or each.rows, device)
+            for name, each in everyone.items()
+        }
+        check_in_this_environment(cases, [row for each in rows.values() for row in each])
+        rows = {name: self._provisioned(each) for name, each in rows.items()}
+        check_in_other_environments([row for each in rows.values() for row in each])
         cells = [
             Cell(case, backend)
             for case in cases
-            for name in names[case.workload.spec.name]
-            for backend in backends[name]
+            for definition in chosen[case.workload.spec.name]
+            for backend in rows[definition.name]
         ]
         _require_distinct(cells)
-        return Plan(self._config, cells, run.device or device)
-
-    def _pieces_of(self, name: str) -> list[str]:
-        pieces = (self._config.backends.get(name, Variant()).use or name).split("+")
-        return pieces if len(pieces) > 1 else []
+        return Plan(self._config, cells, run.device or device, tables)
 
     def _default_cases(self, gpu: Gpu | None) -> Iterable[OpenCase]:
         spec, why = default_workload(self._registry.workloads.values(), gpu)
         cases = list(open_cases(self._config, self._registry, spec.name))
-        self._on_progress(Progress(message=f"No workload was named, so {spec.name} runs: {why}."))
+        self._say(f"No workload was named, so {spec.name} runs: {why}.")
         return cases
 
-    def _backends_for(self, workload: str, device: str) -> list[str]:
-        names = self._named or self._default_backends(workload, device)
-        return list(dict.fromkeys([self._registry.baseline().name, *names]))
-
-    def _default_backends(self, workload: str, device: str) -> list[str]:
+    def _default_backends(self, workload: str, device: str) -> list[Definition]:
         names = []
         for spec in self._registry.backends.values():
             if spec.default(workload, device) if callable(spec.default) else spec.default:
                 if obstacle := spec.obstacle and spec.obstacle(device):
-                    self._on_progress(Progress(message=f"{spec.name} is left out: it {obstacle}."))
+                    self._say(f"{spec.name} is left out: it {obstacle}.")
                 else:
                     names.append(spec.name)
-        return names
+        return self._definitions.listed(names)
 
-    def _fit_backends(self, name: str, device: str) -> list[BackendConfig]:
-        made = self._backends.get(name) or make_backends(name, self._config, self._registry)
-        stack, variant, reason = made[0].stack, made[0].variant, None
+    def _on_device(self, rows: list[BackendConfig], device: str) -> list[BackendConfig]:
+        stack, variant, reason = rows[0].stack, rows[0].variant, None
         if device not in stack.devices:
             reason = f"runs only on {' or '.join(stack.devices)}, not on {device}"
         # A variant's own variables or packages, or another machine, may have what is lacking here.
@@ -101,33 +92,28 @@ class Planner:
             # Every worker times eager too, and so needs what that needs.
             specs = stack.specs + ([] if stack.environment else [self._registry.baseline()])
             reason = next(filter(None, (s.obstacle(device) for s in specs if s.obstacle)), None)
-        return [replace(backend, unavailable=reason) for backend in made]
+        return [replace(row, unavailable=reason) for row in rows]
 
-    def _provisioned(self, backends: list[BackendConfig]) -> list[BackendConfig]:
+    def _provisioned(self, rows: list[BackendConfig]) -> list[BackendConfig]:
         """They differ only in their options, and so share an environment."""
-        run, first = self._config.run, backends[0]
+        run, first = self._config.run, rows[0]
         if not first.unavailable:
             first = provision(
                 first, self._registry, self._on_progress, install=run.install, dry_run=run.dry_run
             )
-        return [replace(first, stack=c.stack, swept=c.swept) for c in backends]
+        return [replace(first, stack=row.stack, swept=row.swept) for row in rows]
 
-    def _require_few_enough(self, names: Sequence[str]) -> None:
-        config = self._config
-        variants = {name: Variant() for name in names} | dict(config.backends)
-        sizes = {n: grid_size(v.sweep, f"backends.{n}.sweep") for n, v in variants.items()}
-        for_each_case = sum(sizes.get(n, 1) for n in {self._registry.baseline().name, *names})
-        cells = max([grid_size(config.sweep, "sweep") * for_each_case, *sizes.values()])
-        if cells > MOST_CELLS:
-            raise ConfigError(f"this sweep has {cells:,} cells, and the limit is {MOST_CELLS:,}")
-        workers = grid_size(config.sweep, "sweep") * sum(
-            sizes.get(n, 1) * (variants.get(n, Variant()).repeats or config.run.repeats)
-            for n in {self._registry.baseline().name, *names}
-        )
+    def _require_few_enough(self, definitions: Sequence[Definition]) -> None:
+        cases, repeats = grid_size(self._config.axes), self._config.run.repeats
+        require_few_cells(cases * sum(each.size for each in definitions))
+        workers = cases * sum(each.size * each.unswept.repeats(repeats) for each in definitions)
         if workers > MOST_WORKERS:
             raise ConfigError(
                 f"this run has {workers:,} workers, and the limit is {MOST_WORKERS:,}"
             )
+
+    def _say(self, message: str) -> None:
+        self._on_progress(Progress(message=message))
 
 
 def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[WorkloadSpec, str]:
@@ -148,5 +134,7 @@ def _require_distinct(cells: Sequence[Cell]) -> None:
     seen: set[str] = set()
     for cell in cells:
         if cell.id in seen:
-            raise ConfigError(f"sweep: two of its values come to the same cell, {cell.label}")
+            raise ConfigError.at(
+                ("sweep",), f"two of its values come to the same cell, {cell.label}"
+            )
         seen.add(cell.id)

@@ -75,6 +75,6 @@ def _works_here(declared: Environment) -> bool:
         "bench_backends.core.worker.probe:import_all", "builtins:dict", {"names": modules}
     )
     try:
-        return probe([Check("imports", check)]).answers != [None]
+        return probe([Check("imports", check)]).answers == [[]]
     except BenchError:
         return False

@@ -1,66 +1,93 @@
 """A stack of backends, written `a+b+c`: its stages in the order that works, and their options."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import permutations
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..config.spelling import folded
-from ..config.validation import merge
+from ..config.validation import Option, options_in
 from ..contract.backend import TargetChoice
 from ..contract.specs import KINDS, BackendSpec, Environment, Kind, StackSpec
-from ..errors import ConfigError, unknown
+from ..errors import ConfigError, Key, unknown
 from ..protocol import Recipe
 from ..registry import Registry
-from .configured import Configured, checked_options
+from .configured import Configured, configure
+
+
+class StageOption(NamedTuple):
+    kind: Kind
+    option: Option
 
 
 @dataclass(frozen=True)
 class Stack:
-    name: str
-    """Of registered names, in the order of their kinds."""
+    names: Mapping[Kind, str]
+    """The registered names that it is made of, each under the kind of its first stage."""
     stages: tuple[Configured[BackendSpec], ...]
 
     @classmethod
     def named(cls, text: str, registry: Registry) -> Self:
-        """With default options."""
-        pieces = [_registered(name, registry) for name in names_in(text, registry)]
+        """With only its presets. `with_options` or `configured` resolves the other defaults."""
+        pieces = []
+        for spec in (_registered(name, registry) for name in names_in(text, registry)):
+            specs = _specs_of(spec, registry)
+            stages = tuple(Configured(each, {**each.defaults, **each.fixed}) for each in specs)
+            pieces.append(cls({specs[0].kind: spec.name}, stages))
+        return cls.joined(pieces)
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Stack"]) -> Self:
         # Eager does nothing, so beside another stage it stands for no compiler.
-        pieces = [spec for spec in pieces if not spec.baseline] or pieces[:1]
-        pieces.sort(key=lambda spec: KINDS.index(_specs_of(spec, registry)[0].kind))
-        specs = [spec for piece in pieces for spec in _specs_of(piece, registry)]
-        _require_compatible(specs)
-        specs.sort(key=lambda spec: KINDS.index(spec.kind))
-        stages = tuple(Configured(spec, {**spec.defaults, **spec.fixed}) for spec in specs)
-        return cls("+".join(piece.name for piece in pieces), stages)
+        pieces = [piece for piece in pieces if not piece.is_baseline] or pieces[:1]
+        stages = [stage for piece in pieces for stage in piece.stages]
+        _require_compatible([stage.spec for stage in stages])
+        stages.sort(key=lambda stage: KINDS.index(stage.spec.kind))
+        return cls({k: v for piece in pieces for k, v in piece.names.items()}, tuple(stages))
 
     def with_options(self, given: Mapping[str, Any], where: str) -> Self:
-        """Over its present ones. An option outside a stage's table goes to each that has it."""
-        tables, stages = self.by_stage(given, where), []
-        for stage in self.stages:
-            spec, key = stage.spec, folded(stage.spec.name)
-            shared = {"targets": tables["targets"] if "targets" in tables else self._targets(where)}
-            own = merge(stage.options, tables.get(key, {})) | shared
-            is_in_table = len(self.stages) > 1 and key in map(folded, given)
-            options = checked_options(spec, own, f"{where}.{key}" if is_in_table else where)
-            stages.append(Configured(spec, options))
-        return type(self)(self.name, tuple(stages))
+        """Over those that it was given before. `where` is what an error calls the table."""
+        before = [StageOption(s.spec.kind, option) for s in self.stages for option in s.given]
+        return self.configured(before + self.assign(options_in(given, (where,))), (where,))
 
-    def by_stage(self, given: Mapping[str, Any], where: str) -> dict[str, Any]:
-        """Options, or a sweep of them, as `targets` and a table for each stage."""
-        keys = {folded(stage.spec.name): stage.spec for stage in self.stages}
-        tables: dict[str, Any] = {}
-        for name, value in sorted(given.items(), key=lambda item: folded(item[0]) not in keys):
-            if len(keys) > 1 and folded(name) in keys and isinstance(value, Mapping):
-                own = {folded(option): each for option, each in value.items()}
-                shared = {"targets": own.pop("targets")} if "targets" in own else {}
-                tables = merge(tables, {folded(name): own} | shared)
-            elif folded(name) == "targets":
-                tables["targets"] = value
-            else:
-                tables = merge(tables, {key: {name: value} for key in self._owners(name, where)})
-        return tables
+    def assign(self, options: Iterable[Option]) -> list[StageOption]:
+        """An option outside a stage's table goes to each that has it, and `targets` to all."""
+        kinds = {folded(spec.name): spec.kind for spec in self.specs}
+        tables = kinds if len(kinds) > 1 else {}
+        assigned = []
+        for option in sorted(options, key=lambda option: folded(option.path[0]) in tables):
+            key, (name, *rest), value = option
+            own, owners = [option], None
+            if folded(name) in tables and (rest or isinstance(value, Mapping)):
+                own = [Option(key, tuple(rest), value)] if rest else options_in(value, key)
+                owners = [tables[folded(name)]]
+            for each in own:
+                each = each._replace(path=(folded(each.path[0]), *each.path[1:]))
+                if each.path[0] == "targets":
+                    takers = list(kinds.values())
+                else:
+                    takers = owners or self._owners(name, key)
+                assigned += [StageOption(kind, each) for kind in takers]
+        return assigned
+
+    def configured(self, given: Sequence[StageOption], where: Key) -> Self:
+        """With these options alone over its presets, validated, and one choice of targets."""
+        stages = [
+            configure(spec, [option for kind, option in given if kind == spec.kind], where)
+            for spec in self.specs
+        ]
+        chosen = (stage.options["targets"] for stage in stages)
+        distinct = list({repr(each): each for each in chosen if each != "default"}.values())
+        if len(distinct) > 1:
+            problem = f"the stages have different targets, {distinct[0]!r} and {distinct[1]!r}"
+            raise ConfigError.at(where, f"{problem}; give the stack its own")
+        shared = {"targets": distinct[0]} if distinct else {}
+        return replace(self, stages=tuple(replace(s, options=s.options | shared) for s in stages))
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.names[kind] for kind in KINDS if kind in self.names)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -82,7 +109,7 @@ class Stack:
             for name, value in stage.options.items():
                 if value is None or value == defaults.get(name):
                     continue
-                if name == "targets" or len(self._owners(name, "")) == 1:
+                if name == "targets" or len(self._owners(name, ())) == 1:
                     arguments[name] = value
                 else:
                     arguments.setdefault(folded(spec.name), {})[name] = value
@@ -98,7 +125,14 @@ class Stack:
 
     @property
     def targets(self) -> TargetChoice:
-        return self._targets(self.name)
+        targets: TargetChoice = self.stages[0].options.get("targets", "default")
+        return targets
+
+    @property
+    def targets_key(self) -> Key:
+        """Where the user chose them."""
+        given = (option for stage in self.stages for option in reversed(stage.given))
+        return next((option.key for option in given if option.path == ("targets",)), ())
 
     @property
     def is_baseline(self) -> bool:
@@ -142,25 +176,13 @@ class Stack:
             for value in [getattr(stage.spec, field)]
         ]
 
-    def _targets(self, where: str) -> TargetChoice:
-        chosen = (stage.options.get("targets", "default") for stage in self.stages)
-        distinct = list({repr(each): each for each in chosen if each != "default"}.values())
-        if len(distinct) > 1:
-            raise ConfigError(
-                f"{where}: the stages have different targets, {distinct[0]!r} and "
-                f"{distinct[1]!r}; give the stack its own"
-            )
-        targets: TargetChoice = distinct[0] if distinct else "default"
-        return targets
-
-    def _owners(self, option: str, where: str) -> list[str]:
-        known = {
-            folded(spec.name): [field.name for field in fields(spec.options)] for spec in self.specs
-        }
-        owners = [key for key, names in known.items() if folded(option) in map(folded, names)]
+    def _owners(self, option: str, key: Key) -> list[Kind]:
+        known = {spec.kind: [field.name for field in fields(spec.options)] for spec in self.specs}
+        owners = [kind for kind, names in known.items() if folded(option) in map(folded, names)]
         if not owners and len(known) > 1:
-            choices = {*known, *(name for names in known.values() for name in names)}
-            raise ConfigError(f"{where}: {unknown('key', option, choices)}")
+            choices = {name for names in known.values() for name in names}
+            choices |= {folded(spec.name) for spec in self.specs}
+            raise ConfigError.at(key, unknown("key", option, choices))
         return owners or list(known)
 
 

@@ -17,7 +17,7 @@ _TIMEOUT_S = 300
 def probe(
     checks: Sequence[Check], *, gpus: Sequence[int] = (), python: str | None = None
 ) -> ProbeReport:
-    """Run plugins' checks, and look at the GPUs with these indices."""
+    """Run plugins' checks up to the first rejection, and look at the GPUs with these indices."""
     packages = {package for check in checks for package in check.recipe.packages}
     with sandbox(python, packages, {}, [check.recipe.options for check in checks]) as box:
         request = {"gpus": list(gpus), "checks": [asdict(check) for check in checks]}
@@ -34,6 +34,4 @@ def probe(
         report: ProbeReport = adapter(ProbeReport).validate_python(
             read_json(box.folder / OUTCOME_FILE)
         )
-    if report.rejection:
-        raise ConfigError(report.rejection)
     return report

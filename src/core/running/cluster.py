@@ -42,7 +42,7 @@ _THREADS = "OMP_NUM_THREADS"
 def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
     """One for each GPU, or with no GPU one for each node."""
     if missing := missing_requirements(("ray",)):
-        raise ConfigError(f"run.executor: {missing}; pip install 'bench-backends[ray]'")
+        raise ConfigError.at(("run", "executor"), f"{missing}; pip install 'bench-backends[ray]'")
     import ray
 
     is_ours = not ray.is_initialized()
@@ -53,7 +53,7 @@ def cluster_slots(settings: RunSettings) -> Iterator[list[Slot]]:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, OverflowError) as error:
             problem = f"no Ray cluster at {address!r}: {summarise(error)}"
-            raise ConfigError(f"run.executor: {without_credentials(problem)}") from None
+            raise ConfigError.at(("run", "executor"), f"{without_credentials(problem)}") from None
     slots: list[_NodeSlot] = []
     try:
         slots = _find_slots([node for node in ray.nodes() if node["Alive"]], settings.device)
@@ -84,12 +84,13 @@ def _find_slots(nodes: list[dict[str, Any]], device: str | None) -> list["_NodeS
         if count
     }
     if not shares:
-        raise ConfigError(f"run.executor: the Ray cluster has no {resource}")
+        raise ConfigError.at(("run", "executor"), f"the Ray cluster has no {resource}")
     try:
         answers = ray.get([share.submit(_slot_here) for share in shares], timeout=_FIRST_ANSWER_S)
     except ray.exceptions.RayError as error:
-        raise ConfigError(
-            f"run.executor: each node needs bench-backends and a free {resource}: {_cause(error)}"
+        raise ConfigError.at(
+            ("run", "executor"),
+            f"each node needs bench-backends and a free {resource}: {_cause(error)}",
         ) from None
     return [
         _NodeSlot(share, local)

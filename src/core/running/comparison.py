@@ -8,17 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..config.blame import with_line
-from ..config.limits import require_small
 from ..config.settings import Config, parse_config
-from ..config.sources import FileTables
-from ..errors import ConfigError
+from ..config.sources import FileTables, naming_lines
 from ..files import write_text
 from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import Run
+from ..results.repeat import REPEAT_FILE, save_repeat_config
 from ..results.store import (
     PAGE_FILE,
     RESULTS_FILE,
@@ -36,14 +34,10 @@ from .slots import Slot, local_slots
 
 def plan_and_run(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
-    for layer in layers:
-        require_small(layer)
     for note in (n for layer in layers if isinstance(layer, FileTables) for n in layer.notes):
         on_progress(Progress(message=note))
-    try:
+    with naming_lines(layers):
         return _run(parse_config(*layers), on_progress)
-    except ConfigError as error:
-        raise with_line(error, layers) from None
 
 
 def _run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
@@ -85,13 +79,17 @@ def _write_page(run: Run, folder: Path, registry: Registry) -> None:
 
 
 def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnProgress) -> Ledger:
-    if not (out / RESULTS_FILE).exists():
-        return Ledger(plan, out, datetime.now(UTC).isoformat(timespec="seconds"), setup)
-    stored = load_run(out)
-    require_same(stored, plan, setup)
-    ledger = Ledger(plan, out, stored.started, setup)
-    finished = ledger.adopt_finished_jobs(stored)
-    on_progress(Progress(message=f"Resuming after {finished} finished job{'s' * (finished != 1)}."))
+    stored = load_run(out) if (out / RESULTS_FILE).exists() else None
+    if stored:
+        require_same(stored, plan, setup)
+        ledger = Ledger(plan, out, stored.started, setup)
+        done = ledger.adopt_finished_jobs(stored)
+        on_progress(Progress(message=f"Resuming after {done} finished job{'s' * (done != 1)}."))
+    else:
+        ledger = Ledger(plan, out, datetime.now(UTC).isoformat(timespec="seconds"), setup)
+    if not save_repeat_config(Run(config=plan.resolved_config(), results=[]), out, stored):
+        note = f"{out / REPEAT_FILE} is left alone; this run's own is shown in {PAGE_FILE}."
+        on_progress(Progress(message=note))
     return ledger
 
 

@@ -137,7 +137,9 @@ def _local_gpus(settings: RunSettings) -> list[Gpu]:
     gpus = probe([], gpus=wanted).gpus
     for index in set(wanted) - {gpu.index for gpu in gpus}:
         if settings.devices:
-            raise ConfigError(f"run.devices: torch finds no GPU at index {index}")
+            raise ConfigError.at(("run", "devices"), f"torch finds no GPU at index {index}")
         if device:
-            raise ConfigError(f"run.device: torch finds no GPU at {device!r}; try --device cpu")
+            raise ConfigError.at(
+                ("run", "device"), f"torch finds no GPU at {device!r}; try --device cpu"
+            )
     return gpus

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...core.errors import BenchError
-from ...core.processes.logs import log_end
-from ...core.results.model import Row, Run, Verdict
-from ...core.results.store import file_of
-from ...core.secrets import Secrets
-from ..commands import deploy_lines, repeat_command
+from ... import BenchError, Row, Run, Verdict
+from ...toolkit.results import REPEAT_FILE, log_end, repeat_command, repeat_config
 from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
+from ..deploy import deploy_lines
 from ..incidents import incidents
 from ..sheets import Sheet, breakdown, diagnosis_sheets, sheet, sheet_of
 from . import charts
@@ -67,6 +64,8 @@ def render(run: Run) -> str:
             warnings=[text for text, row in notes if not row],
             trouble=_trouble(run, len(notes) - len(failures)),
             environment=_environment(run),
+            repeat_file=REPEAT_FILE,
+            repeat_config=repeat_config(run),
             command=repeat_command(run),
         )
     )
@@ -105,10 +104,7 @@ def _trouble(run: Run, warnings: int) -> str:
 
 
 def _log_end(run: Run, row: Row) -> str:
-    if not (log := file_of(run, row.log)) or not log.is_file():
-        return ""
-    # Secrets go first: one that is cut short or escaped could not be found afterwards.
-    lines = Secrets().hidden_in(log_end(log))[-_LOG_END_CHARACTERS:].splitlines()
+    lines = log_end(run, row)[-_LOG_END_CHARACTERS:].splitlines()
     return "\n".join(map(printable, lines))
 
 

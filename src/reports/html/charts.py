@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, NamedTuple
 
-from ...core.results.model import Row, labelled
-from ...core.results.ranking import fastest_first
-from ...core.results.stats import Estimate
+from ... import Row
+from ...toolkit.results import Estimate, fastest_first, labelled
 from ..content import BACKEND, SPEEDUP, STEP_SPEEDUP, figure, printable, time_text
 from ..sheets import OUTSIDE, timed_targets
 

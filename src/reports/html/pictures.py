@@ -11,8 +11,8 @@ from itertools import islice, pairwise
 
 from PIL import Image, ImageChops, ImageSequence
 
-from ...core.results.model import Row, Run
-from ...core.results.store import file_of
+from ... import Row, Run
+from ...toolkit.results import file_of
 from ..content import PSNR, printable
 
 _GAIN = 8

@@ -131,7 +131,7 @@ def test_eager_runs_first_and_once(plan):
 
 def test_options_are_merged_over_a_preset(plan):
     variant = {"use": "inductor-max-autotune", "options": {"config": {"epilogue_fusion": True}}}
-    options = plan({"run": {"backends": "x"}, "backends": {"x": variant}}).backends[1].options
+    options = plan({"run": {"backends": "x"}, "backends": {"x": variant}}).backends[1].stack.options
     assert options["mode"] == "max-autotune"
     assert (options["config"]["epilogue_fusion"], options["config"]["conv_1x1_as_mm"]) == (
         True,

@@ -127,7 +127,7 @@ def test_one_backends_table_in_two_spellings(planned):
 
 
 def test_the_file_is_not_blamed_for_a_flag(planned):
-    with pytest.raises(ConfigError, match=r"^workload: height must"):
+    with pytest.raises(ConfigError, match=r"^workload.height: height must"):
         planned(CLEAN, workload_options={"height": 1000})
 
 
@@ -192,3 +192,13 @@ def test_what_a_plugins_own_check_refuses_names_its_line(tmp_path, table, cause)
     workload = f"{PLANTED}/troubled.py:build"
     with pytest.raises(ConfigError, match=rf"bench.toml, line 2: .*{cause}"):
         compare("inductor", workload, config=tmp_path / "bench.toml", device="cpu", dry_run=True)
+
+
+def test_line_is_that_of_the_refused_setting_among_several(tmp_path):
+    (tmp_path / "bench.toml").write_text(
+        "[backends.inductor.options]\nconfig.epilogue_fusion = true\n"
+        "config.max_autotun = true\nfullgraph = true"
+    )
+    with pytest.raises(ConfigError, match=r"bench.toml, line 3: .*'max_autotun'") as refusal:
+        compare("inductor", "flux-tiny", config=tmp_path / "bench.toml", device="cpu", dry_run=True)
+    assert refusal.value.key == ("backends", "inductor", "options", "config", "max_autotun")

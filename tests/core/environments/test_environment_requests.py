@@ -6,14 +6,14 @@ import pytest
 from bench_backends import Environment
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.environments.request import package_name
-from bench_backends.core.planning.backends import make_backends
+from bench_backends.core.planning.backends import Definitions
 from bench_backends.core.planning.provision import environment_request
 from bench_backends.core.registry import Registry
 from bench_backends.core.secrets import without_credentials
 
 
 def backend(**variant):
-    return make_backends("x", parse_config({"backends": {"x": variant}}), Registry())[0]
+    return Definitions(parse_config({"backends": {"x": variant}}), Registry()).resolve("x").unswept
 
 
 def request(**variant):
@@ -42,10 +42,12 @@ def test_users_pin_replaces_a_declared_one():
 @pytest.mark.parametrize(("module", "is_used"), [("json.decoder", True), ("json.absent", False)])
 def test_current_interpreter_is_used_only_if_the_import_works(module, is_used):
     eager = backend(use="eager")
+    [stage] = eager.stack.stages
     spec = replace(
-        eager.spec, environment=Environment(packages=("x",), unless_importable=(module,))
+        stage.spec, environment=Environment(packages=("x",), unless_importable=(module,))
     )
-    assert (environment_request(replace(eager, spec=spec), Registry()) is None) is is_used
+    stack = replace(eager.stack, stages=(replace(stage, spec=spec),))
+    assert (environment_request(replace(eager, stack=stack), Registry()) is None) is is_used
 
 
 def test_rebuilt_wheel_gets_a_new_environment(tmp_path):
@@ -77,5 +79,5 @@ def test_credentials_are_removed():
 
 
 def test_nexfort_is_lossy_only_when_it_quantises():
-    assert backend(use="nexfort").tolerance is None
-    assert backend(use="nexfort", options={"quantize": "int8_dynamic"}).tolerance == 0.1
+    assert backend(use="nexfort").stack.tolerance is None
+    assert backend(use="nexfort", options={"quantize": "int8_dynamic"}).stack.tolerance == 0.1

@@ -4,8 +4,11 @@ import pytest
 
 import bench_backends as bb
 from bench_backends.core.config.settings import parse_config
-from bench_backends.core.planning.backends import make_backends, row_name, with_row_names
+from bench_backends.core.planning import checking
+from bench_backends.core.planning.backends import Definitions
+from bench_backends.core.planning.planner import Planner
 from bench_backends.core.planning.stacks import Stack
+from bench_backends.core.protocol import ProbeReport
 from bench_backends.core.registry import Registry
 from support import PLANTED
 
@@ -18,9 +21,8 @@ def _planted(monkeypatch):
 
 
 def backends(typed, run=None, **tables):
-    registry, config = Registry(), parse_config({"backends": tables, "run": run or {}})
-    config = type(config)(config.run, {}, with_row_names(config.backends, registry), {})
-    return make_backends(row_name(typed, config.backends, registry), config, registry)
+    config = parse_config({"backends": tables, "run": run or {}})
+    return Definitions(config, Registry()).resolve(typed).rows
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,7 @@ def test_a_spec_without_a_kind_is_a_compiler_and_comes_last():
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("inductor+aoti", "inductor and aoti cannot be stacked: both are of the kind compiler"),
+        ("inductor+aoti", "aoti and inductor cannot be stacked: both are of the kind compiler"),
         ("int8-linear+fp8-linear+inductor", "both are of the kind weights"),
         ("int8-linear+fused", "fused and int8-linear cannot be stacked: fused declares a conflict"),
         ("int8-linaer+inductor", "unknown backend 'int8-linaer'. Did you mean 'int8-linear'"),
@@ -116,3 +118,55 @@ def test_a_variants_name_may_hold_a_plus_sign_but_never_pass_for_a_stack():
         backends(BOTH, **{BOTH: {"use": "inductor"}})
     with pytest.raises(bb.ConfigError, match="loop is a stage of itself"):
         backends("loop", loop={"use": "loop+inductor"})
+
+
+def planner(listed, said=None, **tables):
+    config = parse_config({"run": {"workload": "flux-tiny", "backends": listed}} | tables)
+    return Planner(config, Registry(), ([] if said is None else said).append)
+
+
+@pytest.mark.parametrize("again", ["inductor-regional+INT8-linear", f"eager+{BOTH}"])
+def test_two_spellings_of_one_stack_are_refused(again):
+    with pytest.raises(bb.ConfigError, match="inductor-regional' is listed twice") as refusal:
+        planner([BOTH, again])
+    assert refusal.value.key == ("run", "backends")
+
+
+def test_limit_counts_the_cells_that_a_stack_takes_from_its_pieces():
+    values = [[str(n)] for n in range(100)]
+    tables = {
+        "int8-linear": {"sweep": {"skip": values}},
+        "aoti": {"sweep": {"config": {"a": values}}},
+    }
+    with pytest.raises(bb.ConfigError, match="20,002 cells"):
+        planner("int8-linear+aoti", backends=tables, sweep={"batch": [1, 2]})
+
+
+def test_only_a_sweep_that_no_stack_takes_is_said_to_be_left_out(monkeypatch):
+    monkeypatch.setattr(checking, "probe", lambda *_, **__: ProbeReport())
+    tables = {
+        "int8-linear": {"sweep": {"skip": [[], ["to_q"]]}},
+        "aoti": {"sweep": {"regional": [True]}},
+        "inner": {"use": "INT8-linear + inductor"},
+    }
+    said = []
+    assert len(planner("inner+attention:native", said, backends=tables).plan(None).cells) == 3
+    assert [each.message for each in said] == [
+        "The sweep of aoti is left out: it is not among the backends."
+    ]
+
+
+def test_a_stacks_own_value_replaces_the_sweep_of_a_piece():
+    tables = {
+        "inductor": {"sweep": {"fullgraph": [False, True], "config": {"a": [1, 2]}}},
+        "mine": {"use": "int8-linear+inductor", "options": {"fullgraph": True, "config": {"b": 3}}},
+    }
+    assert [row.stack.arguments for row in backends("mine", **tables)] == [
+        {"fullgraph": True, "config": {"a": a, "b": 3}} for a in (1, 2)
+    ]
+
+
+def test_error_in_a_stack_carries_the_key_where_the_value_was_written():
+    with pytest.raises(bb.ConfigError) as refusal:
+        backends("Mine", Mine={"use": BOTH, "options": {"int8-linear": {"skip": 3}}})
+    assert refusal.value.key == ("backends", "Mine", "options", "int8_linear", "skip")

@@ -33,7 +33,7 @@ def test_each_cell_is_a_row_and_each_case_has_its_eager():
     assert len({cell.id for cell in planned}) == len(planned) == 4 * 3
     last = planned[-1]
     assert (last.case.workload.spec.name, last.case.params["batch"]) == ("hunyuan-dit-tiny", 2)
-    assert last.backend.options["config"] == {"epilogue_fusion": False}
+    assert last.backend.stack.options["config"] == {"epilogue_fusion": False}
     assert planned[3].label == "eager [workload=flux-tiny, batch=2]"
 
 
@@ -71,8 +71,8 @@ def test_flag_overrides_a_sweep_as_it_does_a_value():
         ({"sweep": {"batch": []}}, "sweep.batch: expected a list"),
         ({"sweep": {"batch": [1, 1]}}, "listed twice"),
         ({"sweep": {"batch": [1, "1"]}}, "come to the same cell"),
-        ({"sweep": {"bach": [1]}}, "sweep: unknown key 'bach'. Did you mean 'batch'"),
-        ({"sweep": {"height": [64, 70]}}, "sweep: height must be a multiple of 16"),
+        ({"sweep": {"bach": [1]}}, "sweep.bach: unknown key 'bach'. Did you mean 'batch'"),
+        ({"sweep": {"height": [64, 70]}}, "sweep.height: height must be a multiple of 16"),
         ({"sweep": {"workload": ["flux-tini"]}}, "sweep.workload: .* Did you mean 'flux-tiny'"),
         ({"backends": {"inductor": {"repeats": 0}}}, "inductor.*repeats"),
         ({"backends": {"inductor": {"sweep": {"fullgraph": [3]}}}}, "inductor.sweep.fullgraph"),

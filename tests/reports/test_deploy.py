@@ -1,17 +1,16 @@
 """What reports give the reader to paste, and the `report` command."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from bench_backends import Run, Unsupported, compare
+from bench_backends import Unsupported, compare
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
-from bench_backends.reports.commands import deploy_lines, repeat_command
-from support import COMMAND, ROOT, pipeline_row, planted_environment, row, run_of, timing
+from bench_backends.reports.deploy import deploy_lines
+from support import COMMAND, ROOT, pipeline_row, row, run_of, timing
 
 STORED = ROOT / "tests/fixtures/schema-1.json"
 
@@ -43,41 +42,6 @@ def test_deploy_lines_apply_the_winner_with_its_exact_options(monkeypatch):
 
 def test_nothing_is_recommended_on_a_tie_with_eager():
     assert lines_for(row("a", 99.5)) == ""
-
-
-def test_repeat_command_plans_the_same_rows_in_a_shell(tmp_path):
-    config = {
-        "run": {"workload": "flux-tiny", "backends": ["it's mine"], "device": "cpu", "repeats": 2},
-        "workload": {"prompt": "灯塔 $(exit) `x`\n\"'"},
-        "sweep": {"batch": [2, 3], "dtype": ["fp16", "bf16"], "resolution": ["32x48", "96x96"]},
-        "backends": {
-            "it's mine": {
-                "use": "eager",
-                "repeats": 1,
-                "env": {"FLAG": "1"},
-                "sweep": {"targets": ["all", "default"]},
-            }
-        },
-    }
-    planned = compare(config=config, dry_run=True)
-    (tmp_path / "bench.toml").write_text("workload.steps = 1")
-    script = tmp_path / "echo.py"
-    script.write_text(
-        "import json, bench_backends.cli.run as cli, bench_backends.cli\n"
-        "cli.render_plan = lambda run, _: json.dumps([row.id for row in run])\n"
-        "bench_backends.cli.main()"
-    )
-    line = (
-        repeat_command(planned).replace("bench-backends", f"{sys.executable} {script}")
-        + " --dry-run"
-    )
-    ids = subprocess.check_output(
-        ["sh", "-c", line], cwd=tmp_path, env=planted_environment(FLAG="1")
-    )
-    assert json.loads(ids) == [each.id for each in planned]
-    assert ".repeats=1" in line
-    unset = subprocess.run(["sh", "-c", line], cwd=tmp_path, capture_output=True, text=True)
-    assert (unset.returncode > 0, unset.stdout, "FLAG" in unset.stderr) == (True, "", True)
 
 
 @pytest.mark.parametrize("name", ["text", "html", "markdown", "csv", "json", "svg"])
@@ -120,10 +84,6 @@ def test_deploy_lines_leave_out_a_target_that_was_left_eager():
     assert "targets" not in lines_for(fast)
     vars(fast.targets["vae.decode"]).update(compiled=False, left_eager="it recompiles")
     assert "targets=['transformer', 'transformer_2']" in lines_for(fast)
-
-
-def test_repeat_command_has_a_flag_for_frames():
-    assert "--frames 17" in repeat_command(Run(results=[], config={"workload": {"frames": 17}}))
 
 
 @pytest.mark.slow
