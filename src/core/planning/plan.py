@@ -17,12 +17,13 @@ from .stacks import Stack
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contender:
+class BackendConfig:
     """A stack under the name of its row."""
 
     stack: Stack
     name: str
     variant: Variant
+    """Its table, with the variables, interpreter and packages of a stack's pieces."""
     swept: dict[str, Any]
     python: str | None
     """The interpreter, if not the current one."""
@@ -80,20 +81,20 @@ class Cell:
     """One row to be."""
 
     case: Case
-    contender: Contender
+    backend: BackendConfig
 
     @cached_property
     def id(self) -> str:
-        case, contender = self.case, self.contender
+        case, backend = self.case, self.backend
         identity = json.dumps(
-            [contender.stack.name, contender.public_options, case.params], sort_keys=True
+            [backend.stack.name, backend.public_options, case.params], sort_keys=True
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-        return f"{case.workload.spec.name}/{contender.name}/{digest}"
+        return f"{case.workload.spec.name}/{backend.name}/{digest}"
 
     @property
     def label(self) -> str:
-        return labelled(self.contender.name, self.contender.swept | self.case.swept)
+        return labelled(self.backend.name, self.backend.swept | self.case.swept)
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Plan:
     config: Config
     cells: list[Cell]
     device: str
+    backend_tables: dict[str, dict[str, Any]]
+    """Those of its rows, and of the pieces of its stacks, as they are stored."""
 
     @property
     def settings(self) -> RunSettings:
@@ -111,18 +114,18 @@ class Plan:
         return list({id(cell.case): cell.case for cell in self.cells}.values())
 
     @property
-    def contenders(self) -> list[Contender]:
-        return list({id(cell.contender): cell.contender for cell in self.cells}.values())
+    def backends(self) -> list[BackendConfig]:
+        return list({id(cell.backend): cell.backend for cell in self.cells}.values())
 
     def job(self, cell: Cell) -> Job:
-        case, contender, settings = cell.case, cell.contender, self.settings
-        tolerance, cap = contender.stack.tolerance, settings.max_tolerance
+        case, backend, settings = cell.case, cell.backend, self.settings
+        tolerance, cap = backend.stack.tolerance, settings.max_tolerance
         return Job(
-            stages=contender.stack.recipes,
-            targets=contender.stack.targets,
+            stages=backend.stack.recipes,
+            targets=backend.stack.targets,
             workload=case.workload.recipe(),
-            requires=case.workload.spec.requires + contender.stack.requires,
-            is_baseline=contender.stack.is_baseline,
+            requires=case.workload.spec.requires + backend.stack.requires,
+            is_baseline=backend.stack.is_baseline,
             tolerance=min(tolerance, cap) if tolerance and cap else tolerance,
             device=case.device,
             dtype=case.dtype,
@@ -133,30 +136,23 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
-            save=(settings.keep_compiled or settings.warm_start)
-            and not contender.stack.is_baseline,
+            save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )
 
     def resolved_config(self) -> dict[str, Any]:
         """The configuration that repeats this run. `env` values may be secrets, and stay out."""
         first, sweep = self.cells[0].case, dict(self.config.sweep)
-        backends = {
-            contender.name: {
-                "use": contender.stack.name,
-                "options": contender.stack.options,
-                "env": dict.fromkeys(contender.variant.env),
-                "python": contender.variant.python,
-                "packages": list(contender.packages),
-                "sweep": contender.variant.sweep,
-            }
-            | ({"repeats": contender.variant.repeats} if contender.variant.repeats else {})
-            for contender in self.contenders
-        }
-        run = asdict(self.settings) | {"backends": list(backends), "device": self.device}
+        names = list(dict.fromkeys(backend.name for backend in self.backends))
+        run = asdict(self.settings) | {"backends": names, "device": self.device}
         run |= {"out": None, "resume": False, "dry_run": False}
         workload = dict(self.config.workload)
         if "workload" not in sweep:  # each workload has defaults of its own
             run |= {"workload": first.workload.spec.name, "dtype": first.dtype}
-            workload = first.workload.options
-        tables = {"run": run, "workload": workload, "backends": backends, "sweep": sweep}
+            # A swept table is merged over the given one, so the first case's must not stay.
+            workload = {
+                name: workload[name] if name in sweep else value
+                for name, value in first.workload.options.items()
+                if name not in sweep or name in workload
+            }
+        tables = {"run": run, "workload": workload, "backends": self.backend_tables, "sweep": sweep}
         return Secrets().hidden_in_data(tables)

@@ -6,14 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...core.errors import BenchError
-from ...core.files import write_text
-from ...core.processes.logs import log_end
-from ...core.results.model import Row, Run, Verdict
-from ...core.results.store import PAGE_FILE, file_of, may_write_page
-from ...core.secrets import Secrets
-from ..commands import deploy_lines, repeat_command
+from ... import BenchError, Row, Run, Verdict
+from ...toolkit.results import REPEAT_FILE, log_end, repeat_command, repeat_config
 from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
+from ..deploy import deploy_lines
 from ..incidents import incidents
 from ..sheets import Sheet, breakdown, diagnosis_sheets, sheet, sheet_of
 from . import charts
@@ -68,6 +64,8 @@ def render(run: Run) -> str:
             warnings=[text for text, row in notes if not row],
             trouble=_trouble(run, len(notes) - len(failures)),
             environment=_environment(run),
+            repeat_file=REPEAT_FILE,
+            repeat_config=repeat_config(run),
             command=repeat_command(run),
         )
     )
@@ -79,16 +77,6 @@ def render_chart(run: Run) -> str:
     if not (chart := charts.latency(rows)).bars:
         raise BenchError("this run has no time to draw")
     return _templates().get_template("chart.svg").render(chart=chart, heading=heading(rows))
-
-
-def write_page(run: Run) -> None:
-    if run.folder and may_write_page(run.folder):
-        write_text(run.folder / PAGE_FILE, render(run))
-    elif run.folder:
-        run.warnings.append(
-            f"another {PAGE_FILE} appeared in {run.folder} and was left alone; "
-            "`bench-backends report --format html` prints this run's"
-        )
 
 
 def _case(gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
@@ -116,10 +104,7 @@ def _trouble(run: Run, warnings: int) -> str:
 
 
 def _log_end(run: Run, row: Row) -> str:
-    if not (log := file_of(run, row.log)) or not log.is_file():
-        return ""
-    # Secrets go first: one that is cut short or escaped could not be found afterwards.
-    lines = Secrets().hidden_in(log_end(log))[-_LOG_END_CHARACTERS:].splitlines()
+    lines = log_end(run, row)[-_LOG_END_CHARACTERS:].splitlines()
     return "\n".join(map(printable, lines))
 
 

@@ -4,8 +4,11 @@ import pytest
 
 import bench_backends as bb
 from bench_backends.core.config.settings import parse_config
-from bench_backends.core.planning.contenders import make_contenders, row_name, with_row_names
+from bench_backends.core.planning import checking
+from bench_backends.core.planning.backends import Definitions
+from bench_backends.core.planning.planner import Planner
 from bench_backends.core.planning.stacks import Stack
+from bench_backends.core.protocol import ProbeReport
 from bench_backends.core.registry import Registry
 from support import PLANTED
 
@@ -17,30 +20,29 @@ def _planted(monkeypatch):
     monkeypatch.syspath_prepend(PLANTED)
 
 
-def contenders(typed, run=None, **tables):
-    registry, config = Registry(), parse_config({"backends": tables, "run": run or {}})
-    config = type(config)(config.run, {}, with_row_names(config.backends, registry), {})
-    return make_contenders(row_name(typed, config.backends, registry), config, registry)
+def backends(typed, run=None, **tables):
+    config = parse_config({"backends": tables, "run": run or {}})
+    return Definitions(config, Registry()).resolve(typed).rows
 
 
 @pytest.mark.parametrize(
     "typed", [BOTH, "Inductor-Regional + INT8-linear", "eager+inductor-regional+int8-linear"]
 )
 def test_order_and_spelling_do_not_matter(typed):
-    [row] = contenders(typed)
+    [row] = backends(typed)
     assert (row.name, row.stack.name) == (BOTH, BOTH)
     assert list(row.stack.recipes) == ["weights", "compiler"]
 
 
 def test_a_spec_without_a_kind_is_a_compiler_and_comes_last():
-    [row] = contenders("honest+idle-cache+attention:native+fp8-linear")
+    [row] = backends("honest+idle-cache+attention:native+fp8-linear")
     assert row.name == "fp8-linear+attention:native+idle-cache+honest"
 
 
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("inductor+aoti", "inductor and aoti cannot be stacked: both are of the kind compiler"),
+        ("inductor+aoti", "aoti and inductor cannot be stacked: both are of the kind compiler"),
         ("int8-linear+fp8-linear+inductor", "both are of the kind weights"),
         ("int8-linear+fused", "fused and int8-linear cannot be stacked: fused declares a conflict"),
         ("int8-linaer+inductor", "unknown backend 'int8-linaer'. Did you mean 'int8-linear'"),
@@ -59,7 +61,7 @@ def test_lossy_if_any_stage_is():
         BOTH: 0.1,
         "int8-linear+noisy-cache": pytest.approx(0.05**0.5),
     }
-    assert {text: contenders(text)[0].stack.tolerance for text in tolerances} == tolerances
+    assert {text: backends(text)[0].stack.tolerance for text in tolerances} == tolerances
 
 
 def test_each_stage_takes_its_own_table_and_the_stack_overrides_them():
@@ -68,7 +70,7 @@ def test_each_stage_takes_its_own_table_and_the_stack_overrides_them():
         "tuned": {"use": "inductor", "options": {"mode": "max-autotune", "fullgraph": True}},
         "mine": {"use": "tuned+int8-linear", "options": {"mode": "reduce-overhead"}},
     }
-    [plain], [mine] = (contenders(name, **tables) for name in ("tuned+int8-linear", "mine"))
+    [plain], [mine] = (backends(name, **tables) for name in ("tuned+int8-linear", "mine"))
     assert (plain.name, plain.stack.name) == ("int8-linear+tuned", "int8-linear+inductor")
     assert plain.stack.arguments == {"skip": ["to_q"], "mode": "max-autotune", "fullgraph": True}
     assert mine.stack.arguments == plain.stack.arguments | {"mode": "reduce-overhead"}
@@ -80,7 +82,7 @@ def test_sweeps_of_the_stages_and_of_the_stack_multiply():
         "int8-linear": {"sweep": {"skip": [[], ["to_q"]]}},
         "inductor+int8-linear": {"sweep": {"fullgraph": [False, True]}},
     }
-    rows = contenders("int8-linear+inductor", **tables)
+    rows = backends("int8-linear+inductor", **tables)
     assert [row.stack.arguments for row in rows] == [
         {},
         {"fullgraph": True},
@@ -102,17 +104,69 @@ def test_an_option_that_two_stages_have_goes_into_one_stages_table():
 
 def test_a_stack_has_one_choice_of_targets():
     tables = {"inductor": {"options": {"targets": ["unet"]}}}
-    [row] = contenders("int8-linear+inductor", **tables)
+    [row] = backends("int8-linear+inductor", **tables)
     assert [stage.options["targets"] for stage in row.stack.stages] == [["unet"]] * 2
     tables["int8-linear"] = {"options": {"targets": "all"}}
     with pytest.raises(bb.ConfigError, match="the stages have different targets"):
-        contenders("int8-linear+inductor", **tables)
+        backends("int8-linear+inductor", **tables)
 
 
 def test_a_variants_name_may_hold_a_plus_sign_but_never_pass_for_a_stack():
-    [row] = contenders("inductor+graphs", **{"inductor+graphs": {"use": "inductor"}})
+    [row] = backends("inductor+graphs", **{"inductor+graphs": {"use": "inductor"}})
     assert (row.name, row.stack.name) == ("inductor+graphs", "inductor")
     with pytest.raises(bb.ConfigError, match="would show inductor's work under the name"):
-        contenders(BOTH, **{BOTH: {"use": "inductor"}})
+        backends(BOTH, **{BOTH: {"use": "inductor"}})
     with pytest.raises(bb.ConfigError, match="loop is a stage of itself"):
-        contenders("loop", loop={"use": "loop+inductor"})
+        backends("loop", loop={"use": "loop+inductor"})
+
+
+def planner(listed, said=None, **tables):
+    config = parse_config({"run": {"workload": "flux-tiny", "backends": listed}} | tables)
+    return Planner(config, Registry(), ([] if said is None else said).append)
+
+
+@pytest.mark.parametrize("again", ["inductor-regional+INT8-linear", f"eager+{BOTH}"])
+def test_two_spellings_of_one_stack_are_refused(again):
+    with pytest.raises(bb.ConfigError, match="inductor-regional' is listed twice") as refusal:
+        planner([BOTH, again])
+    assert refusal.value.key == ("run", "backends")
+
+
+def test_limit_counts_the_cells_that_a_stack_takes_from_its_pieces():
+    values = [[str(n)] for n in range(100)]
+    tables = {
+        "int8-linear": {"sweep": {"skip": values}},
+        "aoti": {"sweep": {"config": {"a": values}}},
+    }
+    with pytest.raises(bb.ConfigError, match="20,002 cells"):
+        planner("int8-linear+aoti", backends=tables, sweep={"batch": [1, 2]})
+
+
+def test_only_a_sweep_that_no_stack_takes_is_said_to_be_left_out(monkeypatch):
+    monkeypatch.setattr(checking, "probe", lambda *_, **__: ProbeReport())
+    tables = {
+        "int8-linear": {"sweep": {"skip": [[], ["to_q"]]}},
+        "aoti": {"sweep": {"regional": [True]}},
+        "inner": {"use": "INT8-linear + inductor"},
+    }
+    said = []
+    assert len(planner("inner+attention:native", said, backends=tables).plan(None).cells) == 3
+    assert [each.message for each in said] == [
+        "The sweep of aoti is left out: it is not among the backends."
+    ]
+
+
+def test_a_stacks_own_value_replaces_the_sweep_of_a_piece():
+    tables = {
+        "inductor": {"sweep": {"fullgraph": [False, True], "config": {"a": [1, 2]}}},
+        "mine": {"use": "int8-linear+inductor", "options": {"fullgraph": True, "config": {"b": 3}}},
+    }
+    assert [row.stack.arguments for row in backends("mine", **tables)] == [
+        {"fullgraph": True, "config": {"a": a, "b": 3}} for a in (1, 2)
+    ]
+
+
+def test_error_in_a_stack_carries_the_key_where_the_value_was_written():
+    with pytest.raises(bb.ConfigError) as refusal:
+        backends("Mine", Mine={"use": BOTH, "options": {"int8-linear": {"skip": 3}}})
+    assert refusal.value.key == ("backends", "Mine", "options", "int8_linear", "skip")
