@@ -17,6 +17,8 @@ LARGEST = {FP8: torch.finfo(FP8).max, torch.int8: 127.0}
 SMALLEST_SCALE = 1e-12  # a row of zeros must not be divided by zero
 
 _FEWEST_INT8_ROWS = 17  # of cuBLAS
+_FEWEST_FAST_OUTPUTS = 2**20
+"""cuBLAS splits the long sums of a small product, and has no fast accumulation for that."""
 _WIDEST_ROTATION = 128
 
 
@@ -52,7 +54,8 @@ def scaled_linear(
     """`x @ weight.T + bias`, in `dtype`."""
     if x.values.dtype == FP8:
         operands = (x.values, weight.values.t(), x.scales, weight.scales.t(), bias)
-        return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=True, out=out)
+        is_large = bool(x.values.shape[0] * weight.values.shape[0] >= _FEWEST_FAST_OUTPUTS)
+        return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=is_large, out=out)
     rows, values = x.values.shape[0], x.values
     if values.is_cuda and rows < _FEWEST_INT8_ROWS:
         values = functional.pad(values, (0, 0, 0, _FEWEST_INT8_ROWS - rows))

@@ -225,3 +225,13 @@ def test_short_and_long_rows_under_a_compiler(stage, compiler):
     x = torch.randn(2, 50, 256, device="cuda", dtype=torch.bfloat16)
     expected = model.to(x).eval()(x)
     assert 0 < error(bb.optimize(model, f"{stage}+{compiler}", example=x)(x), expected) < 0.07
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(8960, 1536), (12288, 3072), (21504, 3072)])
+def test_fp8_with_few_tokens_and_long_sums(inputs, outputs):
+    linear = nn.Linear(inputs, outputs, device="cuda", dtype=torch.bfloat16)
+    layer = QuantisedLinear(linear, FP8)
+    for tokens in (1, 24, 77, 342, 683):
+        x = torch.randn(tokens, inputs, device="cuda", dtype=torch.bfloat16)
+        assert 0 < error(layer(x), linear(x)) < 0.05
