@@ -191,7 +191,7 @@ def bench_register_backends() -> list[BackendSpec]:
         BackendSpec(
             "fast-attention",
             f"{__name__}.fast_attention:FastAttention",
-            description="a stage: lossless attention in bfloat16 on Hopper, faster than cuDNN's",
+            description="a stage: a lossless attention kernel for bfloat16 on Hopper",
             kind="attention",
             devices=("cuda",),
             requires=("triton",),

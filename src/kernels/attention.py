@@ -13,7 +13,7 @@ HEAD_DIMS = (64, 128)
 _HOPPER = (9, 0)
 _FEWEST_KEYS = 1024
 _FEWEST_FLOPS = 10**11
-"""Below these, torch's own kernel is the faster."""
+"""Below these, a tile's set-up and the launch from Python are too large a share of the time."""
 _TOLERANCE = 0.01
 
 
@@ -22,7 +22,7 @@ def fast_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> T
     """As `scaled_dot_product_attention`, for the inputs that `is_supported` admits."""
     if not is_supported(query, key, value, scale):
         raise ValueError(f"fast_attention cannot take {query.dtype}{list(query.shape)} like this")
-    out = _output_for(query, key, value, scale)
+    out: Tensor = _output_for(query, key, value, scale)
     with torch.cuda.device(query.device):
         programs = torch.cuda.get_device_properties(query.device).multi_processor_count
         attend(query, key, value, out, scale, programs)
