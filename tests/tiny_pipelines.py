@@ -19,6 +19,31 @@ from bench_backends.workloads.tokenizer import byte_tokenizer
 T5 = {"vocab_size": 300, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
 DIT = {"sample_size": 8, "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 8}
 
+SMALL_FLUX = {
+    "num_layers": 1,
+    "num_single_layers": 0,
+    "num_attention_heads": 1,
+    "attention_head_dim": 16,
+    "axes_dims_rope": (4, 6, 6),
+    "in_channels": 4,
+    "joint_attention_dim": 4,
+    "pooled_projection_dim": 4,
+}
+
+
+def small_flux(dtype=torch.float32, device="cpu", **config):
+    shapes = {
+        "hidden_states": (1, 2, 4),
+        "encoder_hidden_states": (1, 3, 4),
+        "pooled_projections": (1, 4),
+        "timestep": (1,),
+        "img_ids": (2, 3),
+        "txt_ids": (3, 3),
+    }
+    inputs = {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
+    model = d.FluxTransformer2DModel(**SMALL_FLUX | config).to(device, dtype).eval()
+    return model, inputs | {"return_dict": False}
+
 
 def tokenizer():
     return byte_tokenizer(Path("absent"))

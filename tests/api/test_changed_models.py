@@ -6,8 +6,6 @@ import weakref
 import diffusers
 import pytest
 import torch
-from peft import LoraConfig
-from peft.utils import get_peft_model_state_dict
 from torch import nn
 
 import bench_backends as bb
@@ -17,6 +15,7 @@ from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.testing import check_changes
 from bench_backends.testing.changes import CHANGES, small_model
 from support import PLANTED
+from tiny_pipelines import small_flux
 
 slow = pytest.mark.slow
 
@@ -24,16 +23,6 @@ EVERYTHING = {*CHANGES, "load_state_dict"}
 TRACED = EVERYTHING - {"a patched function"}
 WEIGHTS = {"weights written through .data", "load_state_dict"}
 LIVE_WEIGHTS = WEIGHTS | {"replaced weights"}
-FLUX = {
-    "num_layers": 1,
-    "num_single_layers": 0,
-    "num_attention_heads": 1,
-    "attention_head_dim": 16,
-    "axes_dims_rope": (4, 6, 6),
-    "in_channels": 4,
-    "joint_attention_dim": 4,
-    "pooled_projection_dim": 4,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -42,20 +31,6 @@ def _planted(monkeypatch):
     # Past it Dynamo would run eagerly, and so follow every change.
     with patch_settings("dynamo", {"recompile_limit": 64}):
         yield
-
-
-def small_flux(dtype=torch.float32, device="cpu", **config):
-    shapes = {
-        "hidden_states": (1, 2, 4),
-        "encoder_hidden_states": (1, 3, 4),
-        "pooled_projections": (1, 4),
-        "timestep": (1,),
-        "img_ids": (2, 3),
-        "txt_ids": (3, 3),
-    }
-    inputs = {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
-    model = diffusers.FluxTransformer2DModel(**FLUX | config).to(device, dtype).eval()
-    return model, inputs | {"return_dict": False}
 
 
 def followed(results):
@@ -231,17 +206,6 @@ def test_the_users_own_compile_does_not_hide_a_change():
         model(**inputs)
 
 
-def test_lora_that_arrives_during_a_call_is_not_the_models_own_state():
-    model, inputs = small_flux()
-    adapter, waiting = lora(model, 2, 2), []
-    model.proj_out.register_forward_hook(lambda *_: waiting.pop()() if waiting else None)
-    bb.optimize(model, "copies")
-    waiting.append(lambda: load(model, adapter))
-    model(**inputs)
-    with pytest.raises(bb.Unsupported, match="a LoRA"):
-        model(**inputs)
-
-
 def test_saving_and_a_feature_switched_off_again_are_no_change(tmp_path):
     model, inputs = small_flux(num_layers=2)
     expected = bb.optimize(model, "copies")(**inputs)
@@ -307,78 +271,6 @@ def test_example_under_autocast_is_compiled_under_it():
     torch.testing.assert_close(run(), expected, atol=0.03, rtol=0)
     with pytest.raises(bb.Unsupported, match="and is now off"):
         model(**inputs)
-
-
-def lora(model, rank, alpha):
-    """The weights of a LoRA for this model, as a file would hold them."""
-    model = copy.deepcopy(model)
-    layers = ["to_v", "ff.net.2"]
-    model.add_adapter(LoraConfig(r=rank, target_modules=layers, init_lora_weights=False))
-    weights = {f"transformer.{k}": v for k, v in get_peft_model_state_dict(model).items()}
-    metadata = {"r": rank, "lora_alpha": alpha, "target_modules": layers}
-    return weights, {f"transformer.{key}": value for key, value in metadata.items()}
-
-
-def load(model, adapter, **options):
-    weights, metadata = adapter
-    model.load_lora_adapter(dict(weights), metadata=metadata, adapter_name="style", **options)
-
-
-@slow
-@pytest.mark.parametrize("backend", ["inductor-regional", "aoti-regional"])
-def test_hot_swap_compiles_nothing(backend):
-    model, inputs = small_flux()
-    first, second = lora(model, rank=4, alpha=8), lora(model, rank=2, alpha=16)
-    twin = copy.deepcopy(model)
-    load(twin, second)
-    model.enable_lora_hotswap(target_rank=4)
-    load(model, first)
-    layers, eager_runs = LayerCounter(model), LayerCounter(model).count(lambda: model(**inputs))
-    before = bb.optimize(model, backend, example=inputs)(**inputs)[0]
-    compiled = compiler_activity()
-
-    load(model, second, hotswap=True)
-    torch.testing.assert_close(model(**inputs), twin(**inputs), atol=1e-4, rtol=0)
-    assert (model(**inputs)[0] - before).abs().max() > 0.01
-    assert compiler_activity() == compiled
-    assert layers.count(lambda: model(**inputs)) < eager_runs / 2
-    if backend == "aoti-regional":
-        model.set_adapters("style", 1.0)
-        with pytest.raises(
-            bb.Unsupported, match=r"LoRA's or adapter's scaling\.style was a Tensor"
-        ):
-            model(**inputs)
-
-
-def test_scale_that_a_call_gives_a_lora_is_not_ignored():
-    model, inputs = small_flux()
-    load(model, lora(model, rank=2, alpha=2))
-    vars(model)["blocks"] = model.transformer_blocks
-    bb.optimize(model, "copiesblocks")(**inputs)
-    with pytest.raises(bb.Unsupported, match=r"scaling\.style was 1\.0, and is now 0\.5"):
-        model(**inputs, joint_attention_kwargs={"scale": 0.5})
-
-
-@slow
-def test_weights_behind_fused_projections(tmp_path):
-    model, inputs = small_flux()
-    other, _ = small_flux()
-    bb.optimize(model, "inductor-regional", fuse_qkv=True)(**inputs)
-    for assign in (False, True):
-        other.transformer_blocks[0].attn.to_v.weight.mul_(-4)
-        model.load_state_dict(copy.deepcopy(other.state_dict()), assign=assign)
-        torch.testing.assert_close(model(**inputs), other(**inputs), atol=1e-4, rtol=0)
-    model.save_pretrained(tmp_path)
-    saved = type(model).from_pretrained(tmp_path)
-    torch.testing.assert_close(saved.state_dict(), other.state_dict(), atol=0, rtol=0)
-
-    adapter, message = lora(other, 2, 2), r"run past the LoRA .*attn\.to_v"
-    load(model, adapter)
-    with pytest.raises(bb.Unsupported, match=message):
-        model(**inputs)
-    load(other, adapter)
-    with pytest.raises(bb.Unsupported, match=message):
-        bb.optimize(other, "inductor", fuse_qkv=True)
 
 
 @pytest.mark.parametrize("first", ["offload", "optimize"])

@@ -17,17 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench_backends import Unsupported, optimize
 from support import bench
+from tiny_pipelines import SMALL_FLUX
 
-CONFIG = {
-    "num_layers": 1,
-    "num_single_layers": 1,
-    "num_attention_heads": 1,
-    "attention_head_dim": 16,
-    "axes_dims_rope": (4, 6, 6),
-    "in_channels": 4,
-    "joint_attention_dim": 4,
-    "pooled_projection_dim": 4,
-}
+CONFIG = SMALL_FLUX | {"num_single_layers": 1}
 
 
 class Custom(FluxAttnProcessor):
