@@ -3,6 +3,7 @@
 import hashlib
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pkgutil import resolve_name
 from threading import Thread
 from types import SimpleNamespace
 
@@ -18,7 +19,6 @@ from bench_backends.core.planning.configured import configure
 from bench_backends.core.registry import Registry
 from bench_backends.toolkit.pipelines.model_files import find_lora, read_model_index
 from bench_backends.workloads.hub import check
-from bench_backends.workloads.models import wan
 from bench_backends.workloads.options import HubOptions
 
 COMMIT = "1" * 40
@@ -127,8 +127,9 @@ def test_only_variant_is_loaded_for_a_named_model_and_a_transformers_model(build
 
 def test_weights_of_another_model_are_refused(tmp_path):
     tiny_pipelines.wan().save_pretrained(tmp_path)
+    spec = Registry().workload("wan-tiny")
     with pytest.raises(ConfigError, match="has no transformer_2, which wan-tiny needs"):
-        wan.TINY.check(wan.TINY.options(**wan.TINY.defaults, weights=str(tmp_path)))
+        resolve_name(spec.check)(spec.options(**spec.defaults, weights=str(tmp_path)))
 
 
 def test_one_of_several_loras_must_be_named(build, hub):
