@@ -21,6 +21,7 @@ _MOST_CHARACTERS_PARSED = 2**21
 _CAUSES = (
     ("Invalid|Illegal|Expected", "[\u201c\u201d\u201e\u2018\u2019]", "use straight quotes"),
     ("", "\\|[\u00a0\u202f\u3000]", "replace the special space there with a plain one"),
+    ("", r"^\s*\[[^\"'#]*\|[+:]", 'quote a name with + or : in it, as in [backends."a+b"]'),
     ("Invalid value", r"\|(?i:true|false)\b", "write true and false in lower case"),
     ("Invalid value", r"=.*\|[^\W\d]", "text needs quotes"),
     ("Unescaped|Invalid hex", r"\\", "put text with a backslash in single quotes"),

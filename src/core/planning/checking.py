@@ -38,11 +38,15 @@ def check_in_other_environments(backends: Sequence[BackendConfig]) -> None:
 
 def _of_backends(backends: Iterable[BackendConfig]) -> list[_Checked]:
     return [
-        _Checked(("backends", b.name) if b.swept else ("backends", b.name, "options"), stage)
+        _Checked(_table_of(b) if stage.given else ("run", "backends"), stage)
         for b in backends
         for stage in b.stack.stages
         if stage.spec.check
     ]
+
+
+def _table_of(backend: BackendConfig) -> Key:
+    return ("backends", backend.name) if backend.swept else ("backends", backend.name, "options")
 
 
 def _run(checks: Sequence[_Checked], python: str | None) -> list[list[str] | None]:
@@ -65,8 +69,11 @@ def _first_to_cause(rejection: str, refused: _Checked, python: str | None) -> Ke
     report = _probe(list(trials.values()), python)
     if report.rejection not in (None, rejection):
         return None
-    accepted = list(trials)[: len(report.answers)]
-    return given[accepted[-1]].key if accepted else None
+    if accepted := list(trials)[: len(report.answers)]:
+        return given[accepted[-1]].key
+    # It is refused with no options at all, so its name is at fault.
+    name = ("run", "workload" if table == ("workload",) else "backends")
+    return name if 0 in trials or not given else None
 
 
 def _probe(checks: Sequence[_Checked], python: str | None) -> ProbeReport:

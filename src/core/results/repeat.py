@@ -21,6 +21,9 @@ REPEAT_FILE = "repeat.toml"
 def repeat_config(run: Run) -> str:
     """As TOML. It is made from `results.json` alone, so every stored run has one."""
     tables = {name: run.config.get(name) for name in ("run", "workload", "sweep")}
+    # The name brings its own source. A second copy would stop `--workload` from moving it.
+    source = ("source", run.config.get("run", {}).get("workload"))
+    tables["workload"] = {k: v for k, v in (tables["workload"] or {}).items() if (k, v) != source}
     tables["backends"] = {
         name: {
             key: value for key, value in table.items() if value and (key, value) != ("use", name)

@@ -170,3 +170,24 @@ def test_error_in_a_stack_carries_the_key_where_the_value_was_written():
     with pytest.raises(bb.ConfigError) as refusal:
         backends("Mine", Mine={"use": BOTH, "options": {"int8-linear": {"skip": 3}}})
     assert refusal.value.key == ("backends", "Mine", "options", "int8_linear", "skip")
+
+
+@pytest.mark.parametrize("name", ["int8-linear+inductor", "dynamo:eager"])
+def test_table_whose_name_needs_quotes(name, tmp_path):
+    (file := tmp_path / "bench.toml").write_text(f"[backends.int8-linear]\n[backends.{name}]\n")
+    with pytest.raises(bb.ConfigError, match=r"line 2.*quote a name with \+ or :"):
+        bb.compare(config=file, dry_run=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workload", "backend", "key", "line"),
+    [("toy", "int8-linear+dynamo:eagr", "backends", 3), ("./m.py:biuld", "eager", "workload", 2)],
+)
+def test_a_name_that_its_plugin_refuses_gets_its_line(workload, backend, key, line, tmp_path):
+    (tmp_path / "m.py").write_text("def build(): pass")
+    text = f'[run]\nworkload = "{workload}"\nbackends = ["{backend}"]\n[workload]\nseed = 1'
+    (file := tmp_path / "bench.toml").write_text(text)
+    with pytest.raises(bb.ConfigError, match=f"line {line}: .*Did you mean") as refusal:
+        bb.compare(config=file, device="cpu", dry_run=True)
+    assert refusal.value.key == ("run", key)

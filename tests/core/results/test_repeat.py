@@ -127,3 +127,11 @@ def test_page_of_an_old_result_shows_a_file_that_repeats_it():
     for row in old:
         assert row.options.items() <= again[row.backend].options.items()
         assert (row.params | {"device": "cpu"}).items() <= again[row.backend].params.items()
+
+
+def test_a_moved_model_can_be_named_again():
+    for name in ("model.py", "moved.py"):
+        Path(name).touch()
+    stored(workload="./model.py:build")
+    [row] = compare(config=FILE, workload="./moved.py:build", dry_run=True)
+    assert row.params["source"] == "./moved.py:build"
