@@ -274,6 +274,7 @@ def test_example_under_autocast_is_compiled_under_it():
 
 
 @pytest.mark.parametrize("first", ["offload", "optimize"])
+@pytest.mark.slow
 def test_compiled_code_and_its_guard_outlast_offloading(build, first):
     workload = build(
         "flux-tiny", steps=2, depth=1, text_encoders=False, call={"output_type": "latent"}

@@ -75,6 +75,7 @@ def test_blocks_go_to_8_bits_and_their_modulation_stays(step, name, layers, stag
 
 
 @pytest.mark.parametrize("stack", ["int8-linear+attention:_native_math", "fp8-linear"])
+@pytest.mark.slow
 def test_no_graph_break(step, stack):
     (pipeline, generate), (twin, generate_twin) = step(depth=1), step(depth=1)
     bb.optimize(pipeline, f"{stack}+dynamo:eager", fullgraph=True)

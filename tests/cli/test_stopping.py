@@ -34,6 +34,7 @@ def test_hang_costs_only_its_own_row(tmp_path):
         pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_stopping_the_command_keeps_finished_rows(tmp_path, stop, exit_status):
     pids = tmp_path / "pids"
     with subprocess.Popen(

@@ -52,6 +52,7 @@ def option(assignment):
     ],
     ids=lambda value: value[-1],
 )
+@pytest.mark.slow
 def test_mistake_is_named(tmp_path, arguments, words):
     run = bench(tmp_path, *arguments)
     assert run.status == 2

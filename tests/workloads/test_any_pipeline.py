@@ -57,6 +57,7 @@ def test_pipeline_runs_from_its_folder(tmp_path, saved, name):
 
 
 @pytest.mark.parametrize("name", tiny_pipelines.BUILDERS)
+@pytest.mark.slow
 def test_random_weights_need_only_the_configuration(tmp_path, saved, build, name):
     without = shutil.ignore_patterns("*.safetensors", "tokenizer.json")
     folder = str(shutil.copytree(saved / name, tmp_path / name, ignore=without))

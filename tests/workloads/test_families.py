@@ -163,6 +163,7 @@ def test_other_inputs_have_another_prompt(build, name, text_encoders):
 @pytest.mark.parametrize(
     ("name", "depth"), [(name, 4 if "hunyuan" in name else 1) for name in TINY]
 )
+@pytest.mark.slow
 def test_weights_from_a_folder_whole_and_cut(build, tmp_path, name, depth):
     original = build(name, text_encoders=False, seed=5)
     original.pipeline.save_pretrained(tmp_path)

@@ -182,6 +182,7 @@ def test_kinds_of_transformers_model_from_a_configuration_alone(tmp_path, build,
         hub.check(HubOptions(source=str(tmp_path), steps=3))
 
 
+@pytest.mark.slow
 def test_lumiere_at_full_size_has_all_its_tensors(lumiere_path, build):
     model = build("lumiere").pipeline.model
     assert (len(model.parameters()), len(list(model.named_parameters()))) == (15, 222)
@@ -211,6 +212,7 @@ def test_faults_deep_in_full_lumiere_stand_far_above_tf32(lumiere_path, build, m
 
 @pytest.mark.parametrize("layer", ["convs.0", "attns.0", "model.mids.1"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_lumieres_accuracy_check_can_fail(lumiere_path, build, baseline_of, layer, dtype):
     workload = build("lumiere-tiny", dtype)
     baseline = baseline_of(workload)

@@ -187,6 +187,7 @@ def test_mistake_in_a_sweep_names_its_line(planned, sweep, cause):
         ("[sweep]\narguments.truoble = [1]", "unexpected keyword argument 'truoble'"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_plugins_own_check_refuses_names_its_line(tmp_path, table, cause):
     (tmp_path / "bench.toml").write_text(table)
     workload = f"{PLANTED}/troubled.py:build"
@@ -194,6 +195,7 @@ def test_what_a_plugins_own_check_refuses_names_its_line(tmp_path, table, cause)
         compare("inductor", workload, config=tmp_path / "bench.toml", device="cpu", dry_run=True)
 
 
+@pytest.mark.slow
 def test_line_is_that_of_the_refused_setting_among_several(tmp_path):
     (tmp_path / "bench.toml").write_text(
         "[backends.inductor.options]\nconfig.epilogue_fusion = true\n"

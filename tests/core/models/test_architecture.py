@@ -22,6 +22,7 @@ print(architecture_of(layer))
 """
 
 
+@pytest.mark.slow
 def test_functions_in_a_model_do_not_tie_it_to_one_process():
     assert len({subprocess.check_output([sys.executable, "-c", SCRIPT]) for _ in range(2)}) == 1
 

@@ -212,6 +212,7 @@ def zeroing(argument):
     [skip_a_block, swap_norm_gains, *map(zeroing, INPUTS)],
     ids=["skipped block", "swapped gains", *INPUTS],
 )
+@pytest.mark.slow
 def test_random_weights_let_faults_show_in_bfloat16(build, baseline_of, plant):
     workload = build("flux-tiny", torch.bfloat16, steps=2)
     baseline = baseline_of(workload)

@@ -235,6 +235,7 @@ def _default_attention():
         another_attention,
     ],
 )
+@pytest.mark.slow
 def test_pipeline_as_people_hold_it_has_a_true_reference(build, baseline_of, prepare):
     workload = build("flux-tiny", torch.bfloat16, steps=2)
     prepare(workload.pipeline)

@@ -31,6 +31,7 @@ def test_code_that_was_counted_still_compiles():
     assert compiler_activity().graphs == before + 1
 
 
+@pytest.mark.slow
 def test_counting_leaves_the_import_of_inductor_to_the_compile_time():
     script = """if True:
         import sys, torch
