@@ -31,7 +31,7 @@ SMALL_FLUX = {
 }
 
 
-def small_flux(dtype=torch.float32, device="cpu", **config):
+def small_flux_inputs(dtype=torch.float32, device="cpu"):
     shapes = {
         "hidden_states": (1, 2, 4),
         "encoder_hidden_states": (1, 3, 4),
@@ -40,7 +40,11 @@ def small_flux(dtype=torch.float32, device="cpu", **config):
         "img_ids": (2, 3),
         "txt_ids": (3, 3),
     }
-    inputs = {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
+    return {name: torch.rand(shape).to(device, dtype) for name, shape in shapes.items()}
+
+
+def small_flux(dtype=torch.float32, device="cpu", **config):
+    inputs = small_flux_inputs(dtype, device)
     model = d.FluxTransformer2DModel(**SMALL_FLUX | config).to(device, dtype).eval()
     return model, inputs | {"return_dict": False}
 

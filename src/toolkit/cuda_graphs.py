@@ -38,7 +38,6 @@ class CudaGraphed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature, tensors = split_call(args, kwargs)
-        require_capturable(self._name, tensors)
         # Streams and graphs belong to the current GPU, whichever holds the tensors.
         with torch.cuda.device(self._device):
             return self._replay(signature, tensors)
@@ -46,6 +45,7 @@ class CudaGraphed:
     def _replay(self, signature: Signature, tensors: Sequence[torch.Tensor]) -> Any:
         graph = self._graphs.pop(signature, None)
         if graph is None:
+            require_capturable(self._name, tensors)
             if len(self._graphs) >= _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             graph = _Graph(self._function, signature, tensors)

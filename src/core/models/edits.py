@@ -15,7 +15,7 @@ from .torch_private import child_modules, forward_hooks, is_traced_from, own_ten
 class Policy:
     follows: frozenset[ChangeKind] = ALL_CHANGES
     by_retracing: frozenset[ChangeKind] = ALL_CHANGES
-    """What it follows, and what it does once Dynamo has traced again."""
+    """The kinds of change that take effect once Dynamo has traced the model again."""
     on_change: Sequence[Callable[[], None]] = ()
 
     def __and__(self, other: Self) -> "Policy":

@@ -26,7 +26,7 @@ class Export:
         """Changes nothing unless every target fits."""
         for target in targets:
             exported = self.manifest.targets[target.name]
-            _require_machine(dict(self.manifest.built_with), built_with(target.device))
+            _require_machine(self.manifest.built_with, built_with(target.device))
             _require_same(target.name, exported.architecture, architecture_of(target.module))
             for args, kwargs in target.calls if target.calls and not backend.is_dynamic else ():
                 _require_shapes(target.name, exported, args, kwargs)
@@ -59,15 +59,15 @@ def _is_trainable(module: torch.nn.Module) -> bool:
     return any(weight.requires_grad for _, weight in module.named_parameters())
 
 
-def _require_machine(exported: dict[str, str], actual: Mapping[str, str]) -> None:
+def _require_machine(exported: Mapping[str, str], actual: Mapping[str, str]) -> None:
     needed, present = (set(each.get(CPU_FEATURES, "").split()) for each in (exported, actual))
     if missing := sorted(needed - present):
         raise Unsupported(
             f"the export does not fit this machine: its CPU lacks {', '.join(missing)}, which the "
             "compiled code may use; export it on a CPU like this one"
         )
-    exported.pop(CPU_FEATURES, None)
-    _require_same("this process", exported, actual)
+    others = {fact: value for fact, value in exported.items() if fact != CPU_FEATURES}
+    _require_same("this process", others, actual)
 
 
 def _require_same(subject: str, exported: Mapping[str, str], actual: Mapping[str, str]) -> None:

@@ -127,10 +127,9 @@ class _Guard:
         if snapshot and self._snapshot and snapshot is not self._snapshot:
             changes = list(self._snapshot.changes_to(snapshot))
             yield from (change for change in changes if change.kind in self._watched)
-            for name in (
-                self._samples.changed(snapshot.weights) if self._samples and changes else ()
-            ):
-                yield Change("weights", f"{name} has other values", name)
+            if self._samples and changes:
+                for name in self._samples.changed(snapshot.weights):
+                    yield Change("weights", f"{name} has other values", name)
 
     def _accept_own_changes(self) -> set[str]:
         """What changes during a call is the model's state. Returns the tensors among that."""

@@ -33,7 +33,6 @@ class Baseline:
     """On inputs that a backend is never shown."""
     chosen: list[Part]
     """What the backend is to compile."""
-    examples: dict[str, list[Call]]
     recordings: dict[str, Recording]
     has_found_defaults: bool
     """Whether it took a generation to see which parts are targets."""
@@ -55,6 +54,10 @@ class Baseline:
             raise BenchError(f"the workload's accuracy cannot be checked: run again, eager {fault}")
         problems = self.other.record.warnings | self.main.record.warnings
         self.warnings += [f"{problem}: {cause}" for problem, cause in problems.items()]
+
+    @property
+    def examples(self) -> dict[str, list[Call]]:
+        return {name: each.calls for name, each in self.recordings.items()}
 
     def limits(self, generation: Generation, tolerance: float | None) -> Limits:
         records = [generation.record, self.main.record, self.other.record]
@@ -155,7 +158,6 @@ class Baseline:
         with recording({p.name: (p.module(pipeline), p.method) for p in self.chosen}) as seen:
             findings = follow(self.main, self.limits(self.main, None), is_example)
         self.recordings = seen
-        self.examples = {name: each.calls for name, each in seen.items()}
         return findings.fault
 
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench_backends import Unsupported, optimize
 from support import bench
-from tiny_pipelines import SMALL_FLUX
+from tiny_pipelines import SMALL_FLUX, small_flux_inputs
 
 CONFIG = SMALL_FLUX | {"num_single_layers": 1}
 
@@ -70,15 +70,7 @@ def model(device):
 
 @pytest.fixture
 def inputs(device):
-    shapes = {
-        "hidden_states": (1, 2, 4),
-        "encoder_hidden_states": (1, 3, 4),
-        "pooled_projections": (1, 4),
-        "timestep": (1,),
-        "img_ids": (2, 3),
-        "txt_ids": (3, 3),
-    }
-    return {name: torch.rand(shape, device=device) for name, shape in shapes.items()}
+    return small_flux_inputs(device=device)
 
 
 @pytest.mark.parametrize("message", CHANGES)
