@@ -1,26 +1,47 @@
-"""Each kernel beside the fastest library's, under sustained load and in alternating rounds."""
+"""Each kernel beside the fastest library's, under sustained load and in alternating rounds.
 
-from collections.abc import Callable, Mapping
+With `--output FILE` the times are stored, and `--stored FILE` prints the table of such a file.
+cuDNN's fp8 attention takes part if nvidia-cudnn-frontend is installed.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
+import triton
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from bench_backends.kernels.attention import fast_attention
+from bench_backends.kernels import linear
+from bench_backends.kernels.attention import BASE_TWO, FAST_ATTENTION, FP8_ATTENTION, INT8_ATTENTION
+from bench_backends.kernels.head_norm import normalise_heads_
+from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows, scaled_linear
+from bench_backends.kernels.quantise import quantise_fp8
+
+Calls = dict[str, Callable[[], object]]
+Race = tuple[str, Calls, Calls]
+"""What is computed, the libraries' ways, and ours."""
 
 ROUNDS = 3
-ROUND_MS = 300
+ROUND_MS = 200
 LIBRARIES = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
-ATTENTION_SHAPES = {  # batch, heads, queries, keys, head size
-    "FLUX.1": (1, 24, 4608, 4608, 128),
-    "Wan 1.3B": (1, 12, 32760, 32760, 128),
-    "Wan 1.3B, cross-attention": (1, 12, 32760, 512, 128),
-    "FLUX.1 at 512x512": (1, 24, 1536, 1536, 128),
-    "SDXL": (2, 10, 4096, 4096, 64),
-    "SD 3.5 Large": (2, 38, 4429, 4429, 64),
+ATTENTIONS = {  # batch, heads, tokens, head size
+    "FLUX.1": (1, 24, 4608, 128),
+    "Wan 1.3B": (1, 12, 32760, 128),
+    "SD 3.5 Large": (2, 38, 4429, 64),
 }
+TOKENS, WIDTH = 4608, 3072  # of FLUX.1
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def elapsed_ms(call: Callable[[], object], count: int) -> float:
@@ -33,40 +54,157 @@ def elapsed_ms(call: Callable[[], object], count: int) -> float:
     return start.elapsed_time(end) / count
 
 
-def sustained_ms(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def graphed(call: Callable[[], object]) -> Callable[[], object]:
+    """So that the time is the GPU's, and not that of launching from Python."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def sustained_ms(calls: Calls) -> dict[str, float]:
     """Half of each round brings the card to its power cap, and the other half is timed."""
     times: dict[str, list[float]] = {name: [] for name in calls}
+    replays = {name: graphed(call) for name, call in calls.items()}
     for _ in range(ROUNDS):
-        for name, call in calls.items():
-            call()
-            count = max(3, int(ROUND_MS / 2 / elapsed_ms(call, 3)))
-            elapsed_ms(call, count)
-            times[name].append(elapsed_ms(call, count))
+        for name, replay in replays.items():
+            count = max(3, int(ROUND_MS / 2 / elapsed_ms(replay, 2)))
+            elapsed_ms(replay, count)
+            times[name].append(elapsed_ms(replay, count))
     return {name: median(each) for name, each in times.items()}
 
 
-def library_attention(backend: SDPBackend, *inputs: torch.Tensor) -> torch.Tensor:
+def library_attention(backend: SDPBackend, *inputs: Tensor) -> Tensor:
     with sdpa_kernel(backend):
         return scaled_dot_product_attention(*inputs)
 
 
+def cudnn_fp8_attention(*inputs: Tensor) -> Callable[[], None]:
+    """With a plain cast of each input and of the output, and no search for their scales."""
+    import cudnn
+
+    types, handle = cudnn.data_type, cudnn.create_handle()
+    graph = cudnn.pygraph(
+        io_data_type=types.FP8_E4M3,
+        intermediate_data_type=types.FLOAT,
+        compute_data_type=types.FLOAT,
+        handle=handle,
+    )
+    like, one = inputs[0], torch.ones(1, 1, 1, 1, device="cuda")
+    heads = [graph.tensor(like.shape, like.stride(), types.FP8_E4M3) for _ in inputs]
+    scales = [graph.tensor(one.shape, one.stride(), types.FLOAT) for _ in range(6)]
+    out, _, *peaks = graph.sdpa_fp8(*heads, *scales, attn_scale=0.1, generate_stats=False)
+    out.set_output(True).set_dim(like.shape).set_stride(like.stride())
+    for peak in peaks:
+        peak.set_output(True).set_dim(one.shape).set_stride(one.stride()).set_data_type(types.FLOAT)
+    graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    buffers = dict.fromkeys(scales, one) | {peak: one.clone() for peak in peaks}
+    buffers[out] = torch.empty_like(like, dtype=FP8)
+    workspace = torch.empty(graph.get_workspace_size() + 1, dtype=torch.uint8, device="cuda")
+
+    def call() -> None:
+        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+        casts = {node: x.to(FP8) for node, x in zip(heads, inputs, strict=True)}
+        graph.execute(buffers | casts, workspace, handle=handle)
+        buffers[out].to(like.dtype)
+
+    return call
+
+
+def attentions() -> Iterator[Race]:
+    for model, (batch, heads, tokens, head_dim) in ATTENTIONS.items():
+        inputs = [random(batch, tokens, heads, head_dim).transpose(1, 2) for _ in range(3)]
+        scale = head_dim**-0.5
+        theirs: Calls = {n: partial(library_attention, b, *inputs) for n, b in LIBRARIES.items()}
+        if find_spec("cudnn"):
+            theirs["cuDNN in fp8"] = cudnn_fp8_attention(*inputs)
+        kernels = (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)
+        ours: Calls = {each.name: partial(each.operator, *inputs, scale) for each in kernels}
+        scaled = (inputs[0] * (scale / BASE_TWO), *inputs[1:], BASE_TWO)
+        ours["fast-attention, queries scaled"] = partial(FAST_ATTENTION.operator, *scaled)
+        yield f"Attention of {model}, {tokens:,} tokens, heads of {head_dim}", theirs, ours
+
+
+def matmuls(name: str, operands: torch.dtype) -> Iterator[Race]:
+    def problem(inputs: int, outputs: int) -> tuple[Any, linear.Layer, Callable[[], Tensor]]:
+        x, weight, bias = random(TOKENS, inputs), random(outputs, inputs) / 64, random(outputs)
+        library = partial(torch.addmm, bias, x, weight.t())
+        if operands.itemsize == 1:
+            x, weight = quantise_rows(x, operands), quantise_rows(weight, operands)
+            scaled = (
+                torch.compile(scaled_linear, dynamic=False) if name == "int8" else scaled_linear
+            )
+            library = partial(scaled, x, weight, bias, bias.dtype)
+        return x, linear.Layer(weight, bias, bias.dtype), library
+
+    x, layer, library = problem(WIDTH, 3 * WIDTH)
+    norm = nn.RMSNorm(128, eps=1e-6, device="cuda", dtype=torch.bfloat16)
+    norms, out = (
+        linear.QKNorms(norm, norm, random(TOKENS, 128).half()),
+        random(TOKENS, 1, 3 * WIDTH),
+    )
+
+    def normed() -> None:
+        normalise_heads_(library()[:, None, : 2 * WIDTH], norm, norm, rotary=norms.rotary)
+
+    ours = partial(linear.linear_qkv, x, layer, norms, out)
+    yield "FLUX.1's QKV, norm and rotary embedding", {"torch": normed}, {f"{name} matmul": ours}
+
+    x, layer, library = problem(WIDTH, 4 * WIDTH)
+    ours = partial(linear.linear_gelu, x, layer)
+    if operands == FP8:
+        bounds = largest_row_norm(layer.weight), layer.bias.abs().max()
+        ours = partial(linear.linear_gelu_fp8, x, layer, bounds)
+        theirs = lambda: quantise_fp8(library(), gelu=True)  # noqa: E731
+    elif operands == torch.int8:
+        activated = lambda *args: gelu(scaled_linear(*args), approximate="tanh")  # noqa: E731
+        theirs = partial(torch.compile(activated), x, *layer)
+    else:
+        theirs = partial(torch._addmm_activation, layer.bias, x, layer.weight.t(), use_gelu=True)
+    yield "FLUX.1's feed-forward up to its GELU", {"torch": theirs}, {f"{name} matmul": ours}
+
+
+def measured() -> dict[str, Any]:
+    races = [attentions()]
+    races += map(matmuls, ("bfloat16", "fp8", "int8"), (torch.bfloat16, FP8, torch.int8))
+    found = []
+    for work, theirs, ours in (race for group in races for race in group):
+        times = sustained_ms(theirs | ours)
+        libraries = {name: times.pop(name) for name in theirs}
+        found.append({"work": work, "libraries_ms": libraries, "ours_ms": times})
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+    return {"system": f"{torch.cuda.get_device_name()}, {versions}", "races": found}
+
+
+def table(results: Mapping[str, Any]) -> str:
+    lines = ["| Work | Kernel | µs | Fastest library | Its µs | Speed |"]
+    lines += ["| --- | --- | ---: | --- | ---: | ---: |"]
+    for race in results["races"]:
+        for index, (kernel, ms) in enumerate(race["ours_ms"].items()):
+            rivals = race["libraries_ms"].items()  # one in fp8 is a rival only of ours in fp8
+            its_ms, rival = min((t, n) for n, t in rivals if "fp8" in kernel or "fp8" not in n)
+            cells = [
+                kernel,
+                f"{1000 * ms:,.0f}",
+                rival,
+                f"{1000 * its_ms:,.0f}",
+                f"{its_ms / ms:.2f}x",
+            ]
+            lines.append(f"| {'' if index else race['work']} | {' | '.join(cells)} |")
+    return "\n".join([f"{results['system']}:", "", *lines])
+
+
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Attention of | Shape | Fastest library | Its ms | Our ms | Speed |")
-    print("| --- | --- | --- | ---: | ---: | ---: |")
-    for model, (batch, heads, queries, keys, head_dim) in ATTENTION_SHAPES.items():
-        inputs = [
-            torch.randn(batch, tokens, heads, head_dim, device="cuda").bfloat16().transpose(1, 2)
-            for tokens in (queries, keys, keys)
-        ]
-        calls = {
-            name: partial(library_attention, each, *inputs) for name, each in LIBRARIES.items()
-        }
-        times = sustained_ms(calls | {"ours": partial(fast_attention, *inputs, head_dim**-0.5)})
-        best = min(LIBRARIES, key=times.__getitem__)
-        shape = f"{batch}x{heads} heads of {head_dim}, {queries:,} by {keys:,}"
-        figures = f"{times[best]:.3f} | {times['ours']:.3f} | {times[best] / times['ours']:.2f}x"
-        print(f"| {model} | {shape} | {best} | {figures} |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path)
+    parser.add_argument("--stored", type=Path)
+    arguments = parser.parse_args()
+    with torch.no_grad():
+        results = json.loads(arguments.stored.read_bytes()) if arguments.stored else measured()
+    if arguments.output:
+        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    print(table(results))
 
 
 if __name__ == "__main__":

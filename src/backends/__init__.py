@@ -62,7 +62,7 @@ _FUSED = BackendSpec(
     f"{__name__}.fused.backend:Fused",
     description="hand-written Triton kernels for FLUX and HunyuanDiT",
     options=FusedOptions,
-    fixed={"fp8": False},
+    fixed={"precision": "model"},
     conflicts=("weights", "attention"),  # it brings its own linear layers and attention
     requires=("triton",),
     obstacle=fused_obstacle,
@@ -78,6 +78,18 @@ _FP8_LINEAR = BackendSpec(
     fixed={"fp8": True},
     tolerance=_EIGHT_BIT_TOLERANCE,
     compile_cost=1,
+)
+_FAST_ATTENTION = BackendSpec(
+    "fast-attention",
+    f"{__name__}.attention_kernels:KernelAttention",
+    description="a stage: a lossless attention kernel for bfloat16 on Hopper",
+    kind="attention",
+    options=AttentionOptions,
+    fixed={"name": "fast-attention"},
+    devices=("cuda",),
+    requires=("triton",),
+    obstacle=fused_obstacle,
+    compile_cost=5,
 )
 _NEXFORT = BackendSpec(
     "nexfort",
@@ -176,8 +188,16 @@ def bench_register_backends() -> list[BackendSpec]:
         replace(
             _FUSED,
             name="fused-fp8",
-            description="the same, with the blocks' linear layers in fp8",
-            fixed={"fp8": True},
+            description="the same, with the blocks' linear layers and attention in fp8",
+            fixed={"precision": "fp8"},
+            default=False,
+            tolerance=_EIGHT_BIT_TOLERANCE,
+        ),
+        replace(
+            _FUSED,
+            name="fused-int8",
+            description="the same in int8, which is finer",
+            fixed={"precision": "int8"},
             default=False,
             tolerance=_EIGHT_BIT_TOLERANCE,
         ),
@@ -188,15 +208,19 @@ def bench_register_backends() -> list[BackendSpec]:
             description="a stage: the same in int8, rotated against outliers; for any device",
             fixed={"fp8": False},
         ),
-        BackendSpec(
-            "fast-attention",
-            f"{__name__}.fast_attention:FastAttention",
-            description="a stage: a lossless attention kernel for bfloat16 on Hopper",
-            kind="attention",
-            devices=("cuda",),
-            requires=("triton",),
-            obstacle=fused_obstacle,
-            compile_cost=5,
+        _FAST_ATTENTION,
+        *(
+            replace(
+                _FAST_ATTENTION,
+                name=name,
+                description=f"a stage: the same with {operands}",
+                fixed={"name": name},
+                tolerance=_EIGHT_BIT_TOLERANCE,
+            )
+            for name, operands in (
+                ("int8-attention", "queries and keys in int8"),
+                ("fp8-attention", "everything in fp8"),
+            )
         ),
         _NEXFORT,
     ]

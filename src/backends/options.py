@@ -1,7 +1,7 @@
 """Options of the built-in compilers. Imports no torch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .. import BackendOptions
 from ..toolkit.options import require_choice
@@ -87,7 +87,7 @@ class AttentionOptions(BackendOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedOptions(BackendOptions):
-    fp8: bool
+    precision: Literal["model", "fp8", "int8"]
     cuda_graphs: bool = True
 
 

@@ -100,12 +100,5 @@ def aoti_load(
     return run
 
 
-def linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """The tanh form of GELU. On a GPU it is the product's epilogue; a CPU's is the erf form."""
-    if x.is_cuda:
-        return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
-    return torch.nn.functional.gelu(torch.addmm(bias, x, weight.t()), approximate="tanh")
-
-
 def _config(compiler: Compiler) -> Any:
     return import_module(f"torch._{compiler}.config")

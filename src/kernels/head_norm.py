@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
@@ -10,28 +11,39 @@ from .launching import launch
 from .tiles import Pointer, load_float, packed, require_shape
 
 Norm = nn.LayerNorm | nn.RMSNorm
-Rotary = tuple[Tensor, Tensor]
-"""Cosines and sines, each `[tokens, head size]`, that turn neighbouring pairs."""
 
 _WARPS = 4
 # With one 16-byte load for each thread, all tensors get one layout and none is shuffled.
 _TILE_ELEMENTS = _WARPS * 32 * 8
 
 
+def rotary_table(cos: Tensor, sin: Tensor, model_dtype: torch.dtype) -> Tensor:
+    """From diffusers' tables, which repeat each angle for the pair of features that it turns.
+
+    This one has a cosine and a sine for each pair. For bfloat16, float16 is fine enough.
+    """
+    table = torch.stack([cos[..., ::2], sin[..., ::2]], dim=-1).flatten(-2)
+    return table.half() if model_dtype == torch.bfloat16 else table.float()
+
+
 def normalise_heads_(
-    x: Tensor, norm: Norm, second_norm: Norm | None = None, *, rotary: Rotary | None = None
+    x: Tensor,
+    norm: Norm,
+    second_norm: Norm | None = None,
+    *,
+    rotary: Tensor | None = None,
+    factor: float = 1.0,
 ) -> None:
     """`x` is `[tokens, batch, heads * head size]`, and may be some columns of a wider matrix.
 
-    A second norm of the same kind takes the second half of the heads.
+    A second norm of the same kind takes the second half of the heads. `factor` multiplies the
+    heads of the first.
     """
     tokens, batch, width = x.shape
     size, parts = norm.normalized_shape[0], 1 if second_norm is None else 2
     heads = width // size // parts
     require_shape("x", x, tokens, batch, parts * heads * size)
-    cos, sin = rotary or (None, None)
-    require_shape("the rotary embedding's cosines", cos, tokens, size)
-    require_shape("the rotary embedding's sines", sin, tokens, size)
+    require_shape("the rotary embedding", rotary, tokens, size)
 
     matrix, padded_size = x.view(tokens * batch, width), triton.next_power_of_2(size)
     slots = max(1, _TILE_ELEMENTS // padded_size)
@@ -43,8 +55,8 @@ def normalise_heads_(
         *matrix.stride(),
         *_parameters(norm),
         *_parameters(second_norm or norm),
-        packed(cos),
-        packed(sin),
+        packed(rotary),
+        factor,
         len(matrix),
         batch,
         CENTRED=isinstance(norm, nn.LayerNorm),
@@ -72,8 +84,8 @@ def _normalise_heads(
     second_weight: Pointer,
     second_bias: Pointer,
     second_eps: tl.tensor,
-    cos: Pointer,
-    sin: Pointer,
+    rotary: Pointer,
+    factor: tl.tensor,
     rows: tl.tensor,
     batch: tl.tensor,
     CENTRED: tl.constexpr,
@@ -92,15 +104,15 @@ def _normalise_heads(
         in_head &= row < rows
     x += row.to(tl.int64) * row_stride + ((part * HEADS + head) * SIZE + feature) * column_stride
     if part == 1:
-        weight, eps = second_weight, second_eps
+        weight, eps, factor = second_weight, second_eps, 1.0
         if bias is not None:
             bias = second_bias
-    gains = load_float(weight + feature, in_head)
+    gains = load_float(weight + feature, in_head) * factor
     if bias is not None:
-        shifts = load_float(bias + feature, in_head)
-    if cos is not None:
-        angle = row // batch * SIZE + feature
-        cosines, sines = load_float(cos + angle, in_head), load_float(sin + angle, in_head)
+        shifts = load_float(bias + feature, in_head) * factor
+    if rotary is not None:
+        angles = load_float(rotary + row // batch * SIZE + feature, in_head)
+        cos, sin = tl.split(angles.reshape(SLOTS, PADDED_SIZE // 2, 2))
 
     for first in tl.static_range(0, HEADS, TILE_HEADS):
         heads, inside = x + first * SIZE * column_stride, in_head & (first + head < HEADS)
@@ -110,8 +122,7 @@ def _normalise_heads(
         tile *= tl.rsqrt(tl.sum(tile * tile, axis=1, keep_dims=True) / SIZE + eps) * gains
         if bias is not None:
             tile += shifts
-        if cos is not None:
+        if rotary is not None:
             even, odd = tl.split(tl.reshape(tile, SLOTS, PADDED_SIZE // 2, 2))
-            turned = tl.reshape(tl.join(-odd, even), SLOTS, PADDED_SIZE)
-            tile = tile * cosines + turned * sines
+            tile = tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(tile.shape)
         tl.store(heads, tile, inside)

@@ -1,18 +1,21 @@
 """Launch kernels, or find out which ones some work needs and compile those side by side."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
+
+T = TypeVar("T")
 
 _requested: ContextVar[dict[Any, None] | None] = ContextVar("requested kernels", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    kwargs["enable_fp_fusion"] = True  # Triton 3.10 turns it off
     if (requested := _requested.get()) is None:
         kernel[grid](*args, **kwargs)
     else:
@@ -41,6 +44,12 @@ def compile_kernels_of(work: Callable[[], object]) -> None:
         ]
         # Giving a kernel a grid builds its launcher, which takes as long as compiling it.
         list(pool.map(lambda kernel: kernel[1, 1, 1], filter(None, new)))
+
+
+def side_by_side(calls: Iterable[Callable[[], T]]) -> list[T]:
+    """For calls that each compile a kernel."""
+    with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda call: call(), calls))
 
 
 def compiled_on_first_call(function: Callable[..., Any]) -> Callable[..., Any]:

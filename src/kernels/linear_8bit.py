@@ -3,6 +3,7 @@
 Plain PyTorch, so that a compiler can fuse the casts into whatever comes before and after them.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 import torch
@@ -14,6 +15,8 @@ FP8_CAPABILITY = (8, 9)
 ALIGNMENT = 16
 """Both sizes of a weight must be multiples of this."""
 LARGEST = {FP8: torch.finfo(FP8).max, torch.int8: 127.0}
+LONGEST_ROW = 16384
+"""The kernels that quantise hold a whole row in registers."""
 SMALLEST_SCALE = 1e-12  # a row of zeros must not be divided by zero
 
 _FEWEST_INT8_ROWS = 17  # of cuBLAS
@@ -29,9 +32,9 @@ class Quantised(NamedTuple):
     scales: Tensor
 
     @classmethod
-    def empty(cls, rows: int, width: int, device: torch.device) -> Self:
+    def empty(cls, rows: int, width: int, device: torch.device, dtype: torch.dtype = FP8) -> Self:
         return cls(
-            torch.empty(rows, width, dtype=FP8, device=device),
+            torch.empty(rows, width, dtype=dtype, device=device),
             torch.empty(rows, 1, dtype=torch.float32, device=device),
         )
 
@@ -42,6 +45,11 @@ def quantise_rows(x: Tensor, dtype: torch.dtype) -> Quantised:
     # A compiler may compute `x` again in float32, slightly beyond its rounded peak.
     scaled = (x.float() * scales.reciprocal()).clamp(-LARGEST[dtype], LARGEST[dtype])
     return Quantised((scaled if dtype == FP8 else scaled.round()).to(dtype), scales)
+
+
+def largest_row_norm(matrix: Quantised) -> Tensor:
+    largest: Tensor = (matrix.values.float().norm(dim=1, keepdim=True) * matrix.scales).max()
+    return largest
 
 
 def scaled_linear(
@@ -70,12 +78,19 @@ def rotation_for(width: int) -> Tensor:
     Trained models have a few channels that are far larger than the rest, and int8 would round the
     rest to zero. Rotating inputs and weights alike spreads them out and leaves the product alone.
     """
-    hadamard = torch.ones(1, 1)
+    hadamard = torch.ones(1, 1, device="cpu")
     while len(hadamard) < _WIDEST_ROTATION and width % (2 * len(hadamard)) == 0:
-        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+        hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
     # Without random signs, the mean of an activation would gather in one channel.
-    signs = torch.randint(2, (len(hadamard), 1), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (len(hadamard), 1), generator=generator, device="cpu")
     return hadamard * (2 * signs - 1)
+
+
+@functools.cache
+def rotation_on(device: torch.device, dtype: torch.dtype, width: int) -> Tensor:
+    """Kept, since a CUDA graph cannot capture the copy from the host."""
+    return rotation_for(width).to(device, dtype)
 
 
 def rotated(x: Tensor, rotation: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .fp8 import scales_of
 from .launching import launch
 from .linear_8bit import Quantised
+from .quantise import scales_of
 from .tiles import (
     Pointer,
     load_float,

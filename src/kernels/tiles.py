@@ -1,6 +1,6 @@
 """How kernels divide a matrix among programs, and read and write their share."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -9,12 +9,30 @@ from torch import Tensor
 Pointer: TypeAlias = tl.tensor
 """In a kernel's signature. None, for an input that is left out, removes its code."""
 
+TMA_ALIGNMENT = 16
+"""In bytes, of the address and the strides of what Hopper's copy engine reads or writes."""
+
 _TILE_ELEMENTS = 4096
 _ELEMENTS_A_WARP = 1024
 _MOST_WARPS = 8
 
 IMAGE_TILE = {"TILE_PIXELS": 32, "TILE_CHANNELS": 128}
 """One shape for every width, so that a decoder's layers share their compiled kernels."""
+
+
+class Heads(NamedTuple):
+    """A `[batch, heads, tokens, head_dim]` tensor whose last stride is 1."""
+
+    pointer: Pointer
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    token_stride: tl.tensor
+
+
+def heads_of(x: Tensor) -> Heads:
+    """A stride that is never used is zero, so that its value causes no second compile."""
+    steps = zip(x.shape[:3], x.stride(), strict=False)
+    return Heads(x, *(step * (size > 1) for size, step in steps))
 
 
 def row_tiling(rows: int, row_elements: int) -> tuple[tuple[int], dict[str, Any]]:
@@ -40,6 +58,12 @@ def strided(matrix: Tensor | None) -> tuple[Tensor | None, int]:
 
 def packed(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def is_tma_aligned(x: Tensor) -> bool:
+    steps = [step for size, step in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    is_regular = all(step and step * x.element_size() % TMA_ALIGNMENT == 0 for step in steps)
+    return is_regular and x.stride(-1) == 1 and x.data_ptr() % TMA_ALIGNMENT == 0
 
 
 def require_shape(name: str, tensor: Tensor | None, *shape: int) -> None:

@@ -5,6 +5,7 @@ import copy
 import diffusers
 import pytest
 import torch
+from diffusers.models.attention import FeedForward
 from peft import LoraConfig
 from torch import nn
 
@@ -236,3 +237,36 @@ def test_fp8_with_few_tokens_and_long_sums(inputs, outputs):
     for tokens in (1, 24, 77, 342, 683):
         x = torch.randn(tokens, inputs, device="cuda", dtype=torch.bfloat16)
         assert 0 < error(layer(x), linear(x)) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", ["eager", "inductor", "aoti"])
+@pytest.mark.parametrize(("stage", "limit"), [("fp8-linear", 0.07), ("int8-linear", 0.025)])
+def test_gelu_in_the_epilogue_skips_no_hook_or_new_weight(stage, limit, compiler):
+    def model():
+        blocks = nn.ModuleList([FeedForward(512, activation_fn="gelu-approximate")])
+        return Blocks(blocks).to("cuda", torch.bfloat16).eval()
+
+    x, first, second = torch.randn(3, 1500, 512).to("cuda", torch.bfloat16), model(), model()
+    expected, options = first(x), {"fullgraph": True} if compiler == "inductor" else {}
+    bb.optimize(first, f"{stage}+{compiler}", example=x, **options)(x)
+    with torch.profiler.profile() as profile:
+        assert 0 < error(first(x), expected) < limit
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "_matmul" in {event.key for event in profile.key_averages()}
+    if compiler == "eager":
+        second.blocks[0].net[0].proj.weight.mul_(100)
+        first.load_state_dict(second.state_dict())
+        assert 0 < error(first(x), second(x)) < limit
+        for each in (first, second):
+            each.blocks[0].net[0].proj.register_forward_hook(lambda _, __, output: -output)
+        assert 0 < error(first(x), second(x)) < limit
+
+
+class Blocks(nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = blocks
+
+    def forward(self, x):
+        return self.blocks[0](x)

@@ -15,7 +15,8 @@ TOY = ["--workload", "toy", "--device", "cpu", "--samples", "6"]
 BUILT_IN = [
     name for name, origin in Registry().backends.origins.items() if origin == "bench-backends"
 ]
-GPU_ONLY = {"fast-attention", "inductor-exhaustive", "fused", "fused-fp8"}
+GPU_ONLY = {"inductor-exhaustive", "fused", "fused-fp8", "fused-int8"}
+GPU_ONLY |= {"fast-attention", "int8-attention", "fp8-attention"}
 STAGES = {"fp8-linear", "int8-linear"}
 
 

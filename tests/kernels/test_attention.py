@@ -1,8 +1,8 @@
-"""The attention kernel on its own, against float64, and as a stage."""
+"""The attention kernels on their own, against float64, and as stages."""
 
-import os
-import subprocess
+import math
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,111 +10,177 @@ from torch import nn
 from torch.nn import functional
 
 import bench_backends as bb
-from bench_backends.backends import fast_attention as stage
-from bench_backends.kernels.attention import HEAD_DIMS, fast_attention
+from bench_backends.backends import attention_kernels as stage
+from bench_backends.kernels import attention
+from bench_backends.kernels.attention import (
+    BASE_TWO,
+    FAST_ATTENTION,
+    FP8_ATTENTION,
+    HEAD_DIMS,
+    INT8_ATTENTION,
+)
+from bench_backends.kernels.linear_8bit import FP8
+from bench_backends.kernels.quantise_heads import (
+    KEY_BLOCK,
+    quantise_keys,
+    quantise_queries,
+    quantise_values,
+)
 
-hopper = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
-        reason="needs Hopper",
-    ),
-]
-
-COMPILE = """
-import torch, triton
-from types import SimpleNamespace
-from triton.backends.compiler import GPUTarget
-from bench_backends.kernels.hopper_attention import attend
-
-triton.runtime.driver.set_active(SimpleNamespace(
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-))
-for head_dim in (64, 128):
-    shapes = [(1, 1, 1, head_dim), (2, 24, 4608, head_dim), (3, 5, 77, head_dim)]
-    tensors = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
-    [binary] = {attend(x, x, x, x, 0.1, 132, warmup=True) for x in tensors}
-    print(binary.metadata.shared, "wgmma" in binary.asm["ptx"])
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("release", ["installed", "3.6.0"])
-def test_it_compiles_for_hopper_once_for_all_shapes(release, tmp_path):
-    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if release != "installed":
-        install = ["install", "-q", "--no-deps", "--target", tmp_path, f"triton=={release}"]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-        variables["PYTHONPATH"] = str(tmp_path)
-    lines = subprocess.check_output([sys.executable, "-c", COMPILE], env=variables, text=True)
-    found = [line.split() for line in lines.splitlines()]
-    assert [(int(shared) <= 227 * 1024, mma) for shared, mma in found] == [(True, "True")] * 2
+on_hopper = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+OPERANDS = {INT8_ATTENTION: torch.int8, FP8_ATTENTION: FP8}
+ROW_LIMITS = {FAST_ATTENTION: 0.012, INT8_ATTENTION: 0.04, FP8_ATTENTION: 0.2}
 
 
 def random(*shape):
     return torch.randn(shape, device="cuda").bfloat16()
 
 
-def assert_right(query, key, value, got=None):
-    """Row by row, so that one wrong row among thousands fails."""
-    scale = query.shape[-1] ** -0.5
-    got = fast_attention(query, key, value, scale) if got is None else got
-    expected = (query.double() @ key.double().mT * scale).softmax(-1) @ value.double()
-    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.012
+def exact(query, key, value, scale):
+    return (query.double() @ key.double().mT * scale).softmax(-1) @ value.double()
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
-class TestKernel:
-    pytestmark = hopper
+def worst_row(got, expected):
+    """So that one wrong row among thousands fails."""
+    return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+def dequantised(query, key, dtype, scale):
+    """What the kernel is given, for a scale of `BASE_TWO`."""
+    queries, keys = quantise_queries(query, dtype, scale), quantise_keys(key, dtype)
+    key_scales = keys.scales.repeat_interleave(KEY_BLOCK[dtype], dim=2)[..., : key.shape[2], None]
+    return queries.values.double() * queries.scales[..., None], keys.values.double() * key_scales
+
+
+class Kernel:
+    def __init__(self, kernel, head_dim, scale):
+        self.kernel, self.head_dim, self.scale = kernel, head_dim, scale or head_dim**-0.5
+
+    def inputs(self, batch, heads, queries, keys):
+        """With logits whose deviation is 1."""
+        query = random(batch, heads, queries, self.head_dim) * (self.head_dim**-0.5 / self.scale)
+        return query, *random(2, batch, heads, keys, self.head_dim)
+
+    def __call__(self, *inputs):
+        return self.kernel.operator(*inputs, self.scale)
+
+    def assert_right(self, *inputs, got=None):
+        got = self(*inputs) if got is None else got
+        assert worst_row(got, exact(*inputs, self.scale)) < ROW_LIMITS[self.kernel]
+
+    def assert_right_after_rounding(self, query, key, value):
+        """For inputs that 8 bits cannot hold, which the kernel must still treat rightly."""
+        if self.kernel not in OPERANDS:
+            return self.assert_right(query, key, value)
+        expected = exact(
+            *dequantised(query, key, OPERANDS[self.kernel], self.scale), value, BASE_TWO
+        )
+        limit = 0.012 if self.kernel is INT8_ATTENTION else 0.12
+        assert worst_row(self(query, key, value), expected) < limit
+        return None
+
+
+VARIANTS = {f"{k.name}-{d}": (k, d, None) for k in ROW_LIMITS for d in HEAD_DIMS}
+VARIANTS["base-two"] = (FAST_ATTENTION, 128, BASE_TWO)
+
+
+class TestKernels:
+    pytestmark = on_hopper
+
+    @pytest.fixture(params=VARIANTS)
+    def kernel(self, request):
+        return Kernel(*VARIANTS[request.param])
+
+    def test_it_passes_its_check(self, kernel):
+        device = torch.device("cuda", 0)
+        assert not attention.attention_obstacle(
+            kernel.kernel, device, kernel.head_dim, kernel.scale
+        )
 
     @pytest.mark.parametrize(
-        ("batch", "heads", "queries", "keys"),
+        "sizes",
         [(1, 1, 1, 1), (2, 3, 63, 129), (1, 2, 257, 77), (3, 1, 128, 512), (2, 24, 1100, 1283)],
     )
-    def test_lengths_and_batches(self, head_dim, batch, heads, queries, keys):
-        query = random(batch, heads, queries, head_dim)
-        assert_right(query, *random(2, batch, heads, keys, head_dim))
+    def test_lengths_and_batches(self, kernel, sizes):
+        kernel.assert_right(*kernel.inputs(*sizes))
 
-    def test_views_among_values_that_must_not_be_read(self, head_dim):
-        whole = random(200, 2, 3, 4, head_dim + 8)
-        whole[150:], whole[..., head_dim:] = torch.nan, torch.nan
-        query, key, value = whole[:150, ..., :head_dim].permute(2, 1, 3, 0, 4)
-        assert_right(query, key, value)
-        assert_right(query, key[:1].expand(2, -1, -1, -1), value.mT.contiguous().mT)
-        assert_right(random(2, 4, 9, head_dim + 1)[..., 1:], key, value)
+    def test_views_among_values_that_must_not_be_read(self, kernel):
+        size = kernel.head_dim
+        whole = random(200, 2, 3, 4, size + 8)
+        whole[150:], whole[..., size:] = torch.nan, torch.nan
+        query, key, value = whole[:150, ..., :size].permute(2, 1, 3, 0, 4)
+        key *= size**-0.5 / kernel.scale
+        kernel.assert_right(query, key, value)
+        kernel.assert_right(query, key[:1].expand(2, -1, -1, -1), value.mT.contiguous().mT)
+        kernel.assert_right(random(2, 4, 9, size + 1)[..., 1:], key, value)
 
-    @pytest.mark.parametrize("peak", [0, 300, 699])
+    @pytest.mark.parametrize("peak", [1, 300, 699])
     @pytest.mark.parametrize("logit", [60, 80, 1000, -1000, 1e12])
-    def test_large_logits_in_some_rows(self, head_dim, peak, logit):
+    def test_large_logits_in_some_rows(self, kernel, peak, logit):
         """More tiles than a GPU has programs, of which some need the second pass."""
-        query, (key, value) = random(2, 40, 400, head_dim), random(2, 2, 40, 700, head_dim)
-        query[..., 0] = key[..., 0] = 0
-        query[:, ::3, 70:300:7, 0], key[:, :, peak, 0] = head_dim**0.5, logit
-        assert_right(query, key, value)
+        query, key, value = kernel.inputs(2, 40, 400, 700)
+        query[..., 0], key[..., 0] = -math.copysign(0.5, logit) / kernel.scale, 0
+        query[:, ::3, 70:300:7, 0], key[:, :, peak, 0] = (
+            math.copysign(1, logit) / kernel.scale,
+            logit,
+        )
+        kernel.assert_right_after_rounding(query, key, value)
+        peaked = kernel(query, key, value)[:, ::3, 70:300:7]
+        assert worst_row(peaked, value[:, ::3, peak, None].double()) < 0.05
 
-    def test_rows_that_are_all_very_negative(self, head_dim):
-        query, key, value = random(3, 1, 2, 300, head_dim)
-        query[..., 0], key[..., 0] = 32, -512
-        assert_right(query, key, value)
+    def test_rows_that_are_all_very_negative(self, kernel):
+        query, key, value = kernel.inputs(1, 2, 300, 300)
+        query[..., 0], key[..., 0] = 0.25 / kernel.scale, -4096
+        kernel.assert_right(query, key, value)
 
-    def test_outlier_channels_and_huge_values(self, head_dim):
-        query, key, value = random(3, 1, 2, 500, head_dim)
+    def test_outlier_channels_and_huge_values(self, kernel):
+        query, key, value = kernel.inputs(1, 2, 500, 500)
         query[..., 5] *= 30
         key[..., 5] *= 10
-        assert_right(query, key, value)
-        assert_right(query, key, value * 2.0**100)
+        value[..., 7] *= 100
+        for gain in (1, 2.0**80):
+            expected = exact(query, key, value * gain, kernel.scale)
+            error = (kernel(query, key, value * gain) - expected).norm() / expected.norm()
+            assert error < ROW_LIMITS[kernel.kernel]
 
-    def test_in_a_cuda_graph(self, head_dim):
-        inputs, graph = random(3, 1, 2, 300, head_dim), torch.cuda.CUDAGraph()
-        fast_attention(*inputs, head_dim**-0.5)
+    def test_many_small_weights_beside_a_large_one(self, kernel):
+        query, key, value = kernel.inputs(1, 1, 64, 40000)
+        query[..., 0], key[..., 0] = 0.25 / kernel.scale, 0
+        key[:, :, -1, 0], value[:, :, :-1] = 44, value[:, :, :-1] + 1
+        value[:, :, 512:1024] = 0
+        kernel.assert_right_after_rounding(query, key, value)
+
+    def test_in_a_cuda_graph(self, kernel):
+        inputs, graph = kernel.inputs(1, 2, 300, 300), torch.cuda.CUDAGraph()
+        kernel(*inputs)
         with torch.cuda.graph(graph):
-            got = fast_attention(*inputs, head_dim**-0.5)
+            got = kernel(*inputs)
         for gain in (100, 1):
-            inputs.normal_()[0] *= gain
+            for slot, fresh in zip(inputs, kernel.inputs(1, 2, 300, 300), strict=True):
+                slot.copy_(fresh)
+            inputs[0].mul_(gain)
             graph.replay()
-            assert_right(*inputs, got)
+            assert torch.equal(got, kernel(*inputs))
+        kernel.assert_right(*inputs, got=got)
+
+
+def test_int8_logits_stand_an_outlier_channel_and_an_offset(device):
+    """In float16, since the interpreter's `dot` lacks bfloat16."""
+    query, key = torch.randn(2, 2, 300, 2, 64, device=device).half().transpose(2, 3)
+    query[..., 3] *= 30
+    key[..., 3] /= 30
+    key[..., 9] += 100
+    expected = (query.double() @ key.double().mT / 8).softmax(-1)
+    query, key = dequantised(query, key, torch.int8, 1 / 8)
+    assert ((query @ key.mT * BASE_TWO).softmax(-1) - expected).norm() < 0.04 * expected.norm()
+
+
+def test_values_are_transposed_in_the_order_of_a_thread(device):
+    value = torch.randint(1, 8, (1, 2, 300, 64), device=device).half()
+    values, scales = quantise_values(value)
+    assert scales.tolist() == [[[7 / 448] * 2] * 2]
+    by_key = (values.float() / 64).view(2, 2, 64, 16, 4, 2, 2).permute(0, 1, 3, 5, 4, 6, 2)
+    assert torch.equal(by_key.reshape(1, 2, 512, 64), functional.pad(value, (0, 0, 0, 212)))
 
 
 class Attends(nn.Linear):
@@ -128,18 +194,19 @@ class Attends(nn.Linear):
         return functional.scaled_dot_product_attention(x, x, x, scale=0.3) + short + causal
 
 
-class TestStage:
-    pytestmark = hopper
+class TestStages:
+    pytestmark = on_hopper
 
-    @pytest.mark.parametrize("compiler", ["eager", "inductor"])
-    def test_it_takes_only_the_calls_that_it_can(self, compiler):
-        model, x = Attends().to("cuda", torch.bfloat16), random(1, 16, 4096, 128)
+    @pytest.mark.parametrize("compiler", ["eager", "inductor", "aoti"])
+    @pytest.mark.parametrize("kernel", ROW_LIMITS, ids=lambda kernel: kernel.name)
+    def test_it_takes_only_the_calls_that_it_can(self, kernel, compiler):
+        model, x = Attends().to("cuda", torch.bfloat16).eval(), random(1, 16, 4096, 128)
         expected, options = model(x), {"fullgraph": True} if compiler == "inductor" else {}
-        bb.optimize(model, f"fast-attention+{compiler}", example=x, **options)(x)
+        bb.optimize(model, f"{kernel.name}+{compiler}", example=x, **options)(x)
         with torch.profiler.profile() as profile:
-            torch.testing.assert_close(model(x), expected, atol=0.05, rtol=0.02)
+            assert worst_row(model(x), expected.double()) < 2 * ROW_LIMITS[kernel]
         counts = {event.key: event.count for event in profile.key_averages()}
-        assert counts["bench_backends::fast_attention"] == 1
+        assert counts["_fp8_attention" if kernel is FP8_ATTENTION else "_attention"] == 1
         assert functional.scaled_dot_product_attention is stage._torch_attention
 
     def test_a_model_of_which_it_takes_nothing_is_refused(self):
@@ -147,6 +214,13 @@ class TestStage:
             bb.optimize(
                 Attends().cuda().half(), "fast-attention", example=random(1, 1, 64, 128).half()
             )
+
+    def test_a_wrong_kernel_or_a_changed_gluon_is_found_out(self, monkeypatch):
+        check = partial(attention.attention_obstacle.__wrapped__, device=torch.device("cuda", 0))
+        wrong = attention.AttentionKernel("wrong", lambda query, *_: query, 0.08, 1)
+        assert "off torch's result" in check(wrong, head_dim=64)
+        monkeypatch.setitem(sys.modules, "bench_backends.kernels.hopper.attention", None)
+        assert "does not work with this Triton" in check(FAST_ATTENTION, head_dim=64)
 
 
 def test_it_is_refused_on_a_cpu():

@@ -18,8 +18,8 @@ from ..toolchain import triton_obstacle
 from .flux import Flux
 from .guards import Arguments, refusal, seal_weights
 from .hunyuan import Hunyuan
-from .obstacles import fp8_obstacle, model_obstacle
-from .parts import attention_obstacle
+from .obstacles import eight_bit_obstacle, model_obstacle
+from .parts import Kernels
 from .scheduling import keep_timesteps_on_host
 from .stock import Stock
 from .vae import decode
@@ -49,7 +49,7 @@ class Fused(Backend):
     def compile(self, target: Target) -> Callable[..., Any]:
         fuse = self._fuse_denoiser if _is_denoiser(target) else self._fuse_decoder
         target.follows.add("training")  # these models have no dropout
-        if not (self.options.fp8 and _is_denoiser(target)):
+        if not self._is_quantised(target):
             target.follows.add("weights")
         return fuse(target)
 
@@ -77,13 +77,12 @@ class Fused(Backend):
     def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
         model, arguments = target.module, _arguments_of(target)
         dtype, config = next(model.parameters()).dtype, cast(Any, model).config
-        step = _prepared(_DENOISERS[type(model)](model, self.options.fp8), target.device)
-        if self.options.fp8:
+        kernels = Kernels.of(self.options.precision, config.attention_head_dim)
+        step = _prepared(_DENOISERS[type(model)](model, kernels), target.device)
+        if self._is_quantised(target):
             seal_weights(target.name, model)
         cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
-        target.notes.update(cuda_graphs=cuda_graphs, fp8=self.options.fp8)
-        if obstacle := attention_obstacle(target.device, dtype, config.attention_head_dim):
-            target.notes["attention"] = f"torch's, since fast-attention {obstacle}"
+        target.notes.update(kernels.substitutes(target.device, dtype), cuda_graphs=cuda_graphs)
         if cuda_graphs:
             step = CudaGraphed(target, step)
         target.follows.add("autocast")  # `forward` turns it off, where that changes no dtype
@@ -106,9 +105,12 @@ class Fused(Backend):
             known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
             return f"{type(model).__name__}.{target.method}; they know {known}. {_WAY_OUT}"
         obstacle = model_obstacle(model, Stock.for_model(model))
-        if self.options.fp8 and _is_denoiser(target):
-            return obstacle or fp8_obstacle(model, target.device)
+        if self._is_quantised(target):
+            return obstacle or eight_bit_obstacle(model, target.device, self.options.precision)
         return obstacle
+
+    def _is_quantised(self, target: Target) -> bool:
+        return self.options.precision != "model" and _is_denoiser(target)
 
 
 def _prepared(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ def seal_weights(target: str, model: nn.Module) -> None:
     """With some weights freed, a save would write empty ones, and an edit would stop halfway."""
 
     def refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(target, f"{method}() on weights that went to fp8; load the model again")
+        raise refusal(target, f"{method}() on weights that went to 8 bits; load the model again")
 
     for layer in model.modules():
         for method in _WEIGHT_METHODS:

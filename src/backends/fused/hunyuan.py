@@ -6,29 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels.fp8 import quantise
-from ...kernels.head_norm import Rotary, normalise_heads_
-from ...kernels.linear_8bit import Quantised
-from .parts import (
-    Stream,
-    as_output,
-    attend,
-    by_token,
-    dense_type,
-    modulations_of,
-    normalise_qk_,
-    self_attend,
-    to_rows,
-)
+from ...kernels.head_norm import normalise_heads_, rotary_table
+from ...kernels.linear import Matrix
+from .parts import Kernels, Stream, as_output, by_token, modulations_of, to_rows
 
 
 class Hunyuan:
-    def __init__(self, model: Any, fp8: bool) -> None:
+    def __init__(self, model: Any, kernels: Kernels) -> None:
         self._model = model
-        self._fp8 = fp8
-        self._blocks = [_Block(block, fp8) for block in model.blocks]
+        self._dense = kernels.dense
+        self._blocks = [_Block(block, kernels) for block in model.blocks]
         norms = [*(block.norm1 for block in model.blocks), model.norm_out]
-        self._modulations = modulations_of(norms, fp8)
+        self._modulations = modulations_of(norms, kernels.dense)
 
     def __call__(
         self,
@@ -40,7 +29,7 @@ class Hunyuan:
         text_embedding_mask_t5: Tensor,
         image_meta_size: Tensor | None = None,
         style: Tensor | None = None,
-        image_rotary_emb: Rotary | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
         return_dict: bool = True,
     ) -> Any:
         model, batch = self._model, len(hidden_states)
@@ -51,14 +40,15 @@ class Hunyuan:
         words = torch.cat([encoder_hidden_states, model.text_embedder(encoder_hidden_states_t5)], 1)
         is_word = torch.cat([text_embedding_mask, text_embedding_mask_t5], 1).bool()[..., None]
         text = to_rows(torch.where(is_word, words, model.text_embedding_padding), batch)
-        context = quantise(text) if self._fp8 else text
+        context = self._dense.prepared(text)
+        rotary = rotary_table(*image_rotary_emb, text.dtype) if image_rotary_emb else None
 
-        stream = Stream(to_rows(model.pos_embed(hidden_states), batch), self._fp8)
+        stream = Stream(to_rows(model.pos_embed(hidden_states), batch), self._dense)
         skips: list[Tensor] = []
         for index, block in enumerate(self._blocks):
             if block.takes_skip:
                 stream = block.joined(stream, skips.pop())
-            block_input = block(stream, next(by), context, image_rotary_emb)
+            block_input = block(stream, next(by), context, rotary)
             if 0 < index < len(self._blocks) // 2:
                 skips.append(block_input)
 
@@ -73,9 +63,9 @@ class Hunyuan:
 
 
 class _Block:
-    def __init__(self, block: Any, fp8: bool) -> None:
-        dense, own, cross = dense_type(fp8), block.attn1, block.attn2
-        self._block, self._fp8 = block, fp8
+    def __init__(self, block: Any, kernels: Kernels) -> None:
+        dense, own, cross = kernels.dense, block.attn1, block.attn2
+        self._block, self._kernels = block, kernels
         self._qkv, self._out = dense(own.to_q, own.to_k, own.to_v), dense(own.to_out[0])
         self._cross_q, self._cross_kv = dense(cross.to_q), dense(cross.to_k, cross.to_v)
         self._cross_out = dense(cross.to_out[0])
@@ -85,28 +75,29 @@ class _Block:
             self._join = dense(block.skip_linear)
 
     def joined(self, stream: Stream, skip: Tensor) -> Stream:
-        return Stream(self._join(stream.joined(skip, self._block.skip_norm)), self._fp8)
+        return Stream(self._join(stream.joined(skip, self._block.skip_norm)), self._kernels.dense)
 
     def __call__(
         self,
         stream: Stream,
         shift: Tensor,
-        context: Tensor | Quantised,
-        rotary: Rotary | None,
+        context: Matrix,
+        rotary: Tensor | None,
     ) -> Tensor:
         """Returns the block's input, which its first norm has summed at no cost."""
-        block, batch = self._block, len(shift)
+        block, batch, attend = self._block, len(shift), self._kernels.attend
         normed = stream.normed(block.norm1.norm, shift=shift)
         block_input = stream.total()
-        qkv = by_token(self._qkv(normed), batch)
-        normalise_qk_(qkv, block.attn1.norm_q, block.attn1.norm_k, rotary)
-        stream.add(self._out(self_attend(qkv, block.attn1.heads)))
+        qkv = by_token(block_input.new_empty(len(stream), 3 * block.attn1.inner_dim), batch)
+        norms = self._kernels.qk_norms(block.attn1.norm_q, block.attn1.norm_k, rotary)
+        self._qkv.write_qkv(normed, norms, qkv)
+        stream.add(self._out(attend(*qkv.chunk(3, dim=2))))
 
         query = by_token(self._cross_q(stream.normed(block.norm2)), batch)
         key, value = by_token(self._cross_kv(context), batch).chunk(2, dim=2)
-        normalise_heads_(query, block.attn2.norm_q, rotary=rotary)
+        normalise_heads_(query, block.attn2.norm_q, rotary=rotary, factor=attend.query_factor)
         normalise_heads_(key, block.attn2.norm_k)
-        stream.add(self._cross_out(attend(query, key, value, block.attn2.heads)))
+        stream.add(self._cross_out(attend(query, key, value)))
 
         stream.add(self._down.after_gelu(self._up, stream.normed(block.norm3)))
         return block_input

@@ -25,8 +25,8 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
     return stock.departure(layers) or stock.other_weight(layers) or _weight_obstacle(layers)
 
 
-def fp8_obstacle(model: Any, device: torch.device) -> str | None:
-    if device.type == "cuda":
+def eight_bit_obstacle(model: Any, device: torch.device, precision: str) -> str | None:
+    if device.type == "cuda" and precision == "fp8":
         if torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
             return f"fp8 on {torch.cuda.get_device_name(device)}, which has no fp8 arithmetic"
         if model.dtype == torch.float32:
@@ -34,7 +34,7 @@ def fp8_obstacle(model: Any, device: torch.device) -> str | None:
     for path, layer in layers_in(model):
         sizes = layer.weight.shape if isinstance(layer, nn.Linear) and "blocks." in path else ()
         if any(size % ALIGNMENT for size in sizes):
-            return f"fp8 for sizes that are no multiple of {ALIGNMENT} (at {path})"
+            return f"{precision} for sizes that are no multiple of {ALIGNMENT} (at {path})"
     return None
 
 

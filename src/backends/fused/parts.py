@@ -1,31 +1,54 @@
 """What the model families are built from."""
 
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ...kernels.attention import fast_attention, is_faster, obstacle_on
 from ...kernels.grouped_linear import GroupedLinear
-from ...kernels.head_norm import Rotary, normalise_heads_
-from ...kernels.linear_8bit import Quantised
+from ...kernels.launching import side_by_side
+from ...kernels.linear import Matrix, QKNorms, matmul_obstacle
+from ...kernels.linear_8bit import FP8
 from ...kernels.residual_norm import residual_norm
 from ...toolkit.models import without_adapter
-from .dense import Dense, Fp8Dense, free_weights
+from .attention import KERNELS, Attention
+from .dense import Dense, Fp8Dense, Int8Dense, free_weights
+
+_DENSE = {"model": Dense, "fp8": Fp8Dense, "int8": Int8Dense}
 
 
-def dense_type(fp8: bool) -> type[Dense]:
-    return Fp8Dense if fp8 else Dense
+class Kernels(NamedTuple):
+    """A family's linear layers and attention. They are all that differs between precisions."""
+
+    dense: type[Dense]
+    attend: Attention
+
+    @classmethod
+    def of(cls, precision: str, head_dim: int) -> Self:
+        return cls(_DENSE[precision], Attention(KERNELS[precision], head_dim))
+
+    def substitutes(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        """Checks the Hopper kernels on the card, and says where torch's will run instead."""
+        checks = {
+            kernel.name: partial(self.attend.obstacle, kernel, device, dtype)
+            for kernel in self.attend.kernels
+        }
+        checks["matmul"] = partial(matmul_obstacle, device, self.dense.operands or dtype, dtype)
+        obstacles = zip(checks, side_by_side(checks.values()), strict=True)
+        return {name: f"torch's, since ours {why}" for name, why in obstacles if why}
+
+    def qk_norms(self, norm_q: Any, norm_k: Any, rotary: Tensor | None) -> QKNorms:
+        return QKNorms(norm_q, norm_k, rotary, self.attend.query_factor)
 
 
-def modulations_of(norms: Iterable[Any], fp8: bool) -> GroupedLinear:
+def modulations_of(norms: Iterable[Any], dense: type[Dense]) -> GroupedLinear:
     """The linear layers of adaptive norms, which all read the timestep's embedding."""
     layers = [without_adapter(norm.linear) for norm in norms]
-    grouped = GroupedLinear(layers, int8=fp8)
-    if fp8:
+    grouped = GroupedLinear(layers, int8=dense.operands is not None)
+    if dense.operands:
         free_weights(layers)
     return grouped
 
@@ -43,9 +66,9 @@ def by_token(rows: Tensor, batch: int) -> Tensor:
 class Stream:
     """A residual stream. An update waits for the next norm, whose kernel adds it on the way."""
 
-    def __init__(self, rows: Tensor, fp8: bool) -> None:
+    def __init__(self, rows: Tensor, dense: type[Dense]) -> None:
         self._rows = rows
-        self._fp8 = fp8
+        self._dense = dense
         self._update: Tensor | None = None
         self._gate: Tensor | None = None
 
@@ -65,50 +88,29 @@ class Stream:
 
     def normed(
         self, norm: nn.LayerNorm, scale: Tensor | None = None, shift: Tensor | None = None
-    ) -> Tensor | Quantised:
+    ) -> Matrix:
         """The input of a dense layer."""
-        return self._normed(norm, scale=scale, shift=shift, fp8=self._fp8)
+        return self._for_dense(norm, scale=scale, shift=shift)
 
-    def joined(self, skip: Tensor, norm: nn.LayerNorm) -> Tensor | Quantised:
+    def joined(self, skip: Tensor, norm: nn.LayerNorm) -> Matrix:
         """The norm of its columns and those of `skip`. The stream ends here."""
-        return self._normed(norm, skip=skip, fp8=self._fp8)
+        return self._for_dense(norm, skip=skip)
 
     def finished(self, norm: nn.LayerNorm, modulation: Tensor) -> Tensor:
-        """As in an `AdaLayerNormContinuous`, and never in fp8."""
+        """As in an `AdaLayerNormContinuous`, and never in 8 bits."""
         scale, shift = modulation.chunk(2, dim=1)
         rows = self._normed(norm, scale=scale, shift=shift)
         assert isinstance(rows, Tensor)
         return rows
 
-    def _normed(self, norm: nn.LayerNorm, **options: Any) -> Tensor | Quantised:
+    def _for_dense(self, norm: nn.LayerNorm, **options: Any) -> Matrix:
+        return self._dense.prepared(self._normed(norm, fp8=self._dense.operands == FP8, **options))
+
+    def _normed(self, norm: nn.LayerNorm, **options: Any) -> Matrix:
         update, gate = self._update, self._gate
         self._update = self._gate = None
         self._rows, normed = residual_norm(self._rows, norm, update=update, gate=gate, **options)
         return normed
-
-
-def normalise_qk_(qkv: Tensor, norm_q: Any, norm_k: Any, rotary: Rotary | None) -> None:
-    normalise_heads_(qkv[..., : qkv.shape[2] // 3 * 2], norm_q, norm_k, rotary=rotary)
-
-
-def self_attend(qkv: Tensor, heads: int) -> Tensor:
-    query, key, value = qkv.chunk(3, dim=2)
-    return attend(query, key, value, heads)
-
-
-def attention_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    """Why `attend` would use torch's kernel at any length."""
-    return obstacle_on(device, head_dim) if dtype == torch.bfloat16 else "needs bfloat16"
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """From `[tokens, batch, width]` views, which are read where they lie, to rows."""
-    q, k, v = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value))
-    if is_faster(q, k) and not attention_obstacle(q.device, q.dtype, q.shape[3]):
-        attended: Tensor = fast_attention(q, k, v, q.shape[3] ** -0.5)
-    else:
-        attended = functional.scaled_dot_product_attention(q, k, v)
-    return attended.permute(2, 0, 1, 3).reshape(-1, query.shape[2])
 
 
 def as_output(sample: Tensor, return_dict: bool) -> Any:

@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from ... import Unsupported
 from ...kernels.linear_8bit import (
     FP8,
+    LONGEST_ROW,
     Quantised,
+    largest_row_norm,
     quantise_rows,
     rotated,
     rotation_for,
     scaled_linear,
 )
+from . import operators
 
 _LONGEST_FUSED_ROW = 8192
-_LONGEST_KERNEL_ROW = 16384  # it holds the whole row in registers
 
 
 class QuantisedLinear(nn.Linear):
@@ -26,11 +28,13 @@ class QuantisedLinear(nn.Linear):
     weight_values: Tensor
     weight_scales: Tensor
     rotation: Tensor | None
+    largest_row_norm: Tensor
     placeholder: Tensor
     """Empty. It has the dtype and the device that the weight would have."""
 
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype, on_hopper: bool = False) -> None:
         nn.Module.__init__(self)
+        self.on_hopper = on_hopper
         weight = linear.weight.detach()
         self.out_features, self.in_features = weight.shape
         self.bias, self.training = linear.bias, linear.training
@@ -44,18 +48,49 @@ class QuantisedLinear(nn.Linear):
         values, scales = self._quantised(weight, dtype)
         self.register_buffer("weight_values", values)
         self.register_buffer("weight_scales", scales)
+        self.register_buffer("largest_row_norm", largest_row_norm(self._weight), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features)
+        output = self._of_rows(input.reshape(-1, self.in_features))
+        return output.reshape(*input.shape[:-1], self.out_features)
+
+    def takes_gelu(self) -> bool:
+        is_short = max(self.in_features, self.out_features) <= LONGEST_ROW
+        return self.on_hopper and is_short and self.bias is not None
+
+    def after_gelu(self, first: Self, input: Tensor) -> Tensor:
+        """This layer on `gelu(first(input))`, on a GPU, if `first.takes_gelu()`."""
+        rows, weight = input.reshape(-1, first.in_features), [*first._weight]
+        if first.rotation is None:
+            x, norm = [*first._quantised_input(rows)], first.largest_row_norm
+            hidden = Quantised(*operators.fp8_linear_gelu(x, weight, first.bias, norm))
+            output = scaled_linear(hidden, self._weight, self.bias, self.placeholder.dtype)
+        else:
+            output = self._of_rows(
+                operators.int8_linear(rows, first.rotation, weight, first.bias, True)
+            )
+        return output.reshape(*input.shape[:-1], self.out_features)
+
+    def _of_rows(self, rows: Tensor) -> Tensor:
+        is_by_kernel = self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW
+        if is_by_kernel and self.rotation is not None:
+            output: Tensor = operators.int8_linear(
+                rows, self.rotation, [*self._weight], self.bias, False
+            )
+            return output
+        x = self._quantised_input(rows)
+        return scaled_linear(x, self._weight, self.bias, self.placeholder.dtype)
+
+    def _quantised_input(self, rows: Tensor) -> Quantised:
         if self.rotation is not None:
             rows = rotated(rows, self.rotation)
-        weight = Quantised(self.weight_values, self.weight_scales)
         if self.weight_values.dtype == FP8 and _is_quicker_by_kernel(rows):
-            x = Quantised(*_quantise_by_kernel(rows))
-        else:
-            x = quantise_rows(rows, self.weight_values.dtype)
-        output = scaled_linear(x, weight, self.bias, self.placeholder.dtype)
-        return output.reshape(*input.shape[:-1], self.out_features)
+            return Quantised(*operators.quantise_fp8(rows))
+        return quantise_rows(rows, self.weight_values.dtype)
+
+    @property
+    def _weight(self) -> Quantised:
+        return Quantised(self.weight_values, self.weight_scales)
 
     @property
     def weight(self) -> Any:  # type: ignore[override]
@@ -73,10 +108,11 @@ class QuantisedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` moves the 8-bit weight, and never casts it."""
-        values, scales = self.weight_values, self.weight_scales
+        values, scales, norm = self.weight_values, self.weight_scales, self.largest_row_norm
         super()._apply(fn, recurse)
         device = self.placeholder.device
         self.weight_values, self.weight_scales = values.to(device), scales.to(device)
+        self.largest_row_norm = norm.to(device)
         return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -92,27 +128,13 @@ class QuantisedLinear(nn.Linear):
                 values, state[f"{prefix}weight_scales"] = quantised
             state[f"{prefix}weight_values"] = values
         super()._load_from_state_dict(state, prefix, *rest)
+        self.largest_row_norm.copy_(largest_row_norm(self._weight))
 
 
 def _is_quicker_by_kernel(rows: Tensor) -> bool:
     """Inductor fuses the cast of a short row into its norm, but reads a long row twice."""
     is_fused = torch.compiler.is_compiling() and rows.shape[1] <= _LONGEST_FUSED_ROW
-    return rows.is_cuda and rows.shape[1] <= _LONGEST_KERNEL_ROW and not is_fused
-
-
-@torch.library.custom_op("bench_backends::quantise_fp8", mutates_args=())
-def _quantise_by_kernel(rows: Tensor) -> tuple[Tensor, Tensor]:
-    from ...kernels.fp8 import quantise  # a CPU may have no Triton
-
-    with torch.cuda.device(rows.device):
-        values, scales = quantise(rows)
-    return values, scales
-
-
-@_quantise_by_kernel.register_fake
-def _(rows: Tensor) -> tuple[Tensor, Tensor]:
-    values, scales = Quantised.empty(rows.shape[0], rows.shape[1], rows.device)
-    return values, scales
+    return rows.is_cuda and rows.shape[1] <= LONGEST_ROW and not is_fused
 
 
 _FREED = (

@@ -11,6 +11,7 @@ from ...kernels.linear_8bit import ALIGNMENT, FP8, FP8_CAPABILITY
 from ...toolkit.blocks import block_linears
 from ...toolkit.models import forward_hooks, is_replaced
 from ..options import QuantisedOptions
+from .feed_forward import fuse_feed_forwards
 from .layer import QuantisedLinear
 
 
@@ -32,10 +33,12 @@ class QuantisedLinears(Backend):
     def compile(self, target: Target) -> Callable[..., Any]:
         model, dtype = target.module, FP8 if self.options.fp8 else torch.int8
         paths = self._layers[target.name]
+        on_hopper = bool(paths) and _is_on_hopper(target, paths[0], dtype)
         for path in paths:  # one at a time, so that each weight is freed before the next
             parent, _, name = path.rpartition(".")
             layer: Any = model.get_submodule(path)
-            setattr(model.get_submodule(parent), name, QuantisedLinear(layer, dtype))
+            setattr(model.get_submodule(parent), name, QuantisedLinear(layer, dtype, on_hopper))
+        fuse_feed_forwards(model)
         if paths:
             target.notes["quantised_layers"] = len(paths)
             vars(model)["save_pretrained"] = _refuse_to_save
@@ -59,6 +62,18 @@ class QuantisedLinears(Backend):
             if weight.dtype == torch.float32:
                 return "fp8 needs a model in bfloat16 or float16"
         return None
+
+
+def _is_on_hopper(target: Target, path: str, operands: torch.dtype) -> bool:
+    """Whether our matmul works for such a layer. If it does not on a GPU, a note says why."""
+    if target.device.type != "cuda":
+        return False
+    from ...kernels.linear import matmul_obstacle  # a CPU may have no Triton
+
+    dtype = target.module.get_parameter(f"{path}.weight").dtype
+    if obstacle := matmul_obstacle(target.device, operands, dtype):
+        target.notes["matmul"] = f"torch's, since ours {obstacle}"
+    return not obstacle
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:

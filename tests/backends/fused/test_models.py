@@ -14,6 +14,7 @@ from bench_backends.core.worker.profiling import find_syncs
 from support import bench
 
 SMALL = {"flux-tiny": {"depth": 2, "text_tokens": 5}, "hunyuan-dit-tiny": {"depth": 6}}
+LIMITS = {"fused": 0.02, "fused-fp8": 0.1, "fused-int8": 0.035}
 
 
 def error(got, expected):
@@ -61,10 +62,16 @@ def test_step_in_float16_is_about_as_accurate_as_eager(step_of, name, depth):
 
 
 @pytest.mark.parametrize(("name", "depth"), [("flux-tiny", 1), ("hunyuan-dit-tiny", 4)])
-def test_fp8_step_is_near_eager_and_frees_the_weights(step_of, name, depth):
-    model, run = step_of(name, torch.bfloat16, depth=depth)
+@pytest.mark.parametrize(
+    ("backend", "dtype", "least", "most"),
+    [("fused-fp8", torch.bfloat16, 0.01, 0.1), ("fused-int8", torch.float16, 0.002, 0.025)],
+)
+def test_8_bit_step_is_near_eager_and_frees_the_weights(
+    step_of, name, depth, backend, dtype, least, most
+):
+    model, run = step_of(name, dtype, depth=depth)
     expected = run(model)
-    assert 0.01 < error(run(optimize(model, "fused-fp8")), expected) < 0.1
+    assert least < error(run(optimize(model, backend)), expected) < most
     sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     linears = [key for key in sizes if ".attn" in key and ".to_" in key and "weight" in key]
     assert {sizes[key] for key in linears} == {0}
@@ -72,7 +79,7 @@ def test_fp8_step_is_near_eager_and_frees_the_weights(step_of, name, depth):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["fused", "fused-fp8"])
+@pytest.mark.parametrize("backend", LIMITS)
 @pytest.mark.parametrize(("name", "depth"), [("flux-dev", 1), ("hunyuan-dit", 4)])
 def test_full_width_at_batch_two_and_not_square(build, name, depth, backend):
     size = {"batch": 2, "height": 272, "width": 400, "steps": 2, "depth": depth}
@@ -83,11 +90,12 @@ def test_full_width_at_batch_two_and_not_square(build, name, depth, backend):
     args, kwargs = recorded[name].last
     expected = model(*args, **kwargs)[0]
     got = optimize(model, backend)(*args, **kwargs)[0]
-    assert 0 < error(got, expected) < (0.02 if backend == "fused" else 0.1)
+    assert 0 < error(got, expected) < LIMITS[backend]
 
 
 @pytest.mark.gpu
-def test_long_sequences_go_to_our_attention_kernel(build):
+@pytest.mark.parametrize("backend", LIMITS)
+def test_long_sequences_go_to_our_hopper_kernels(build, backend):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     size = {"batch": 2, "height": 720, "width": 880, "steps": 1, "depth": 1}
@@ -97,10 +105,12 @@ def test_long_sequences_go_to_our_attention_kernel(build):
         workload.generate()
     args, kwargs = recorded["step"].last
     expected = model(*args, **kwargs)[0]
-    optimize(model, "fused")(*args, **kwargs)
+    optimize(model, backend)(*args, **kwargs)
     with torch.profiler.profile() as profile:
-        assert 0 < error(model(*args, **kwargs)[0], expected) < 0.02
-    assert {event.key: event.count for event in profile.key_averages()}["_attention"] == 3
+        assert 0 < error(model(*args, **kwargs)[0], expected) < LIMITS[backend]
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["_fp8_attention" if backend == "fused-fp8" else "_attention"] == 3
+    assert counts["_matmul"] >= 6
 
 
 @pytest.mark.slow
@@ -221,5 +231,5 @@ def test_both_pass_the_harness(tmp_path, device):
     assert (fused["lossy"], fp8["lossy"]) == (False, True)
     assert fused["error"] < fp8["error"]
     notes = fp8["targets"]["transformer"]["notes"]
-    assert notes.pop("attention").startswith("torch's, since")
-    assert notes == {"cuda_graphs": device == "cuda", "fp8": True}
+    assert notes["fp8-attention"].startswith("torch's, since")
+    assert notes["cuda_graphs"] == (device == "cuda")

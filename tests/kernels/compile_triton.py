@@ -1,4 +1,4 @@
-"""Compile, with no GPU, every kernel that the full-width models launch. Prints JSON.
+"""Compile, with no GPU, every plain Triton kernel that the full-width models launch. Prints JSON.
 
 The models live on the meta device, and a launch stops once Triton has compiled its kernel.
 """
@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench_backends.backends.fused.flux import Flux
 from bench_backends.backends.fused.hunyuan import Hunyuan
+from bench_backends.backends.fused.parts import Kernels
 from bench_backends.backends.fused.vae import decode
 from bench_backends.workloads.models import hunyuan as hunyuan_models
 from bench_backends.workloads.models.definition import FLUX_VAE
@@ -33,9 +34,9 @@ def scaled_mm_out(*args, out, **kwargs):
     return out.copy_(torch._scaled_mm(*args, **kwargs))
 
 
-def flux(fp8):
+def flux(precision):
     model = FluxTransformer2DModel(num_layers=2, num_single_layers=2).bfloat16()
-    step = Flux(model, fp8)
+    step = Flux(model, Kernels.of(precision, 128))
 
     def run(batch, pixels, words):
         sizes = [(batch, pixels, 64), (batch, words, 4096), (batch, 768), (batch,)]
@@ -45,9 +46,9 @@ def flux(fp8):
     return lambda: run(1, 4096, 512), lambda: run(3, 63 * 35, 77)
 
 
-def hunyuan(fp8):
+def hunyuan(precision):
     config = hunyuan_models.DIT.components["transformer"].config | {"num_layers": 4}
-    step = Hunyuan(HunyuanDiT2DModel(**config).half(), fp8)
+    step = Hunyuan(HunyuanDiT2DModel(**config).half(), Kernels.of(precision, 88))
 
     def run(batch, height, width):
         sizes = [(4, height, width), (), (77, 1024), (77,), (256, 2048), (256,), (6,)]
@@ -79,7 +80,8 @@ def kernels_of(run):
 
 def widest_load(ptx):
     loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bf](\d+) ", ptx)
-    return max(int(count or 1) * int(bits) // 8 for count, bits in loads)
+    copies = [int(size, 16) for size in re.findall(r"cp\.async\.c.*?, (0x\w+),", ptx)]
+    return max(*(int(count or 1) * int(bits) // 8 for count, bits in loads), *copies, 0)
 
 
 if __name__ == "__main__":
@@ -93,5 +95,5 @@ if __name__ == "__main__":
     with torch.device("meta"), torch.no_grad():
         models = {"vae": vae()}
         for family in (flux, hunyuan):
-            models |= {family.__name__: family(False), f"{family.__name__}-fp8": family(True)}
+            models |= {f"{family.__name__}-{p}": family(p) for p in ("model", "fp8", "int8")}
         print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in models.items()}))

@@ -1,11 +1,7 @@
-"""Each kernel against PyTorch in float64."""
+"""Each kernel in plain Triton against PyTorch in float64."""
 
 import copy
-import json
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +10,13 @@ from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 from torch.nn import functional
 
-from bench_backends.kernels.fp8 import quantise
 from bench_backends.kernels.group_norm import group_norm_silu
 from bench_backends.kernels.grouped_linear import GroupedLinear
-from bench_backends.kernels.head_norm import normalise_heads_
+from bench_backends.kernels.head_norm import normalise_heads_, rotary_table
 from bench_backends.kernels.image_sum import with_bias
 from bench_backends.kernels.launching import compiled_on_first_call
-from bench_backends.kernels.linear_8bit import FP8, quantise_rows
+from bench_backends.kernels.linear_8bit import FP8, quantise_rows, rotated, rotation_on
+from bench_backends.kernels.quantise import quantise_fp8, quantise_int8, reserve_fp8
 from bench_backends.kernels.residual_norm import residual_norm
 
 # A unit in the last place, not half of one: the interpreter truncates to bfloat16.
@@ -154,15 +150,15 @@ def test_float16_total_stops_at_the_largest_value_but_keeps_nan(device):
 def test_head_norm_and_rotation(device, matrix, dtype, kind, tokens, batch, heads, size):
     x = matrix(tokens * batch, heads * size, dtype).unflatten(0, (tokens, batch))
     norm = drawn(kind(size, eps=0.01), device, dtype)
-    rotary = matrix(tokens, size, torch.float32), matrix(tokens, size, torch.float32)
+    rotary = [matrix(tokens, size // 2, torch.float32).repeat_interleave(2, 1) for _ in range(2)]
     normed = exact(norm)(x.double().unflatten(2, (heads, size)))
     turned = apply_rotary_emb(normed.transpose(0, 1), rotary, sequence_dim=1).transpose(0, 1)
 
     unturned = x.clone()
     normalise_heads_(unturned, norm)
     assert_near(unturned, normed.flatten(2), LIMITS[dtype])
-    normalise_heads_(x, norm, rotary=rotary)
-    assert_near(x, turned.flatten(2), LIMITS[dtype])
+    normalise_heads_(x, norm, rotary=rotary_table(*rotary, dtype), factor=0.3)
+    assert_near(x, 0.3 * turned.flatten(2), LIMITS[dtype])
 
 
 @pytest.mark.parametrize("kind", [nn.RMSNorm, nn.LayerNorm])
@@ -171,8 +167,8 @@ def test_second_head_norm_takes_the_second_half(device, matrix, kind):
     norms = [drawn(kind(88, eps=eps), device, torch.float32) for eps in (0.01, 0.5)]
     halves = x.double().unflatten(2, (2, 11, 88)).unbind(2)
     expected = [exact(norm)(half).flatten(2) for norm, half in zip(norms, halves, strict=True)]
-    normalise_heads_(x, *norms)
-    assert_near(x, torch.cat(expected, dim=2), 2e-6)
+    normalise_heads_(x, *norms, factor=0.3)
+    assert_near(x, torch.cat([0.3 * expected[0], expected[1]], dim=2), 2e-6)
 
 
 def test_head_norm_leaves_its_neighbours_alone(device):
@@ -192,14 +188,43 @@ def test_quantising(matrix, dtype, rows, front_width, width):
     x, front = matrix(rows, width, dtype), matrix(rows, front_width, dtype)
     front[::2] *= 4  # either part may hold a row's peak
     activated = functional.gelu(x.double(), approximate="tanh")
-    assert_quantises(quantise(x), x.double())
+    assert_quantises(quantise_fp8(x), x.double())
     assert_quantises(quantise_rows(x, FP8), x.double())
-    assert_quantises(quantise(x, gelu=True, front=front), torch.cat([front, activated], dim=1))
+    assert_quantises(quantise_fp8(x, gelu=True, front=front), torch.cat([front, activated], dim=1))
 
 
-def test_a_row_of_zeros_stays_zero_in_fp8(device):
+@pytest.mark.parametrize(
+    ("rows", "front_width", "width"), [(1, 0, 16), (37, 32, 128), (13, 0, 3072), (7, 3072, 12288)]
+)
+def test_rotated_int8_is_the_nearest_integer(device, matrix, rows, front_width, width):
+    dtype = torch.half if device == "cpu" else torch.bfloat16  # the interpreter's `dot` lacks it
+    x, front = matrix(rows, width, dtype), matrix(rows, front_width, dtype)
+    front[::2] *= 4
+    rotation = rotation_on(x.device, dtype, front_width + width)
+    expected = rotated(torch.cat([front, x], dim=1).double(), rotation.double())
+    values, scales = quantise_int8(x, rotation, front if front_width else None)
+    assert values.abs().amax(dim=1).tolist() == [127] * rows
+    assert (values - expected / scales).abs().max() < 0.501
+
+
+def test_room_in_fp8_is_for_the_bound_or_the_front(device, matrix):
+    x, front = quantise_rows(matrix(5, 48, torch.half), FP8), matrix(5, 16, torch.half)
+    front[::2] *= 100
+    gain, shift = torch.tensor([2.0, 3.0], device=device)
+    bounds = 2 * (x.values.double() * x.scales).norm(dim=1, keepdim=True) + 3
+    torch.testing.assert_close(reserve_fp8(x, gain, shift, 32, None).scales * 448, bounds.float())
+    values, scales = reserve_fp8(x, gain, shift, 32, front)
+    peaks = torch.maximum(bounds, front.abs().amax(dim=1, keepdim=True))
+    torch.testing.assert_close(scales * 448, peaks.float())
+    assert values.shape == (5, 48)
+    assert ((values[:, :16].float() * scales - front) / front).abs().median() < 0.04
+
+
+def test_a_row_of_zeros_stays_zero_in_8_bits(device):
     zeros = torch.zeros(2, 16, device=device)
-    for values, scales in (quantise(zeros), quantise_rows(zeros, FP8)):
+    rotation = rotation_on(zeros.device, zeros.dtype, 16)
+    in_fp8 = [quantise_fp8(zeros), quantise_rows(zeros, FP8)]
+    for values, scales in [*in_fp8, quantise_int8(zeros, rotation)]:
         assert torch.equal(values.float() * scales, zeros)
 
 
@@ -252,25 +277,13 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
         residual_norm(x, norm, update=x[:2])
     with pytest.raises(ValueError, match="gate has shape"):
         residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
-    with pytest.raises(ValueError, match="cosines has shape"):
-        normalise_heads_(x[:, None], norm, rotary=(x[:3], x[:3]))
+    with pytest.raises(ValueError, match="embedding has shape"):
+        normalise_heads_(x[:, None], norm, rotary=x[:3])
     with pytest.raises(ValueError, match="front has shape"):
-        quantise(x, front=x[:3])
+        quantise_fp8(x, front=x[:3])
     with pytest.raises(ValueError, match="skip has shape"):
         residual_norm(x[:, :4], norm, skip=x[:3, :4])
     with pytest.raises(ValueError, match="residual has shape"):
         with_bias(x[..., None, None], x[0], x[:3, :, None, None])
     with pytest.raises(ValueError, match="x has shape"):
         GroupedLinear([nn.Linear(9, 2, device=device)])(x)
-
-
-@pytest.mark.slow
-def test_kernels_compile_for_hopper_once_for_all_shapes(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    script = Path(__file__).with_name("compile_for_hopper.py")
-    models = json.loads(subprocess.check_output([sys.executable, script]))
-    assert list(models) == ["vae", "flux", "flux-fp8", "hunyuan", "hunyuan-fp8"]
-    for first_shape, second_shape in models.values():
-        assert first_shape
-        assert {kernel["widest_load"] for kernel in first_shape} == {16}
-        assert second_shape == []

@@ -1,46 +1,61 @@
-"""The stage `fast-attention`, for any model that calls `scaled_dot_product_attention`."""
+"""Our attention kernels as stages, for any model that calls `scaled_dot_product_attention`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import Backend, BackendOptions, Target, Unsupported
-from ..kernels.attention import HEAD_DIMS, fast_attention, is_faster, is_supported, obstacle_on
+from .. import Backend, Target, Unsupported
+from ..kernels.attention import (
+    FAST_ATTENTION,
+    FP8_ATTENTION,
+    HEAD_DIMS,
+    INT8_ATTENTION,
+    AttentionKernel,
+    attention_obstacle,
+    is_faster,
+    is_supported,
+)
+from ..kernels.launching import side_by_side
 from ..toolkit.blocks import run_examples
 from ..toolkit.models import autocast_dtype
+from .options import AttentionOptions
 
+_KERNELS = {each.name: each for each in (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)}
 _torch_attention = functional.scaled_dot_product_attention
 
 
-class FastAttention(Backend):
+class KernelAttention(Backend):
     needs_example = False
 
-    def __init__(self, options: BackendOptions) -> None:
+    def __init__(self, options: AttentionOptions) -> None:
         super().__init__(options)
+        self._kernel = _KERNELS[options.name]
         self._calls: dict[str, Counter[str]] = {}
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        kernel = self._kernel
         for target in targets:
-            for head_dim in HEAD_DIMS:
-                if obstacle := obstacle_on(target.device, head_dim):
-                    raise Unsupported(f"fast-attention {obstacle}")
+            checks = [partial(attention_obstacle, kernel, target.device, d) for d in HEAD_DIMS]
+            for obstacle in filter(None, side_by_side(checks)):
+                raise Unsupported(f"{kernel.name} {obstacle}")
             # A step cache would not survive a call outside its pipeline.
             can_run = target.calls and not getattr(target.module, "is_cache_enabled", False)
             if can_run and target.method == "forward" and target.name not in self._calls:
-                self._calls[target.name] = _count_calls(target)
+                self._calls[target.name] = _count_calls(kernel, target)
         if self._calls and not any(calls["kernel"] for calls in self._calls.values()):
             raise Unsupported(
-                "fast-attention takes none of this model's attention: it needs bfloat16, heads of "
+                f"{kernel.name} takes none of this model's attention: it needs bfloat16, heads of "
                 "64 or 128, no mask, and long sequences"
             )
 
     def settings(self) -> AbstractContextManager[object]:
-        return _in_place_of_torchs(_attention)
+        return _in_place_of_torchs(_ATTENTIONS[self._kernel.name])
 
     def compile(self, target: Target) -> Callable[..., Any]:
         if calls := self._calls.get(target.name):
@@ -48,14 +63,22 @@ class FastAttention(Backend):
         return target.forward
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (scale := _scale_if_taken(query, key, value, *args, **kwargs)) is None:
-        return _torch_attention(query, key, value, *args, **kwargs)
-    output: Tensor = fast_attention(query, key, value, scale)
-    return output
+def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
+    def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (scale := _scale_if_taken(kernel, query, key, value, *args, **kwargs)) is None:
+            return _torch_attention(query, key, value, *args, **kwargs)
+        output: Tensor = kernel.operator(query, key, value, scale)
+        return output
+
+    return attention
+
+
+_ATTENTIONS = {name: _attention_by(kernel) for name, kernel in _KERNELS.items()}
+"""Made once, since Dynamo would take a new function for a reason to recompile."""
 
 
 def _scale_if_taken(
+    kernel: AttentionKernel,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -71,16 +94,16 @@ def _scale_if_taken(
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     is_taken = is_plain and not is_trained and is_supported(query, key, value, scale)
-    return scale if is_taken and is_faster(query, key) else None
+    return scale if is_taken and is_faster(kernel, query, key) else None
 
 
-def _count_calls(target: Target) -> Counter[str]:
+def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
     """In the target's example calls, by where each goes."""
     calls = Counter(kernel=0, torch=0)
 
     def counted(*args: Any, **kwargs: Any) -> Tensor:
-        calls["torch" if _scale_if_taken(*args, **kwargs) is None else "kernel"] += 1
-        return _attention(*args, **kwargs)
+        calls["torch" if _scale_if_taken(kernel, *args, **kwargs) is None else "kernel"] += 1
+        return _ATTENTIONS[kernel.name](*args, **kwargs)
 
     with _in_place_of_torchs(counted):
         run_examples(target)

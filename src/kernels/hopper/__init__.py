@@ -1,0 +1,32 @@
+"""Kernels in Gluon, which is experimental. Each is imported only after `obstacle` has tried it."""
+
+from collections.abc import Callable
+from contextvars import Context
+
+import torch
+from torch import Tensor
+
+_CAPABILITY = (9, 0)
+
+
+def obstacle(device: torch.device, check: Callable[[], tuple[float, float]]) -> str | None:
+    """Why a kernel cannot be trusted here. `check` runs it, and gives its error and the limit."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != _CAPABILITY:
+        return "needs a Hopper GPU, such as an H100"
+    try:
+        with torch.cuda.device(device), torch.autocast("cuda", enabled=False):
+            error, limit = Context().run(check)  # or `compile_kernels_of` would skip its launches
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # a change to Gluon can surface as any exception
+        return f"does not work with this Triton: {type(failure).__name__}"
+    return None if error < limit else f"is {error:.2g} off torch's result on this GPU"
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((got - expected).norm() / expected.norm())
+
+
+def programs_on(device: torch.device) -> int:
+    """A persistent kernel runs one on each multiprocessor."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

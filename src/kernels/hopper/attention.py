@@ -1,0 +1,283 @@
+"""Attention with values in bfloat16, and with queries and keys in bfloat16 or int8.
+
+Softmax is the same whatever is subtracted from a row, and bfloat16 has the range of float32. The
+first pass therefore subtracts only the maximum of the first block of keys, and never rescales its
+output. A tile in which that left the range is done again with FlashAttention's running maximum.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ..launching import launch
+from ..linear_8bit import Quantised
+from ..quantise_heads import KEY_BLOCK
+from ..tiles import Heads, heads_of
+from . import programs_on
+from .attention_tiles import (
+    LARGEST_FLOAT,
+    ROWS,
+    Place,
+    Rings,
+    Sources,
+    Work,
+    by_row,
+    last_block_of,
+    load_query_scales,
+    load_tile,
+    masked,
+    place_of,
+    rings_for,
+    store_rows,
+    work_for,
+)
+from .pipeline import barriers, described, mma_layout, release, take
+
+_KEYS = gl.constexpr(KEY_BLOCK[torch.int8])
+_SMALLEST_SUM = gl.constexpr(2.0**-60)
+_LARGEST_SUM = gl.constexpr(2.0**100)
+
+
+class _Scales(NamedTuple):
+    """What turns a logit into a power of two: one number, or those of int8, or none at all."""
+
+    common: gl.tensor
+    query: gl.tensor
+    key: gl.tensor
+
+
+class _Verdicts(NamedTuple):
+    must_repeat: gl.tensor
+    """A flag for each warpgroup of each tile."""
+    written: gl.shared_memory_descriptor
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float) -> None:
+    """All are `[batch, heads, tokens, head_dim]`, and `scale` is positive."""
+    common = None if scale == math.log(2) else scale / math.log(2)
+    _launch(query, key, value, out, _Scales(common, None, None))
+
+
+def attend_int8(query: Quantised, key: Quantised, value: Tensor, out: Tensor) -> None:
+    _launch(query.values, key.values, value, out, _Scales(None, query.scales, key.scales))
+
+
+def _launch(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scales: _Scales) -> None:
+    head_dim = query.shape[3]
+    groups = 2 if head_dim == 128 else 3  # small heads leave registers for a third
+    *sizes, tiles = work_for(query, key, groups)
+    launch(
+        _attention,
+        (min(programs_on(out.device), tiles),),
+        described(query, ROWS.value, head_dim),
+        described(key, _KEYS.value, head_dim),
+        described(value, _KEYS.value, head_dim),
+        heads_of(out),
+        scales,
+        out.new_empty(tiles, groups, dtype=torch.int32),
+        *sizes,
+        tiles,
+        GROUPS=groups,
+        num_warps=4,
+        maxnreg=168 if groups == 2 else 128,
+    )
+
+
+@gluon.jit(do_not_specialize=["heads", "queries", "keys", "tiles"])
+def _attention(
+    query: tma.tensor_descriptor,
+    key: tma.tensor_descriptor,
+    value: tma.tensor_descriptor,
+    output: Heads,
+    scales: _Scales,
+    must_repeat: gl.tensor,
+    heads: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    tiles: gl.tensor,
+    GROUPS: gl.constexpr,
+) -> None:
+    sources, work = Sources(query, key, value), Work(heads, queries, keys, tiles)
+    rings = rings_for(sources, GROUPS, 3)
+    verdicts = _Verdicts(must_repeat, barriers(1, GROUPS).index(0))
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(0))),
+                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(1))),
+                (_produce, (rings, work, verdicts, sources)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(0))),
+                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(1))),
+                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(2))),
+                (_produce, (rings, work, verdicts, sources)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+@gluon.jit
+def _must_repeat(tile: gl.tensor, rings: Rings, verdicts: _Verdicts) -> gl.tensor:
+    GROUPS: gl.constexpr = rings.query.buffers.shape[0]
+    flags = 0
+    for group in gl.static_range(GROUPS):
+        flags |= gl.load(verdicts.must_repeat + GROUPS * tile + group, volatile=True)
+    return flags != 0
+
+
+@gluon.jit
+def _produce(rings: Rings, work: Work, verdicts: _Verdicts, sources: Sources) -> None:
+    done = 0
+    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        load_tile(rings, work, sources, tile, done)
+        done += 1
+    mbarrier.wait(verdicts.written, 0)
+    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        if _must_repeat(tile, rings, verdicts):
+            load_tile(rings, work, sources, tile, done)
+            done += 1
+
+
+@gluon.jit
+def _consume(
+    rings: Rings,
+    work: Work,
+    verdicts: _Verdicts,
+    output: Heads,
+    scales: _Scales,
+    GROUP: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = rings.query.buffers.shape[0]
+    done = 0
+    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        place = place_of(tile, rings, work, GROUP)
+        out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=False)
+        store_rows(out * (1 / sums)[:, None], output, place, work)
+        is_in_range = (sums > _SMALLEST_SUM) & (sums < _LARGEST_SUM)  # NaN fails each of these
+        is_in_range &= gl.sum(gl.abs(out), 1) < LARGEST_FLOAT
+        flag = gl.max(gl.where(is_in_range, 0, 1), 0)
+        gl.store(verdicts.must_repeat + GROUPS * tile + GROUP, flag)
+        done += 1
+    mbarrier.arrive(verdicts.written)
+    mbarrier.wait(verdicts.written, 0)
+    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        if _must_repeat(tile, rings, verdicts):
+            place = place_of(tile, rings, work, GROUP)
+            out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=True)
+            store_rows(out * (1 / sums)[:, None], output, place, work)
+            done += 1
+
+
+@gluon.jit
+def _attend_rows(
+    rings: Rings,
+    work: Work,
+    scales: _Scales,
+    place: Place,
+    done: gl.tensor,
+    GROUP: gl.constexpr,
+    RUNNING_MAXIMUM: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Weighted values and the sums of their weights. One block's exponentials are computed while
+    the tensor cores weigh the values of the block before."""
+    queries, keys, values = rings
+    HEAD_DIM: gl.constexpr = queries.buffers.shape[4]
+    IS_INT8: gl.constexpr = scales.key is not None
+    logit_layout: gl.constexpr = mma_layout(4, _KEYS, queries.buffers.dtype)
+    out_layout: gl.constexpr = mma_layout(4, HEAD_DIM, gl.bfloat16)
+    weight_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
+    zeros = gl.zeros([ROWS, _KEYS], gl.int32 if IS_INT8 else gl.float32, logit_layout)
+    out = gl.zeros([ROWS, HEAD_DIM], gl.float32, out_layout)
+    blocks = gl.cdiv(work.keys, _KEYS)
+    first_turn, last_turn = done * blocks, done * blocks + blocks - 1
+    query_turn = queries.buffers.shape[0] * done + GROUP
+    scale = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, logit_layout))
+    if IS_INT8:
+        query_scales = load_query_scales(scales.query, place, work, logit_layout)
+        key_scales = last_block_of(scales.key, place, work, blocks)
+        scale = query_scales * gl.load(key_scales)
+    elif scales.common is not None:
+        scale *= scales.common
+
+    query = take(queries, query_turn)  # in registers, it would spill
+    key = take(keys, first_turn).permute((1, 0))
+    next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
+    logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), work)
+    release(keys, first_turn)
+    top = gl.zeros_like(scale)
+    if RUNNING_MAXIMUM or IS_INT8 or scales.common is not None:
+        top = gl.maximum(_rounded_product(gl.max(logits, 1), scale), -LARGEST_FLOAT)
+    weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
+    sums, shrink = _partial_sums(weights), gl.full_like(top, 1.0)
+
+    for turn in range(first_turn, last_turn):
+        if IS_INT8:
+            key_scales -= 1
+            scale = query_scales * gl.load(key_scales)
+        key, value = take(keys, turn + 1).permute((1, 0)), take(values, turn)
+        rounded = gl.convert_layout(weights.to(gl.bfloat16), weight_layout)
+        if RUNNING_MAXIMUM:
+            out *= by_row(shrink, out)
+        next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
+        next_out = warpgroup_mma(rounded, value, out, is_async=True)
+        logits = warpgroup_mma_wait(1, [next_logits]).to(gl.float32)
+        if RUNNING_MAXIMUM:
+            new_top = gl.maximum(top, _rounded_product(gl.max(logits, 1), scale))
+            shrink, top = gl.exp2(top - new_top), new_top
+            sums *= by_row(shrink, sums)
+        weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
+        sums += _partial_sums(weights)
+        take(values, turn)  # its branch keeps ptxas from moving the wait above the exponentials
+        out = warpgroup_mma_wait(0, [next_out])
+        release(keys, turn + 1)
+        release(values, turn)
+
+    release(queries, query_turn)
+    if RUNNING_MAXIMUM:
+        out *= by_row(shrink, out)
+    rounded = gl.convert_layout(weights.to(gl.bfloat16), weight_layout)
+    out = warpgroup_mma_wait(
+        0, [warpgroup_mma(rounded, take(values, last_turn), out, is_async=True)]
+    )
+    release(values, last_turn)
+    return out, gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, out_layout))
+
+
+@gluon.jit
+def _weights(
+    logits: gl.tensor, scale: gl.tensor, top: gl.tensor, IS_FINAL: gl.constexpr
+) -> gl.tensor:
+    """One fused multiply-add is quicker, but with huge logits it misses zero at the maximum."""
+    scaled = _rounded_product(logits, scale[:, None]) if IS_FINAL else logits * scale[:, None]
+    return gl.exp2(scaled - top[:, None])
+
+
+@gluon.jit
+def _rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, True, 1
+    )
+
+
+@gluon.jit
+def _partial_sums(weights: gl.tensor) -> gl.tensor:
+    """Four for each row, since four threads hold it. They are added up only at the end."""
+    by_thread = weights.reshape([ROWS, _KEYS // 8, 4, 2]).permute([0, 2, 1, 3])
+    return gl.sum(by_thread.reshape([ROWS, 4, _KEYS // 4]), 2)

@@ -1,0 +1,120 @@
+"""What the attention kernels share: who takes which queries, and how keys and values reach them.
+
+A program takes tiles of queries one after another, and each of its warpgroups takes `ROWS` of a
+tile. The keys come in blocks, last first, so that only the first block to come needs a mask.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ..tiles import Heads
+from .pipeline import Ring, fill, ring_for
+
+ROWS = gl.constexpr(64)
+LARGEST_FLOAT = gl.constexpr(3.4028234663852886e38)
+
+
+class Rings(NamedTuple):
+    query: Ring
+    """It has one slot for each warpgroup."""
+    key: Ring
+    value: Ring
+
+
+class Sources(NamedTuple):
+    query: tma.tensor_descriptor
+    key: tma.tensor_descriptor
+    value: tma.tensor_descriptor
+
+
+class Work(NamedTuple):
+    heads: gl.tensor
+    queries: gl.tensor
+    keys: gl.tensor
+    tiles: gl.tensor
+
+
+class Place(NamedTuple):
+    batch: gl.tensor
+    head: gl.tensor
+    first_query: gl.tensor
+
+
+def work_for(query: Tensor, key: Tensor, groups: int) -> tuple[int, int, int, int]:
+    batch, heads, queries, _ = query.shape
+    return heads, queries, key.shape[2], batch * heads * -(-queries // (groups * ROWS.value))
+
+
+@gluon.jit
+def rings_for(sources: Sources, GROUPS: gl.constexpr, STAGES: gl.constexpr) -> Rings:
+    query, key, value = sources
+    return Rings(
+        ring_for(query, GROUPS, 1), ring_for(key, STAGES, GROUPS), ring_for(value, STAGES, GROUPS)
+    )
+
+
+@gluon.jit
+def place_of(tile: gl.tensor, rings: Rings, work: Work, GROUP: gl.constexpr) -> Place:
+    TILE_ROWS: gl.constexpr = rings.query.buffers.shape[0] * ROWS
+    heads, per_head = work.heads, gl.cdiv(work.queries, TILE_ROWS)
+    first_query = tile % per_head * TILE_ROWS + GROUP * ROWS
+    return Place(tile // per_head // heads, tile // per_head % heads, first_query)
+
+
+@gluon.jit
+def load_tile(rings: Rings, work: Work, sources: Sources, tile: gl.tensor, done: gl.tensor) -> None:
+    """`done` counts the tiles that this program has been through."""
+    GROUPS: gl.constexpr = rings.query.buffers.shape[0]
+    query, key, value = sources
+    batch, head, row = place_of(tile, rings, work, 0)
+    for group in gl.static_range(GROUPS):
+        fill(rings.query, GROUPS * done + group, query, (batch, head, row + group * ROWS, 0))
+    blocks = gl.cdiv(work.keys, key.block_type.shape[2])
+    for count in range(blocks):
+        turn, block = done * blocks + count, blocks - 1 - count
+        fill(rings.key, turn, key, (batch, head, block * key.block_type.shape[2], 0))
+        fill(rings.value, turn, value, (batch, head, block * value.block_type.shape[2], 0))
+
+
+@gluon.jit
+def load_query_scales(
+    scales: gl.tensor, place: Place, work: Work, layout: gl.constexpr
+) -> gl.tensor:
+    batch, head, first_query = place
+    rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    scales += (batch * work.heads + head).to(gl.int64) * work.queries
+    return gl.load(scales + rows, rows < work.queries, other=1.0)
+
+
+@gluon.jit
+def last_block_of(scales: gl.tensor, place: Place, work: Work, blocks: gl.tensor) -> gl.tensor:
+    """Where its scale is, among those of all heads."""
+    return scales + (place.batch * work.heads + place.head + 1) * blocks - 1
+
+
+@gluon.jit
+def masked(logits: gl.tensor, work: Work) -> gl.tensor:
+    """Those of the last block of keys."""
+    KEYS: gl.constexpr = logits.shape[1]
+    is_key = gl.arange(0, KEYS, gl.SliceLayout(0, logits.type.layout)) <= (work.keys - 1) % KEYS
+    return gl.where(is_key[None, :], logits, -float("inf")).to(logits.dtype)
+
+
+@gluon.jit
+def by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def store_rows(out: gl.tensor, output: Heads, place: Place, work: Work) -> None:
+    pointer, batch_stride, head_stride, token_stride = output
+    batch, head, first_query = place
+    rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
+    columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))
+    pointer += batch.to(gl.int64) * batch_stride + head.to(gl.int64) * head_stride
+    pointer += rows.to(gl.int64)[:, None] * token_stride + columns[None, :]
+    gl.store(pointer, out.to(gl.bfloat16), (rows < work.queries)[:, None])

@@ -1,0 +1,263 @@
+"""A persistent matmul with the step that follows it in its epilogue.
+
+One warp loads ahead, also while the other eight work through an epilogue. They finish a tile in two
+halves, each as wide as an attention head.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ..launching import launch
+from ..tiles import is_tma_aligned
+from . import programs_on
+from .pipeline import Ring, async_load, async_store, described, mma_layout, release, ring_for, take
+
+_ROWS = gl.constexpr(128)
+_HALF = gl.constexpr(128)
+_STEP_BYTES = 128
+_STAGES = gl.constexpr(4)
+_BAND = gl.constexpr(12)
+"""Rows of tiles that are done together, so that their inputs stay in the L2 cache."""
+_GELU_LINEAR = gl.constexpr(math.sqrt(2 / math.pi))
+_GELU_CUBIC = gl.constexpr(0.044715 * _GELU_LINEAR.value)
+
+
+class Epilogue(NamedTuple):
+    """Contiguous vectors, of which any may be None. `out_scales` divide the output."""
+
+    bias: gl.tensor = None
+    x_scales: gl.tensor = None
+    weight_scales: gl.tensor = None
+    out_scales: gl.tensor = None
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm and the rotary embedding, for the first two thirds of the columns."""
+
+    query_gains: gl.tensor
+    key_gains: gl.tensor
+    eps: gl.tensor
+    query_factor: gl.tensor
+    rotary: gl.tensor
+
+
+class _Size(NamedTuple):
+    rows: gl.tensor
+    columns: gl.tensor
+    depth: gl.tensor
+    batch: gl.tensor
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    epilogue: Epilogue,
+    *,
+    gelu: bool = False,
+    norms: HeadNorms | None = None,
+) -> None:
+    """With `norms`, a third of `out` must be a multiple of 256 wide."""
+    if not is_tma_aligned(out):
+        raise ValueError("the output's rows must start at multiples of 16 bytes")
+    (rows, columns), step = out.shape, _STEP_BYTES // x.element_size()
+    tiles = -(-rows // _ROWS.value) * -(-columns // (2 * _HALF.value))
+    launch(
+        _matmul,
+        (min(programs_on(out.device), tiles),),
+        described(x, _ROWS.value, step),
+        described(weight, 2 * _HALF.value, step),
+        described(out, _ROWS.value, _HALF.value),
+        epilogue,
+        norms,
+        rows,
+        columns,
+        x.shape[1],
+        1 if norms is None else rows // len(norms.rotary),
+        GELU=gelu,
+        num_warps=8,
+        maxnreg=168,
+    )
+
+
+@gluon.jit(do_not_specialize=["rows", "columns", "depth", "batch"])
+def _matmul(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    epilogue: Epilogue,
+    norms: HeadNorms,
+    rows: gl.tensor,
+    columns: gl.tensor,
+    depth: gl.tensor,
+    batch: gl.tensor,
+    GELU: gl.constexpr,
+) -> None:
+    ring, size = ring_for(x, _STAGES, 1), _Size(rows, columns, depth, batch)
+    shape: gl.constexpr = [_STAGES] + weight.block_type.shape
+    weights = gl.allocate_shared_memory(
+        weight.dtype, shape, weight.layout
+    )  # on the ring's barriers
+    gl.warp_specialize(
+        [
+            (_consume, (ring, weights, size, out, epilogue, norms, GELU)),
+            (_produce, (ring, weights, size, x, weight)),
+        ],
+        [1],
+        [24],
+    )
+
+
+@gluon.jit
+def _count_tiles(size: _Size) -> gl.tensor:
+    return gl.cdiv(size.rows, _ROWS) * gl.cdiv(size.columns, 2 * _HALF)
+
+
+@gluon.jit
+def _corner(tile: gl.tensor, size: _Size) -> tuple[gl.tensor, gl.tensor]:
+    in_band = _BAND * gl.cdiv(size.columns, 2 * _HALF)
+    first, tile = tile // in_band * _BAND, tile % in_band
+    height = gl.minimum(gl.cdiv(size.rows, _ROWS) - first, _BAND)
+    return (first + tile % height) * _ROWS, tile // height * 2 * _HALF
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    weights: gl.shared_memory_descriptor,
+    size: _Size,
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+) -> None:
+    turn = 0
+    for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
+        row, column = _corner(tile, size)
+        for start in range(0, size.depth, x.block_type.shape[1]):
+            slot, lap = turn % _STAGES, turn // _STAGES
+            full = ring.full.index(slot)
+            mbarrier.wait(ring.free.index(slot), (lap & 1) ^ 1)
+            mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
+            async_load(x, (row, start), full, ring.buffers.index(slot))
+            async_load(weight, (column, start), full, weights.index(slot))
+            turn += 1
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    weights: gl.shared_memory_descriptor,
+    size: _Size,
+    out: tma.tensor_descriptor,
+    epilogue: Epilogue,
+    norms: HeadNorms,
+    GELU: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = mma_layout(8, _HALF, weights.dtype)
+    staging = gl.allocate_shared_memory(out.dtype, out.block_type.shape, out.layout)
+    steps, turn = gl.cdiv(size.depth, weights.shape[2]), 0
+    for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
+        # The epilogue's inputs are asked for first, and arrive during the products.
+        first_row, column = _corner(tile, size)
+        row = gl.minimum(first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout)), size.rows - 1)
+        if epilogue.bias is not None:
+            biases = _load_halves(epilogue.bias, column, size.columns)
+        if epilogue.x_scales is not None:
+            x_scales = gl.load(epilogue.x_scales + row)
+            weight_scales = _load_halves(epilogue.weight_scales, column, size.columns)
+        if epilogue.out_scales is not None:
+            out_scales = gl.load(epilogue.out_scales + row)
+        if norms is not None:
+            is_query, is_value = 3 * column < size.columns, 3 * column >= 2 * size.columns
+            gains = _load_vector(norms.query_gains if is_query else norms.key_gains, 0, _HALF)
+            gains *= gl.where(is_query, norms.query_factor, 1.0)
+            feature = gl.arange(0, _HALF, gl.SliceLayout(0, layout))[None, :]
+            angles = gl.load(
+                norms.rotary + (row // size.batch)[:, None] * _HALF + feature, ~is_value
+            )
+
+        halves = _products(ring, weights, turn, steps)
+        turn += steps
+
+        for half in gl.static_range(2):
+            y = gl.convert_layout(halves[half], layout, assert_trivial=True).to(gl.float32)
+            if epilogue.x_scales is not None:
+                y = y * x_scales[:, None] * _by_column(weight_scales[half], y)
+            if epilogue.bias is not None:
+                y += _by_column(biases[half], y)
+            if GELU:
+                y = _gelu(y, 1.0 if epilogue.out_scales is None else (1 / out_scales)[:, None])
+            if norms is not None:
+                if ~is_value:
+                    y = _normed_and_turned(y, gains, norms.eps, angles)
+            y = y.to(out.dtype)
+            tma.store_wait(0)
+            staging.store(y)
+            fence_async_shared()
+            async_store(out, (first_row, column + half * _HALF), staging)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _products(
+    ring: Ring, weights: gl.shared_memory_descriptor, first_turn: gl.tensor, steps: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    IS_INT8: gl.constexpr = weights.dtype == gl.int8  # Triton has no wider instruction for it
+    layout: gl.constexpr = mma_layout(8, _HALF if IS_INT8 else 2 * _HALF, weights.dtype)
+    total = gl.zeros([_ROWS, 2 * _HALF], gl.int32 if IS_INT8 else gl.float32, layout)
+    for turn in range(first_turn, first_turn + steps):
+        x, weight = take(ring, turn), weights.index(turn % _STAGES).permute((1, 0))
+        total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
+        mbarrier.arrive(ring.free.index((turn + _STAGES - 1) % _STAGES), pred=turn > first_turn)
+    total = warpgroup_mma_wait(0, [total])
+    release(ring, first_turn + steps - 1)
+    left, right = gl.split(total.reshape([_ROWS, 2, _HALF]).permute([0, 2, 1]))
+    return left, right
+
+
+@gluon.jit
+def _load_vector(pointer: gl.tensor, first: gl.tensor, length: gl.tensor) -> gl.tensor:
+    """One value for each thread, which is all the registers that can be spared for so long."""
+    index = first + gl.arange(0, _HALF, gl.BlockedLayout([1], [32], [8], [0]))
+    return gl.load(pointer + index, index < length, other=0.0).to(gl.float32)
+
+
+@gluon.jit
+def _load_halves(
+    pointer: gl.tensor, first: gl.tensor, length: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    return _load_vector(pointer, first, length), _load_vector(pointer, first + _HALF, length)
+
+
+@gluon.jit
+def _by_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@gluon.jit
+def _gelu(y: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    inner = y * (_GELU_LINEAR + _GELU_CUBIC * y * y)
+    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [inner], y.dtype, True, 1)
+    y *= 0.5 * factor
+    return y * tanh + y
+
+
+@gluon.jit
+def _normed_and_turned(
+    y: gl.tensor, gains: gl.tensor, eps: gl.tensor, angles: gl.tensor
+) -> gl.tensor:
+    y = y * gl.rsqrt(gl.sum(y * y, 1) / _HALF + eps)[:, None] * _by_column(gains, y)
+    even, odd = gl.split(y.reshape([_ROWS, _HALF // 2, 2]))
+    cos, sin = gl.split(angles.to(gl.float32).reshape([_ROWS, _HALF // 2, 2]))
+    turned = gl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(y.shape)
+    return gl.convert_layout(turned, y.type.layout, assert_trivial=True)

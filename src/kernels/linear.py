@@ -1,0 +1,182 @@
+"""Linear layers with the step that follows them.
+
+Each is one launch of the Hopper matmul where that is faster, and otherwise a library's matmul and
+a kernel of its own. Inputs and weights are matrices, both `Quantised` or neither.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from . import hopper
+from .head_norm import Norm, normalise_heads_
+from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
+from .quantise import quantise_fp8, reserve_fp8
+from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, require_shape
+
+Matrix = Tensor | Quantised
+
+_HEAD_DIM = 128
+_TILE = (128, 256)
+_FEWEST_WAVES = 2
+"""The libraries have smaller tiles for products that give each multiprocessor fewer."""
+
+
+class Layer(NamedTuple):
+    weight: Matrix
+    bias: Tensor | None
+    dtype: torch.dtype
+    """Of its output."""
+
+
+class QKNorms(NamedTuple):
+    query: Norm
+    key: Norm
+    rotary: Tensor | None
+    query_factor: float = 1.0
+
+
+def linear(x: Matrix, layer: Layer, out: Tensor | None = None) -> Tensor:
+    """Without an epilogue, only int8 gains: cuBLAS would write it in 32 bits, and unscaled."""
+    if _values(x).dtype == torch.int8:
+        out = _empty(x, layer) if out is None else out
+        if _is_taken(x, layer, out):
+            return _on_hopper(x, layer, out)
+    return _by_library(x, layer, out)
+
+
+def linear_gelu(x: Matrix, layer: Layer) -> Tensor:
+    """The tanh form of GELU."""
+    if _is_taken(x, layer):
+        return _on_hopper(x, layer, _empty(x, layer), gelu=True)
+    if isinstance(x, Tensor) and x.is_cuda and layer.bias is not None:  # a CPU's is the erf form
+        return torch._addmm_activation(layer.bias, x, _values(layer.weight).t(), use_gelu=True)
+    return functional.gelu(_by_library(x, layer), approximate="tanh")
+
+
+def linear_gelu_fp8(
+    x: Quantised, layer: Layer, bounds: tuple[Tensor, Tensor], front: Tensor | None = None
+) -> Quantised:
+    """The columns of `front`, then `linear_gelu`. `bounds` are the largest norm of a row of the
+    weight, and the largest magnitude in the bias."""
+    if not _is_taken(x, layer):
+        return quantise_fp8(_by_library(x, layer), gelu=True, front=front)
+    return _gelu_fp8_on_hopper(x, layer, bounds, front)
+
+
+def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
+    """Queries, keys and values side by side in `out`, which is `[tokens, batch, width]`."""
+    rows, third = out.view(-1, out.shape[2]), out.shape[2] // 3
+    query, key, rotary, factor = norms
+    is_rms = isinstance(query, nn.RMSNorm) and query.normalized_shape == (_HEAD_DIM,)
+    is_fused = is_rms and query.eps == key.eps and third % _TILE[1] == 0
+    if is_fused and rotary is not None and _is_taken(x, layer, rows):
+        require_shape("the rotary embedding", rotary, len(out), _HEAD_DIM)
+        _qkv_on_hopper(x, layer, norms, rows)
+    else:
+        linear(x, layer, rows)
+        normalise_heads_(out[..., : 2 * third], query, key, rotary=rotary, factor=factor)
+
+
+@functools.cache
+def matmul_obstacle(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> str | None:
+    """Each epilogue must agree with float64 on this card, with this Triton."""
+    if dtype not in (torch.bfloat16, torch.float16) or operands == torch.float16:
+        return f"takes no {dtype}"
+    return hopper.obstacle(device, functools.partial(_check, device, operands, dtype))
+
+
+def _values(x: Matrix) -> Tensor:
+    return x.values if isinstance(x, Quantised) else x
+
+
+def _empty(x: Matrix, layer: Layer) -> Tensor:
+    return _values(x).new_empty(len(_values(x)), len(_values(layer.weight)), dtype=layer.dtype)
+
+
+def _is_taken(x: Matrix, layer: Layer, out: Tensor | None = None) -> bool:
+    rows, weight = _values(x), _values(layer.weight)
+    if not rows.is_cuda or not len(rows) or any(size % TMA_ALIGNMENT for size in weight.shape):
+        return False
+    tiles = math.ceil(len(rows) / _TILE[0]) * math.ceil(len(weight) / _TILE[1])
+    if rows.dtype != torch.int8 and tiles < _FEWEST_WAVES * hopper.programs_on(rows.device):
+        return False
+    is_aligned = is_tma_aligned(weight) and (out is None or is_tma_aligned(out))
+    return is_aligned and not matmul_obstacle(rows.device, rows.dtype, layer.dtype)
+
+
+def _by_library(x: Any, layer: Layer, out: Tensor | None = None) -> Tensor:
+    weight, bias, dtype = layer
+    if isinstance(weight, Quantised):
+        return scaled_linear(x, weight, bias, dtype, out)
+    if bias is None:
+        return torch.mm(x, weight.t(), out=out)
+    return torch.addmm(bias, x, weight.t(), out=out)
+
+
+def _on_hopper(
+    x: Matrix, layer: Layer, out: Tensor, out_scales: Tensor | None = None, **options: Any
+) -> Tensor:
+    from .hopper.matmul import Epilogue, matmul
+
+    rows, weight = _values(x), _values(layer.weight)
+    require_shape("the input", rows, len(out), weight.shape[1])
+    require_shape("the output", out, len(rows), len(weight))
+    require_shape("the bias", layer.bias, len(weight))
+    x_scales, scales = (m.scales if isinstance(m, Quantised) else None for m in (x, layer.weight))
+    epilogue = Epilogue(packed(layer.bias), packed(x_scales), packed(scales), out_scales)
+    matmul(rows, weight, out, epilogue, **options)
+    return out
+
+
+def _gelu_fp8_on_hopper(
+    x: Quantised, layer: Layer, bounds: tuple[Tensor, Tensor], front: Tensor | None
+) -> Quantised:
+    width = len(_values(layer.weight))
+    out = reserve_fp8(x, *bounds, width, front)
+    _on_hopper(x, layer, out.values[:, -width:], out.scales, gelu=True)
+    return out
+
+
+def _qkv_on_hopper(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> Tensor:
+    from .hopper.matmul import HeadNorms
+
+    query, key, rotary, factor = norms
+    fused = HeadNorms(packed(query.weight), packed(key.weight), query.eps, factor, packed(rotary))
+    return _on_hopper(x, layer, out, norms=fused)
+
+
+def _check(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> tuple[float, float]:
+    generator = torch.Generator(device).manual_seed(0)
+    draw = functools.partial(torch.randn, device=device, generator=generator, dtype=dtype)
+    matrices: list[Any] = [draw(200, 640), draw(768, 640) / 16]
+    if operands != dtype:
+        matrices = [quantise_rows(each, operands) for each in matrices]
+    x, layer = matrices[0], Layer(matrices[1], bias := draw(768), dtype)
+    exact = [m.values.double() * m.scales if operands != dtype else m.double() for m in matrices]
+    product = exact[0] @ exact[1].T + bias
+    activated, errors = functional.gelu(product, approximate="tanh"), []
+
+    if operands == FP8:
+        bounds = largest_row_norm(matrices[1]), bias.abs().max()
+        values, scales = _gelu_fp8_on_hopper(x, layer, bounds, None)
+        errors.append(hopper.relative_error(values.float() * scales, activated) / 4)  # 3 bits
+    else:
+        got = _on_hopper(x, layer, _empty(x, layer), gelu=True)
+        errors.append(hopper.relative_error(got, activated))
+    if operands == torch.int8:
+        errors.append(hopper.relative_error(_on_hopper(x, layer, _empty(x, layer)), product))
+    if dtype == torch.bfloat16:
+        norm = nn.RMSNorm(_HEAD_DIM, eps=1e-6, device=device, dtype=dtype).requires_grad_(False)
+        rotary = draw(100, _HEAD_DIM).half()
+        got = _qkv_on_hopper(x, layer, QKNorms(norm, norm, rotary), _empty(x, layer))
+        heads = functional.rms_norm(product[:, :512].reshape(100, 8, _HEAD_DIM), [_HEAD_DIM])
+        pairs = [each.unflatten(-1, (-1, 2)) for each in (heads, rotary.double()[:, None])]
+        turned = torch.view_as_complex(pairs[0]) * torch.view_as_complex(pairs[1])
+        product[:, :512] = torch.view_as_real(turned).reshape(200, 512)
+        errors.append(hopper.relative_error(got, product))
+    return math.hypot(*errors), 0.01

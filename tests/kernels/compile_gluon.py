@@ -1,0 +1,86 @@
+"""Compile each Gluon kernel for Hopper with no GPU, at several shapes. Prints JSON."""
+
+import json
+import subprocess
+import tempfile
+from functools import partial, partialmethod
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bench_backends.kernels import attention, hopper, linear
+from bench_backends.kernels.linear_8bit import FP8, Quantised
+
+SHAPES = [(1, 1, 1), (2, 24, 4608), (3, 5, 77)]
+launched = {}
+
+
+def compile_only(kernel, run, *args, **kwargs):
+    binary = run(kernel, *args, **kwargs | {"warmup": True})
+    launched[binary.hash] = binary
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attend(function, head_dim, scale):
+    for shape in SHAPES:
+        function(*[empty(*shape, head_dim)] * 4, scale)
+
+
+def multiply(operands, epilogue):
+    def matrix(rows):
+        values = empty(rows, 512, dtype=operands)
+        return values if operands.itemsize > 1 else Quantised(values, empty(rows, 1).float())
+
+    for batch, heads, tokens in SHAPES:
+        x, out = matrix(batch * tokens), empty(batch * tokens, 768 * heads)
+        layer = linear.Layer(matrix(768 * heads), empty(768 * heads), out.dtype)
+        if epilogue == "qkv":
+            norm = SimpleNamespace(weight=empty(128), eps=1e-6)
+            linear._qkv_on_hopper(x, layer, (norm, norm, empty(tokens, 128).half(), 0.5), out)
+        elif operands == FP8:
+            linear._gelu_fp8_on_hopper(x, layer, (empty().float(), empty()), None)
+        else:
+            linear._on_hopper(x, layer, out, gelu=epilogue == "gelu")
+
+
+def described(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name])
+    counts = {word: sass.count(word.encode()) for word in ("GMMA", "WARPGROUP.DEPBAR")}
+    return {"name": binary.name, "shared": binary.metadata.shared, **counts}
+
+
+CASES = {
+    "bf16": partial(attend, attention._fast_attention, 128, 0.1),
+    "bf16, base two": partial(attend, attention._fast_attention, 128, attention.BASE_TWO),
+    "bf16, small heads": partial(attend, attention._fast_attention, 64, 0.1),
+    "int8": partial(attend, attention._int8_attention, 128, 0.1),
+    "fp8": partial(attend, attention._fp8_attention, 128, 0.1),
+    "fp8, small heads": partial(attend, attention._fp8_attention, 64, 0.1),
+    "bf16 qkv": partial(multiply, torch.bfloat16, "qkv"),
+    "fp8 gelu": partial(multiply, FP8, "gelu"),
+    "int8 plain": partial(multiply, torch.int8, None),
+}
+
+if __name__ == "__main__":
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    triton.JITFunction.run = partialmethod(compile_only, triton.JITFunction.run)
+    hopper.programs_on = lambda device: 132
+    found = {}
+    for name, case in CASES.items():
+        launched.clear()
+        case()
+        found[name] = [*map(described, launched.values())]
+    print(json.dumps(found))
