@@ -75,7 +75,7 @@ def _fp8_attention(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale
     )
 
 
-FAST_ATTENTION = AttentionKernel("fast-attention", _operator(_fast_attention), 0.01, 1024)
+FAST_ATTENTION = AttentionKernel("fast-attention", _operator(_fast_attention), 0.01, 2048)
 INT8_ATTENTION = AttentionKernel("int8-attention", _operator(_int8_attention), 0.03, 4096)
 FP8_ATTENTION = AttentionKernel("fp8-attention", _operator(_fp8_attention), 0.08, 2048)
 

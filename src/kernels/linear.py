@@ -24,6 +24,8 @@ _HEAD_DIM = 128
 _TILE = (128, 256)
 _FEWEST_WAVES = 2
 """The libraries have smaller tiles for products that give each multiprocessor fewer."""
+_FEWEST_GELU_INPUTS = 2048
+"""With fewer, cuBLAS's own GELU for bfloat16 is faster."""
 
 
 class Layer(NamedTuple):
@@ -51,7 +53,7 @@ def linear(x: Matrix, layer: Layer, out: Tensor | None = None) -> Tensor:
 
 def linear_gelu(x: Matrix, layer: Layer) -> Tensor:
     """The tanh form of GELU."""
-    if _is_taken(x, layer):
+    if _is_taken(x, layer) and (isinstance(x, Quantised) or x.shape[1] >= _FEWEST_GELU_INPUTS):
         return _on_hopper(x, layer, _empty(x, layer), gelu=True)
     if isinstance(x, Tensor) and x.is_cuda and layer.bias is not None:  # a CPU's is the erf form
         return torch._addmm_activation(layer.bias, x, _values(layer.weight).t(), use_gelu=True)

@@ -18,6 +18,7 @@ SIZES = [(1, 16, 16), (129, 272, 400), (77, 3072, 15360), (4001, 2320, 1536)]
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(linear, "_FEWEST_WAVES", 0)
+    monkeypatch.setattr(linear, "_FEWEST_GELU_INPUTS", 0)
     monkeypatch.delattr(linear, "_by_library")
     monkeypatch.delattr(torch, "_addmm_activation")
 

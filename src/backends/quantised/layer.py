@@ -20,6 +20,8 @@ from ...kernels.linear_8bit import (
 from . import operators
 
 _LONGEST_FUSED_ROW = 8192
+_FEWEST_PRODUCTS = 10**11
+"""With fewer, a compiler's kernels are done before Python could launch ours."""
 
 
 class QuantisedLinear(nn.Linear):
@@ -72,14 +74,19 @@ class QuantisedLinear(nn.Linear):
         return output.reshape(*input.shape[:-1], self.out_features)
 
     def _of_rows(self, rows: Tensor) -> Tensor:
-        is_by_kernel = self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW
-        if is_by_kernel and self.rotation is not None:
+        if self.rotation is not None and self._is_quicker_on_hopper(rows):
             output: Tensor = operators.int8_linear(
                 rows, self.rotation, [*self._weight], self.bias, False
             )
             return output
         x = self._quantised_input(rows)
         return scaled_linear(x, self._weight, self.bias, self.placeholder.dtype)
+
+    def _is_quicker_on_hopper(self, rows: Tensor) -> bool:
+        is_small = (
+            torch.compiler.is_compiling() and rows.numel() * self.out_features < _FEWEST_PRODUCTS
+        )
+        return self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW and not is_small
 
     def _quantised_input(self, rows: Tensor) -> Quantised:
         if self.rotation is not None:

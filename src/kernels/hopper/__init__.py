@@ -1,5 +1,6 @@
 """Kernels in Gluon, which is experimental. Each is imported only after `obstacle` has tried it."""
 
+import functools
 from collections.abc import Callable
 from contextvars import Context
 
@@ -27,6 +28,7 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     return float((got - expected).norm() / expected.norm())
 
 
+@functools.cache
 def programs_on(device: torch.device) -> int:
     """A persistent kernel runs one on each multiprocessor."""
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

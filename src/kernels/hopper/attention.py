@@ -38,6 +38,7 @@ from .attention_tiles import (
     masked,
     place_of,
     rings_for,
+    rounded_product,
     store_rows,
     work_for,
 )
@@ -223,7 +224,7 @@ def _attend_rows(
     release(keys, first_turn)
     top = gl.zeros_like(scale)
     if RUNNING_MAXIMUM or IS_INT8 or scales.common is not None:
-        top = gl.maximum(_rounded_product(gl.max(logits, 1), scale), -LARGEST_FLOAT)
+        top = gl.maximum(rounded_product(gl.max(logits, 1), scale), -LARGEST_FLOAT)
     weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
     sums, shrink = _partial_sums(weights), gl.full_like(top, 1.0)
 
@@ -239,7 +240,7 @@ def _attend_rows(
         next_out = warpgroup_mma(rounded, value, out, is_async=True)
         logits = warpgroup_mma_wait(1, [next_logits]).to(gl.float32)
         if RUNNING_MAXIMUM:
-            new_top = gl.maximum(top, _rounded_product(gl.max(logits, 1), scale))
+            new_top = gl.maximum(top, rounded_product(gl.max(logits, 1), scale))
             shrink, top = gl.exp2(top - new_top), new_top
             sums *= by_row(shrink, sums)
         weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
@@ -264,16 +265,8 @@ def _attend_rows(
 def _weights(
     logits: gl.tensor, scale: gl.tensor, top: gl.tensor, IS_FINAL: gl.constexpr
 ) -> gl.tensor:
-    """One fused multiply-add is quicker, but with huge logits it misses zero at the maximum."""
-    scaled = _rounded_product(logits, scale[:, None]) if IS_FINAL else logits * scale[:, None]
+    scaled = rounded_product(logits, scale[:, None]) if IS_FINAL else logits * scale[:, None]
     return gl.exp2(scaled - top[:, None])
-
-
-@gluon.jit
-def _rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, True, 1
-    )
 
 
 @gluon.jit

@@ -105,6 +105,14 @@ def masked(logits: gl.tensor, work: Work) -> gl.tensor:
 
 
 @gluon.jit
+def rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Never part of a fused multiply-add, in which a huge logit less itself would not be zero."""
+    return gl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, True, 1
+    )
+
+
+@gluon.jit
 def by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
 

@@ -41,6 +41,7 @@ from .attention_tiles import (
     masked,
     place_of,
     rings_for,
+    rounded_product,
     store_rows,
     work_for,
 )
@@ -200,7 +201,7 @@ def _weights(
     """Also the running maximum, and the weights' unit. That follows the block's own peak, so a
     block of many small weights is not rounded to zero beside a large one elsewhere."""
     largest = gl.convert_layout(_row_maximum(logits), top.type.layout, assert_trivial=True)
-    peak = largest * scale
+    peak = rounded_product(largest, scale)
     top = gl.maximum(top, peak)
     unit = gl.maximum(peak, top - _OCTAVES_OF_UNIT)
     slope = gl.minimum(8 * scale, _LARGEST_OFFSET / gl.maximum(gl.abs(largest), 0.125))

@@ -1,5 +1,6 @@
 """Rings of buffers in shared memory, which one warp fills by TMA while the others compute."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ..tiles import TMA_ALIGNMENT, is_tma_aligned
 # Later releases of Triton have the shorter names.
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_shared_layout = functools.cache(gl.NVMMASharedLayout)  # a quarter of a launch's time on the host
 
 
 class Ring(NamedTuple):
@@ -30,7 +32,7 @@ def described(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     steps = zip(x.shape[:-1], x.stride(), strict=False)
     strides = [*(step if size > 1 else TMA_ALIGNMENT for size, step in steps), 1]
     size = x.element_size()
-    layout = gl.NVMMASharedLayout(min(128, columns * size), 8 * size, rank=x.dim())
+    layout = _shared_layout(min(128, columns * size), 8 * size, rank=x.dim())
     block = [1] * (x.dim() - 2) + [rows, columns]
     return TensorDescriptor(x, list(x.shape), strides, block, layout)
 
