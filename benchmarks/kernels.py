@@ -29,8 +29,8 @@ Calls = dict[str, Callable[[], object]]
 Race = tuple[str, Calls, Calls]
 """What is computed, the libraries' ways, and ours."""
 
-ROUNDS = 3
-ROUND_MS = 200
+ROUNDS = 2
+ROUND_MS = 400
 LIBRARIES = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 ATTENTIONS = {  # batch, heads, tokens, head size
     "FLUX.1": (1, 24, 4608, 128),
@@ -68,6 +68,7 @@ def sustained_ms(calls: Calls) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     replays = {name: graphed(call) for name, call in calls.items()}
     for _ in range(ROUNDS):
+        replays = dict(reversed(replays.items()))  # each inherits a clock from the one before
         for name, replay in replays.items():
             count = max(3, int(ROUND_MS / 2 / elapsed_ms(replay, 2)))
             elapsed_ms(replay, count)

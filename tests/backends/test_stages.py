@@ -11,7 +11,7 @@ from torch import nn
 
 import bench_backends as bb
 from bench_backends.backends.quantised.layer import QuantisedLinear
-from bench_backends.kernels.linear_8bit import FP8
+from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows
 from bench_backends.testing import check_changes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -194,6 +194,22 @@ def ddpm():
     x, timesteps = torch.randn(4, 3, 32, 32), torch.tensor([50, 300, 600, 900])
     model = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32")
     return model, lambda model: model(x, timesteps)[0]
+
+
+@pytest.mark.slow
+def test_bound_in_place_of_an_fp8_scale_is_near_enough_on_trained_weights():
+    model, run = dinov2()
+    ratios = []
+
+    def note(layer, inputs, output):
+        longest = largest_row_norm(quantise_rows(layer.weight, FP8))
+        bounds = inputs[0].norm(dim=-1) * longest + layer.bias.abs().max()
+        ratios.append(bounds / nn.functional.gelu(output).square().mean(dim=-1).sqrt())
+
+    for block in model.encoder.layer:
+        block.mlp.fc1.register_forward_hook(note)
+    run(model)
+    assert 1 < torch.cat(ratios).min() < torch.cat(ratios).max() < 2**14
 
 
 @pytest.mark.slow

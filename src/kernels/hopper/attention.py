@@ -109,7 +109,7 @@ def _attention(
     GROUPS: gl.constexpr,
 ) -> None:
     sources, work = Sources(query, key, value), Work(heads, queries, keys, tiles)
-    rings = rings_for(sources, GROUPS, 3)
+    rings = rings_for(sources, GROUPS, 2 if key.block_type.nbytes > 2**14 else 3)  # as measured
     verdicts = _Verdicts(must_repeat, barriers(1, GROUPS).index(0))
     if GROUPS == 2:
         gl.warp_specialize(

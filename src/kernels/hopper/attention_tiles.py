@@ -117,12 +117,22 @@ def by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
 
 
+@gluon.constexpr_function
+def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A product's, after one swap between neighbours, so that stores fill whole 32-byte sectors."""
+    further = [[0, step] for step in (16, 32, 64) if step < columns]
+    threads = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    registers, warps = [[0, 1], [0, 2], [8, 0], *further], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, threads, warps, [], [64, columns])
+
+
 @gluon.jit
 def store_rows(out: gl.tensor, output: Heads, place: Place, work: Work) -> None:
+    out = gl.convert_layout(out.to(gl.bfloat16), _sector_layout(out.shape[1]))
     pointer, batch_stride, head_stride, token_stride = output
     batch, head, first_query = place
     rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
     columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))
     pointer += batch.to(gl.int64) * batch_stride + head.to(gl.int64) * head_stride
     pointer += rows.to(gl.int64)[:, None] * token_stride + columns[None, :]
-    gl.store(pointer, out.to(gl.bfloat16), (rows < work.queries)[:, None])
+    gl.store(pointer, out, (rows < work.queries)[:, None])
