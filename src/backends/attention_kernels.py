@@ -1,5 +1,6 @@
 """Our attention kernels as stages, for any model that calls `scaled_dot_product_attention`."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -48,7 +49,11 @@ class KernelAttention(Backend):
             can_run = target.calls and not getattr(target.module, "is_cache_enabled", False)
             if can_run and target.method == "forward" and target.name not in self._calls:
                 self._calls[target.name] = _count_calls(kernel, target)
-        if self._calls and not any(calls["kernel"] for calls in self._calls.values()):
+        dtypes = {weight.dtype for target in targets for weight in target.module.parameters()}
+        could_take = torch.bfloat16 in (*dtypes, autocast_dtype("cuda"))
+        if not (
+            any(each["kernel"] for each in self._calls.values()) if self._calls else could_take
+        ):
             raise Unsupported(
                 f"{kernel.name} takes none of this model's attention: it needs bfloat16, heads of "
                 "64 or 128, no mask, and long sequences"
@@ -61,6 +66,23 @@ class KernelAttention(Backend):
         if calls := self._calls.get(target.name):
             target.notes["attention_calls"] = dict(calls)
         return target.forward
+
+
+class _Patch(threading.local):
+    """torch's function is replaced while any thread needs that. Each has its own choice."""
+
+    lock, replaced, threads = threading.Lock(), _torch_attention, 0
+
+    def __init__(self) -> None:
+        # Not a default on the class, for which Dynamo's guard would miss a thread's own value.
+        self.attention: Callable[..., Tensor] = _torch_attention
+
+
+_patch = _Patch()
+
+
+def _patched(*args: Any, **kwargs: Any) -> Tensor:
+    return _patch.attention(*args, **kwargs)
 
 
 def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
@@ -89,6 +111,8 @@ def _scale_if_taken(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> float | None:
+    if query.is_nested:
+        return None
     is_plain = attn_mask is None and not dropout_p and not is_causal
     is_plain = is_plain and autocast_dtype("cuda") in (None, torch.bfloat16)
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
@@ -112,9 +136,17 @@ def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
 
 @contextmanager
 def _in_place_of_torchs(attention: Callable[..., Tensor]) -> Iterator[None]:
-    before = functional.scaled_dot_product_attention
-    functional.scaled_dot_product_attention = attention
+    before, _patch.attention = _patch.attention, attention
+    with _Patch.lock:
+        if not _Patch.threads:
+            _Patch.replaced = functional.scaled_dot_product_attention
+            functional.scaled_dot_product_attention = _patched
+        _Patch.threads += 1
     try:
         yield
     finally:
-        functional.scaled_dot_product_attention = before
+        _patch.attention = before
+        with _Patch.lock:
+            _Patch.threads -= 1
+            if not _Patch.threads:
+                functional.scaled_dot_product_attention = _Patch.replaced

@@ -103,9 +103,10 @@ def attention_obstacle(
 
     def check() -> tuple[float, float]:
         generator = torch.Generator(device).manual_seed(0)
-        query, key, value = torch.randn(3, 2, 2, 600, head_dim, device=device, generator=generator)
-        query *= head_dim**-0.5 / scale
-        query[1] = 128 * key[1]  # large enough for a second pass
+        # More tiles than a GPU has programs.
+        query, key, value = torch.randn(3, 2, 36, 600, head_dim, device=device, generator=generator)
+        query = query[:, :, :300] * head_dim**-0.5 / scale
+        query[1] = 128 * key[1, :, :300]  # large enough for a second pass
         inputs = [each.bfloat16() for each in (query, key, value)]
         query, key, value = (each.double() for each in inputs)
         expected = (query @ key.mT * scale).softmax(-1) @ value

@@ -6,7 +6,8 @@ a kernel of its own. Inputs and weights are matrices, both `Quantised` or neithe
 
 import functools
 import math
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +76,9 @@ def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
     rows, third = out.view(-1, out.shape[2]), out.shape[2] // 3
     query, key, rotary, factor = norms
     is_rms = isinstance(query, nn.RMSNorm) and query.normalized_shape == (_HEAD_DIM,)
-    is_fused = is_rms and query.eps == key.eps and third % _TILE[1] == 0
+    is_fused = (
+        is_rms and query.eps == key.eps and third % _TILE[1] == 0 and out.dtype == torch.bfloat16
+    )
     if is_fused and rotary is not None and _is_taken(x, layer, rows):
         require_shape("the rotary embedding", rotary, len(out), _HEAD_DIM)
         _qkv_on_hopper(x, layer, norms, rows)
@@ -155,7 +158,7 @@ def _qkv_on_hopper(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> Tens
 def _check(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> tuple[float, float]:
     generator = torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randn, device=device, generator=generator, dtype=dtype)
-    matrices: list[Any] = [draw(200, 640), draw(768, 640) / 16]
+    matrices: list[Any] = [draw(6000, 640), draw(768, 640) / 16]  # more tiles than programs
     if operands != dtype:
         matrices = [quantise_rows(each, operands) for each in matrices]
     x, layer = matrices[0], Layer(matrices[1], bias := draw(768), dtype)
@@ -173,12 +176,12 @@ def _check(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> t
     if operands == torch.int8:
         errors.append(hopper.relative_error(_on_hopper(x, layer, _empty(x, layer)), product))
     if dtype == torch.bfloat16:
-        norm = nn.RMSNorm(_HEAD_DIM, eps=1e-6, device=device, dtype=dtype).requires_grad_(False)
-        rotary = draw(100, _HEAD_DIM).half()
-        got = _qkv_on_hopper(x, layer, QKNorms(norm, norm, rotary), _empty(x, layer))
-        heads = functional.rms_norm(product[:, :512].reshape(100, 8, _HEAD_DIM), [_HEAD_DIM])
-        pairs = [each.unflatten(-1, (-1, 2)) for each in (heads, rotary.double()[:, None])]
-        turned = torch.view_as_complex(pairs[0]) * torch.view_as_complex(pairs[1])
-        product[:, :512] = torch.view_as_real(turned).reshape(200, 512)
+        gains, rotary = draw(2, 1, _HEAD_DIM), draw(3000, _HEAD_DIM).half()
+        query, key = (cast(Norm, SimpleNamespace(weight=each[0], eps=0.5)) for each in gains)
+        got = _qkv_on_hopper(x, layer, QKNorms(query, key, rotary, 0.5), _empty(x, layer))
+        heads = product[:, :512].view(3000, 2, 2, 2, _HEAD_DIM)  # token, sample, part, head
+        heads.copy_(functional.rms_norm(heads, [_HEAD_DIM], eps=0.5) * gains)[:, :, 0] *= 0.5
+        angles = torch.view_as_complex(rotary.double().view(3000, 1, 1, 1, -1, 2))
+        torch.view_as_complex(heads.unflatten(-1, (-1, 2))).mul_(angles)
         errors.append(hopper.relative_error(got, product))
     return math.hypot(*errors), 0.01

@@ -19,6 +19,7 @@ _GELU_LINEAR = tl.constexpr(-2 * math.sqrt(2 / math.pi) / math.log(2))
 _GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Added to a small float32, it leaves the nearest integer in the low bits."""
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _GROUPS_A_TILE = 64
 _TILES_A_PROGRAM = tl.constexpr(6)
 
@@ -108,13 +109,27 @@ def reserve_fp8(
 
 
 @triton.jit
+def peak_of(tile: tl.tensor, axis: tl.constexpr = None) -> tl.tensor:
+    """The largest magnitude. By their bits, since a maximum of floats would drop a NaN."""
+    return tl.max(tl.abs(tile).to(tl.int32, bitcast=True), axis).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def scale_for(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.maximum(peak / LARGEST, _SMALLEST_SCALE)
+    return tl.maximum(peak / LARGEST, _SMALLEST_SCALE, tl.PropagateNan.ALL)
 
 
 @triton.jit
 def scales_of(tile: tl.tensor) -> tl.tensor:
+    """For fp8, whose values keep a NaN themselves."""
     return scale_for(tl.max(tl.abs(tile), axis=1, keep_dims=True), _LARGEST)
+
+
+@triton.jit
+def times(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    if _IS_INTERPRETED:  # it would multiply the bits of a bfloat16
+        tile, matrix = tile.to(tl.float32), matrix.to(tl.float32)
+    return tl.dot(tile, matrix)
 
 
 @triton.jit
@@ -186,8 +201,8 @@ def _quantise_int8(
         source = x + row * x_stride + start - FRONT_WIDTH
         if front is not None:
             source = tl.where(start < FRONT_WIDTH, front + row * front_stride + start, source)
-        tile = tl.dot(tl.load(source[:, None] + column, inside[:, None], other=0.0), matrix)
-        peaks = tl.max(tl.max(tl.abs(tile), 1).reshape(TILE_ROWS, GROUPS), 1, keep_dims=True)
+        tile = times(tl.load(source[:, None] + column, inside[:, None], other=0.0), matrix)
+        peaks = peak_of(peak_of(tile, 1).reshape(TILE_ROWS, GROUPS), 1)[:, None]
         peaks = peaks.broadcast_to(TILE_ROWS, GROUPS).reshape(TILE_ROWS * GROUPS)
         scales = scale_for(peaks, _LARGEST_INT8)
         tl.store(out_scales + row, scales, inside & (start == 0))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .launching import launch
 from .linear_8bit import FP8, LARGEST, Quantised, rotation_on
-from .quantise import narrowed, scale_for
+from .quantise import narrowed, peak_of, scale_for, times
 from .tiles import Heads, Pointer, heads_of
 
 KEY_BLOCK = {torch.int8: 128, FP8: 256}
@@ -120,17 +120,17 @@ def _quantise_rotated(
         sampled = _load(
             x, heads, tl.arange(0, _SAMPLED_KEYS) * tokens // _SAMPLED_KEYS, tokens, HEAD_DIM
         )
-        mean = tl.sum(tl.dot(sampled, matrix), 0)[None, :] / _SAMPLED_KEYS
+        mean = tl.sum(times(sampled, matrix), 0)[None, :] / _SAMPLED_KEYS
     for block in tl.range(first, tl.minimum(first + _BLOCKS_A_PROGRAM, blocks), num_stages=2):
         token = block * BLOCK + tl.arange(0, BLOCK)
         row, inside = head * tokens + token[:, None], (token < tokens)[:, None]
-        tile = tl.dot(_load(x, heads, token, tokens, HEAD_DIM), matrix)
+        tile = times(_load(x, heads, token, tokens, HEAD_DIM), matrix)
         if IS_KEY:
             tile -= mean
-            scale = scale_for(tl.max(tl.where(inside, tl.max(tl.abs(tile), 1)[:, None], 0)), PEAK)
+            scale = scale_for(peak_of(tl.where(inside, peak_of(tile, 1)[:, None], 0)), PEAK)
             tl.store(scales + head * blocks + block, scale * factor)
         else:
-            scale = scale_for(tl.max(tl.abs(tile), 1, keep_dims=True), PEAK)
+            scale = scale_for(peak_of(tile, 1)[:, None], PEAK)
             tl.store(scales + row, scale * factor, inside)
         tile = narrowed(tile * (1 / scale), out.dtype.element_ty)
         tl.store(out + row * HEAD_DIM + feature[None, :], tile, inside)

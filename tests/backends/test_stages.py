@@ -122,6 +122,27 @@ def test_what_is_done_to_a_model_in_8_bits(step, tmp_path):
     assert generate_other().isfinite().all()
 
 
+def test_a_fused_lora_stays_fused(step):
+    pipeline, run = step()
+    model = pipeline.transformer
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    model.fuse_lora()
+    bb.optimize(model, "int8-linear")
+    expected = run()
+    with pytest.raises(bb.Unsupported, match="cannot be unfused"):
+        model.unfuse_lora()
+    assert torch.equal(run(), expected)
+
+
+def test_8_bit_weights_load_only_in_their_own_format():
+    int8, fp8 = (QuantisedLinear(nn.Linear(32, 16), dtype) for dtype in (torch.int8, FP8))
+    for layer, other in ((int8, fp8), (fp8, int8)):
+        with pytest.raises(bb.Unsupported, match="with scales"):
+            layer.load_state_dict(other.state_dict())
+        with pytest.raises(bb.Unsupported, match="without scales"):
+            layer.load_state_dict({"weight": layer.weight_values, "bias": layer.bias})
+
+
 def test_pipeline_loads_and_hot_swaps_a_lora_on_top(step):
     def lora(seed):
         torch.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -150,6 +151,15 @@ class TestKernels:
         value[:, :, 512:1024] = 0
         kernel.assert_right_after_rounding(query, key, value)
 
+    @pytest.mark.parametrize("which", [0, 1, 2])
+    @pytest.mark.parametrize("token", [0, 271])
+    def test_a_nan_reaches_the_output(self, kernel, which, token):
+        inputs = kernel.inputs(1, 2, 300, 300)
+        inputs[which][0, 1, token, 5] = torch.nan
+        got = kernel(*inputs)[0]
+        assert got[0].isfinite().all()
+        assert got[1, token, 5].isnan()
+
     def test_in_a_cuda_graph(self, kernel):
         inputs, graph = kernel.inputs(1, 2, 300, 300), torch.cuda.CUDAGraph()
         kernel(*inputs)
@@ -165,7 +175,6 @@ class TestKernels:
 
 
 def test_int8_logits_stand_an_outlier_channel_and_an_offset(device):
-    """In float16, since the interpreter's `dot` lacks bfloat16."""
     query, key = torch.randn(2, 2, 300, 2, 64, device=device).half().transpose(2, 3)
     query[..., 3] *= 30
     key[..., 3] /= 30
@@ -210,10 +219,9 @@ class TestStages:
         assert functional.scaled_dot_product_attention is stage._torch_attention
 
     def test_a_model_of_which_it_takes_nothing_is_refused(self):
-        with pytest.raises(bb.Unsupported, match="takes none of this model's attention"):
-            bb.optimize(
-                Attends().cuda().half(), "fast-attention", example=random(1, 1, 64, 128).half()
-            )
+        for example in (random(1, 1, 64, 128).half(), None):
+            with pytest.raises(bb.Unsupported, match="takes none of this model's attention"):
+                bb.optimize(Attends().cuda().half(), "fast-attention", example=example)
 
     def test_a_wrong_kernel_or_a_changed_gluon_is_found_out(self, monkeypatch):
         check = partial(attention.attention_obstacle.__wrapped__, device=torch.device("cuda", 0))
@@ -221,6 +229,25 @@ class TestStages:
         assert "off torch's result" in check(wrong, head_dim=64)
         monkeypatch.setitem(sys.modules, "bench_backends.kernels.hopper.attention", None)
         assert "does not work with this Triton" in check(FAST_ATTENTION, head_dim=64)
+
+
+def test_each_thread_gets_its_own_attention_and_torchs_comes_back():
+    x = torch.randn(1, 1, 3, 8)
+    expected = functional.scaled_dot_product_attention(x, x, x)
+    attend = torch.compile(
+        lambda: functional.scaled_dot_product_attention(x, x, x), backend="eager", fullgraph=True
+    )
+    first, second = (stage._in_place_of_torchs(f) for f in (lambda q, *_: q, lambda q, *_: -q))
+    with ThreadPoolExecutor(1) as other:
+        first.__enter__()
+        assert torch.equal(attend(), x)
+        assert torch.equal(other.submit(attend).result(), expected)
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert torch.equal(other.submit(attend).result(), -x)
+        assert torch.equal(attend(), expected)
+        other.submit(second.__exit__, None, None, None).result()
+    assert functional.scaled_dot_product_attention is stage._torch_attention
 
 
 def test_it_is_refused_on_a_cpu():

@@ -197,7 +197,7 @@ def test_quantising(matrix, dtype, rows, front_width, width):
     ("rows", "front_width", "width"), [(1, 0, 16), (37, 32, 128), (13, 0, 3072), (7, 3072, 12288)]
 )
 def test_rotated_int8_is_the_nearest_integer(device, matrix, rows, front_width, width):
-    dtype = torch.half if device == "cpu" else torch.bfloat16  # the interpreter's `dot` lacks it
+    dtype = torch.bfloat16
     x, front = matrix(rows, width, dtype), matrix(rows, front_width, dtype)
     front[::2] *= 4
     rotation = rotation_on(x.device, dtype, front_width + width)
@@ -218,6 +218,15 @@ def test_room_in_fp8_is_for_the_bound_or_the_front(device, matrix):
     torch.testing.assert_close(scales * 448, peaks.float())
     assert values.shape == (5, 48)
     assert ((values[:, :16].float() * scales - front) / front).abs().median() < 0.04
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_int8_does_not_hide_a_value_that_is_not_finite(device, bad):
+    x = torch.ones(3, 384, device=device, dtype=torch.bfloat16)
+    x[1, 200] = bad
+    scales = quantise_int8(x, rotation_on(x.device, x.dtype, 384)).scales
+    assert scales.isfinite().flatten().tolist() == [True, False, True]
 
 
 def test_a_row_of_zeros_stays_zero_in_8_bits(device):

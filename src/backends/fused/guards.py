@@ -21,14 +21,14 @@ def refusal(target: str, what: str) -> Unsupported:
 
 def seal_weights(target: str, model: nn.Module) -> None:
     """With some weights freed, a save would write empty ones, and an edit would stop halfway."""
-
-    def refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(target, f"{method}() on weights that went to 8 bits; load the model again")
-
     for layer in model.modules():
         for method in _WEIGHT_METHODS:
             if hasattr(type(layer), method):
-                setattr(layer, method, functools.partial(refuse, method))
+                setattr(layer, method, functools.partial(_refuse_call, target, method))
+
+
+def _refuse_call(target: str, method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise refusal(target, f"{method}() on weights that went to 8 bits; load the model again")
 
 
 class Arguments:

@@ -26,11 +26,11 @@ def model_obstacle(model: Any, stock: Stock) -> str | None:
 
 
 def eight_bit_obstacle(model: Any, device: torch.device, precision: str) -> str | None:
-    if device.type == "cuda" and precision == "fp8":
-        if torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+    if device.type == "cuda":
+        if precision == "fp8" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
             return f"fp8 on {torch.cuda.get_device_name(device)}, which has no fp8 arithmetic"
         if model.dtype == torch.float32:
-            return "fp8 in a float32 model; use bfloat16 or float16"
+            return f"{precision} in a float32 model; use bfloat16 or float16"
     for path, layer in layers_in(model):
         sizes = layer.weight.shape if isinstance(layer, nn.Linear) and "blocks." in path else ()
         if any(size % ALIGNMENT for size in sizes):

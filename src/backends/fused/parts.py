@@ -38,7 +38,7 @@ class Kernels(NamedTuple):
         }
         checks["matmul"] = partial(matmul_obstacle, device, self.dense.operands or dtype, dtype)
         obstacles = zip(checks, side_by_side(checks.values()), strict=True)
-        return {name: f"torch's, since ours {why}" for name, why in obstacles if why}
+        return {name: f"not used, since it {why}" for name, why in obstacles if why}
 
     def qk_norms(self, norm_q: Any, norm_k: Any, rotary: Tensor | None) -> QKNorms:
         return QKNorms(norm_q, norm_k, rotary, self.attend.query_factor)

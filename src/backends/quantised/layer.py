@@ -130,7 +130,11 @@ class QuantisedLinear(nn.Linear):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A checkpoint of the original model, which has no scales, is quantised as it is loaded."""
         if (values := state.pop(f"{prefix}weight", None)) is not None:
-            if f"{prefix}weight_scales" not in state:
+            own, has_scales = self.weight_values.dtype, f"{prefix}weight_scales" in state
+            if values.dtype != own if has_scales else values.element_size() == 1:
+                given = f"{values.dtype} {'with' if has_scales else 'without'} scales"
+                raise Unsupported(f"{prefix}weight is in {own}, and cannot be loaded from {given}")
+            if not has_scales:
                 quantised = self._quantised(values.to(self.placeholder), self.weight_values.dtype)
                 values, state[f"{prefix}weight_scales"] = quantised
             state[f"{prefix}weight_values"] = values

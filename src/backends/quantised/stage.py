@@ -9,7 +9,7 @@ from torch import nn
 from ... import ALL_CHANGES, Backend, Target, Unsupported
 from ...kernels.linear_8bit import ALIGNMENT, FP8, FP8_CAPABILITY
 from ...toolkit.blocks import block_linears
-from ...toolkit.models import forward_hooks, is_replaced
+from ...toolkit.models import forward_hooks, is_merged_adapter, is_replaced
 from ..options import QuantisedOptions
 from .feed_forward import fuse_feed_forwards
 from .layer import QuantisedLinear
@@ -38,6 +38,8 @@ class QuantisedLinears(Backend):
             parent, _, name = path.rpartition(".")
             layer: Any = model.get_submodule(path)
             setattr(model.get_submodule(parent), name, QuantisedLinear(layer, dtype, on_hopper))
+            if is_merged_adapter(model.get_submodule(parent)):
+                vars(model.get_submodule(parent))["unmerge"] = _refuse_to_unfuse
         fuse_feed_forwards(model)
         if paths:
             target.notes["quantised_layers"] = len(paths)
@@ -72,8 +74,13 @@ def _is_on_hopper(target: Target, path: str, operands: torch.dtype) -> bool:
 
     dtype = target.module.get_parameter(f"{path}.weight").dtype
     if obstacle := matmul_obstacle(target.device, operands, dtype):
-        target.notes["matmul"] = f"torch's, since ours {obstacle}"
+        target.notes["matmul"] = f"not used, since it {obstacle}"
     return not obstacle
+
+
+def _refuse_to_unfuse() -> NoReturn:
+    """peft would mark the LoRA as unfused before it found the weight gone, and apply it twice."""
+    raise Unsupported("a LoRA cannot be unfused from a weight in 8 bits; load the model again")
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:

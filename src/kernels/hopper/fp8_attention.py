@@ -229,7 +229,7 @@ def _weights(
         is_pure=True,
         pack=4,
     )
-    return weights, top, unit - (offset - exact) / 8
+    return weights, top, unit - (offset - exact) / 8 + 0 * peak  # a NaN must reach the output
 
 
 @gluon.jit

@@ -64,7 +64,7 @@ def test_step_in_float16_is_about_as_accurate_as_eager(step_of, name, depth):
 @pytest.mark.parametrize(("name", "depth"), [("flux-tiny", 1), ("hunyuan-dit-tiny", 4)])
 @pytest.mark.parametrize(
     ("backend", "dtype", "least", "most"),
-    [("fused-fp8", torch.bfloat16, 0.01, 0.1), ("fused-int8", torch.float16, 0.002, 0.025)],
+    [("fused-fp8", torch.bfloat16, 0.01, 0.1), ("fused-int8", torch.bfloat16, 0.002, 0.04)],
 )
 def test_8_bit_step_is_near_eager_and_frees_the_weights(
     step_of, name, depth, backend, dtype, least, most
@@ -231,5 +231,5 @@ def test_both_pass_the_harness(tmp_path, device):
     assert (fused["lossy"], fp8["lossy"]) == (False, True)
     assert fused["error"] < fp8["error"]
     notes = fp8["targets"]["transformer"]["notes"]
-    assert notes["fp8-attention"].startswith("torch's, since")
+    assert notes["fp8-attention"].startswith("not used, since")
     assert notes["cuda_graphs"] == (device == "cuda")

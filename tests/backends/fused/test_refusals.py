@@ -222,7 +222,7 @@ def test_fp8_weights_cannot_be_saved_or_edited(model, inputs, tmp_path):
         model.fuse_lora,
         model.unfuse_lora,
     ):
-        with pytest.raises(Unsupported, match="weights that went to fp8"):
+        with pytest.raises(Unsupported, match="weights that went to 8 bits"):
             change()
     assert torch.equal(model(**inputs).sample, expected)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
