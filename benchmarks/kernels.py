@@ -143,11 +143,11 @@ def matmuls(name: str, operands: torch.dtype) -> Iterator[Race]:
     norm = nn.RMSNorm(128, eps=1e-6, device="cuda", dtype=torch.bfloat16)
     norms, out = (
         linear.QKNorms(norm, norm, random(TOKENS, 128).half()),
-        random(TOKENS, 1, 3 * WIDTH),
+        random(TOKENS, 3 * WIDTH),
     )
 
     def normed() -> None:
-        normalise_heads_(library()[:, None, : 2 * WIDTH], norm, norm, rotary=norms.rotary)
+        normalise_heads_(library()[:, : 2 * WIDTH], norm, norm, rotary=norms.rotary)
 
     ours = partial(linear.linear_qkv, x, layer, norms, out)
     yield "FLUX.1's QKV, norm and rotary embedding", {"torch": normed}, {f"{name} matmul": ours}

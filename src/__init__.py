@@ -16,9 +16,16 @@ from .core.contract.backend import (
     Target,
 )
 from .core.contract.hooks import hookimpl
-from .core.contract.specs import BackendSpec, Environment, ReportSpec, StackSpec, WorkloadSpec
+from .core.contract.specs import (
+    BackendSpec,
+    Environment,
+    FamilySpec,
+    ReportSpec,
+    StackSpec,
+    WorkloadSpec,
+)
 from .core.contract.workload import Part, Workload, WorkloadOptions
-from .core.errors import BenchError, ConfigError, Unsupported
+from .core.errors import BenchError, ConfigError, UnknownTarget, Unsupported
 from .core.progress import Progress
 from .core.results.changes import Change, Changes, RowChange
 from .core.results.model import (
@@ -51,6 +58,7 @@ __all__ = [
     "ConfigError",
     "Diagnosis",
     "Environment",
+    "FamilySpec",
     "Figures",
     "Incident",
     "Interrupted",
@@ -69,6 +77,7 @@ __all__ = [
     "Target",
     "TargetFigures",
     "Timing",
+    "UnknownTarget",
     "Unsupported",
     "Verdict",
     "Workload",

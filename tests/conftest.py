@@ -21,7 +21,7 @@ from bench_backends import Call, Target
 # Triton chooses between its compiler and its interpreter as it is imported, which torch may do.
 if not torch.cuda.is_available():
     with patch.dict(os.environ, TRITON_INTERPRET="1"):
-        import_module("bench_backends.backends.fused.backend")  # and with it every kernel
+        import_module("bench_backends.backends.fused.families.video_vae")  # and every kernel
         import_module("triton.experimental.gluon")  # the first launch would, and must agree
 
 

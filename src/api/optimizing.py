@@ -54,6 +54,7 @@ def optimize(
         choose_parts,
         dispensable,
         make_target,
+        unnamed,
         with_loop_as_default,
     )
 
@@ -80,7 +81,9 @@ def optimize(
         optional = dispensable(parts, choice, step, order)
         first = targets[0]
         with autocast_of(recordings[first.name], first.device) if recordings else nullcontext():
-            left_eager |= stages.apply(holder, parts, targets, optional)
+            left_eager |= stages.apply(
+                holder, parts, targets, optional, unnamed(parts, choice, step)
+            )
     for name, reason in left_eager.items():
         warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
     parts = [part for part in parts if part.name not in left_eager]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .. import BackendSpec, Environment, hookimpl
-from .defaults import fused_is_a_default
+from .. import BackendSpec, Environment, FamilySpec, hookimpl
+from .fused import FAMILIES, is_a_default
 from .options import (
     AotiOptions,
     AttentionOptions,
@@ -60,13 +60,13 @@ _AOTI = BackendSpec(
 _FUSED = BackendSpec(
     "fused",
     f"{__name__}.fused.backend:Fused",
-    description="hand-written Triton kernels for FLUX and HunyuanDiT",
+    description="hand-written Triton kernels for FLUX, Wan, Qwen-Image, Z-Image and more",
     options=FusedOptions,
     fixed={"precision": "model"},
     conflicts=("weights", "attention"),  # it brings its own linear layers and attention
     requires=("triton",),
     obstacle=fused_obstacle,
-    default=fused_is_a_default,
+    default=is_a_default,
     compile_cost=10,
 )
 _FP8_LINEAR = BackendSpec(
@@ -224,6 +224,11 @@ def bench_register_backends() -> list[BackendSpec]:
         ),
         _NEXFORT,
     ]
+
+
+@hookimpl
+def bench_register_families() -> list[FamilySpec]:
+    return FAMILIES
 
 
 @hookimpl

@@ -89,6 +89,11 @@ class AttentionOptions(BackendOptions):
 class FusedOptions(BackendOptions):
     precision: Literal["model", "fp8", "int8"]
     cuda_graphs: bool = True
+    skip: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.skip and self.precision == "model":
+            raise ValueError("skip names layers to keep from 8 bits, and fused puts none there")
 
 
 @dataclass(frozen=True, kw_only=True)

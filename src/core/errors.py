@@ -31,6 +31,11 @@ class Unsupported(BenchError):
     """Raised by a backend to refuse a model or device. Its row becomes `unavailable`."""
 
 
+class UnknownTarget(Unsupported):
+    """A backend has no code for this kind of model. Unless it is the step or was named as a
+    target, it stays eager."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str]) -> str:
     """Say that `name` is no valid `what`, and which valid choice is nearest."""
     valid = sorted(choices)

@@ -9,7 +9,7 @@ import pluggy
 
 from .config.spelling import as_registered
 from .contract import hooks
-from .contract.specs import BackendSpec, ReportSpec, Spec, WorkloadSpec
+from .contract.specs import BackendSpec, FamilySpec, ReportSpec, Spec, WorkloadSpec
 from .errors import BenchError, ConfigError, summarise, unknown
 from .results.model import Run
 
@@ -47,6 +47,7 @@ class Registry:
         self.backends = Catalogue("backend", BackendSpec)
         self.workloads = Catalogue("workload", WorkloadSpec)
         self.reports = Catalogue("report format", ReportSpec)
+        self.families = Catalogue("model family", FamilySpec)
         self.problems: list[str] = []
         self._plugins: list[tuple[str, pluggy.PluginManager]] = []
         found = entry_points(group=hooks.PROJECT) if points is None else points
@@ -68,6 +69,7 @@ class Registry:
             (self.backends, manager.hook.bench_register_backends),
             (self.workloads, manager.hook.bench_register_workloads),
             (self.reports, manager.hook.bench_register_reports),
+            (self.families, manager.hook.bench_register_families),
         ]
         for catalogue, hook in offers:
             for spec in (spec for specs in hook() for spec in specs):

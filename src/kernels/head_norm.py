@@ -8,22 +8,26 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from .launching import launch
-from .tiles import Pointer, load_float, packed, require_shape
+from .tiles import Pointer, load_float, packed, parameters_of, require_shape
 
-Norm = nn.LayerNorm | nn.RMSNorm
+Norm = Any
+"""A LayerNorm, or an RMSNorm of torch or diffusers, that has a weight."""
 
 _WARPS = 4
 # With one 16-byte load for each thread, all tensors get one layout and none is shuffled.
 _TILE_ELEMENTS = _WARPS * 32 * 8
 
 
-def rotary_table(cos: Tensor, sin: Tensor, model_dtype: torch.dtype) -> Tensor:
-    """From diffusers' tables, which repeat each angle for the pair of features that it turns.
+def rotary_table(model_dtype: torch.dtype, angles: Tensor, sin: Tensor | None = None) -> Tensor:
+    """A cosine and a sine for each pair of features. For bfloat16, float16 is fine enough.
 
-    This one has a cosine and a sine for each pair. For bfloat16, float16 is fine enough.
+    From complex numbers, or from diffusers' cosines and sines, which repeat each angle.
     """
-    table = torch.stack([cos[..., ::2], sin[..., ::2]], dim=-1).flatten(-2)
-    return table.half() if model_dtype == torch.bfloat16 else table.float()
+    if sin is None:
+        pairs = torch.view_as_real(angles)
+    else:
+        pairs = torch.stack([angles[..., ::2], sin[..., ::2]], dim=-1)
+    return pairs.flatten(-2).to(torch.half if model_dtype == torch.bfloat16 else torch.float)
 
 
 def normalise_heads_(
@@ -34,43 +38,48 @@ def normalise_heads_(
     rotary: Tensor | None = None,
     factor: float = 1.0,
 ) -> None:
-    """`x` is `[tokens, batch, heads * head size]`, and may be some columns of a wider matrix.
+    """`x` is a matrix of heads, and may be some columns of a wider one.
 
-    A second norm of the same kind takes the second half of the heads. `factor` multiplies the
-    heads of the first.
+    A second norm of the same kind takes the second half of the heads, and `factor` multiplies those
+    of the first. A norm may span several heads. `rotary` has a row for each token, or each row.
     """
-    tokens, batch, width = x.shape
-    size, parts = norm.normalized_shape[0], 1 if second_norm is None else 2
+    (rows, width), size = x.shape, len(norm.weight)
+    parts = 1 if second_norm is None else 2
     heads = width // size // parts
-    require_shape("x", x, tokens, batch, parts * heads * size)
-    require_shape("the rotary embedding", rotary, tokens, size)
+    require_shape("x", x, rows, parts * heads * size)
+    batch, head_dim = (1, size) if rotary is None else (rows_a_token(x, rotary), rotary.shape[1])
+    if size % head_dim:
+        raise ValueError(f"a rotary embedding of {head_dim} does not fit a norm of {size}")
 
-    matrix, padded_size = x.view(tokens * batch, width), triton.next_power_of_2(size)
+    padded_size = triton.next_power_of_2(size)
     slots = max(1, _TILE_ELEMENTS // padded_size)
     tile_heads = min(triton.next_power_of_2(heads), slots)
     launch(
         _normalise_heads,
-        (triton.cdiv(len(matrix), slots // tile_heads), parts),
-        matrix,
-        *matrix.stride(),
-        *_parameters(norm),
-        *_parameters(second_norm or norm),
+        (triton.cdiv(rows, slots // tile_heads), parts),
+        x,
+        *x.stride(),
+        *parameters_of(norm),
+        *parameters_of(second_norm or norm),
         packed(rotary),
         factor,
-        len(matrix),
+        rows,
         batch,
         CENTRED=isinstance(norm, nn.LayerNorm),
         HEADS=heads,
         SLOTS=slots,
         TILE_HEADS=tile_heads,
+        HEAD_DIM=head_dim,
         SIZE=size,
         PADDED_SIZE=padded_size,
         num_warps=_WARPS,
     )
 
 
-def _parameters(norm: Norm) -> tuple[Any, ...]:
-    return packed(norm.weight), packed(getattr(norm, "bias", None)), norm.eps
+def rows_a_token(x: Tensor, rotary: Tensor) -> int:
+    if len(x) % max(1, len(rotary)) or len(x) > 0 == len(rotary):
+        raise ValueError(f"the rotary embedding has {len(rotary)} positions for {len(x)} rows")
+    return len(x) // max(1, len(rotary))
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
@@ -92,6 +101,7 @@ def _normalise_heads(
     HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
 ) -> None:
@@ -111,7 +121,7 @@ def _normalise_heads(
     if bias is not None:
         shifts = load_float(bias + feature, in_head) * factor
     if rotary is not None:
-        angles = load_float(rotary + row // batch * SIZE + feature, in_head)
+        angles = load_float(rotary + row // batch * HEAD_DIM + feature % HEAD_DIM, in_head)
         cos, sin = tl.split(angles.reshape(SLOTS, PADDED_SIZE // 2, 2))
 
     for first in tl.static_range(0, HEADS, TILE_HEADS):

@@ -50,16 +50,3 @@ def side_by_side(calls: Iterable[Callable[[], T]]) -> list[T]:
     """For calls that each compile a kernel."""
     with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
         return list(pool.map(lambda call: call(), calls))
-
-
-def compiled_on_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    is_compiled = False
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal is_compiled
-        if not is_compiled:
-            compile_kernels_of(lambda: function(*args, **kwargs))
-            is_compiled = True
-        return function(*args, **kwargs)
-
-    return call

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import hopper
-from .head_norm import Norm, normalise_heads_
+from .head_norm import Norm, normalise_heads_, rows_a_token
 from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
 from .quantise import quantise_fp8, reserve_fp8
 from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, require_shape
@@ -71,20 +71,27 @@ def linear_gelu_fp8(
     return _gelu_fp8_on_hopper(x, layer, bounds, front)
 
 
+def linear_swiglu(x: Matrix, layer: Layer) -> Tensor:
+    """SiLU of the first half of the outputs, times the second half."""
+    if _is_taken(x, layer) and layer.bias is None and len(_values(layer.weight)) % _TILE[1] == 0:
+        return _swiglu_on_hopper(x, layer)
+    gate, value = _by_library(x, layer).chunk(2, dim=1)
+    return functional.silu(gate).mul_(value)
+
+
 def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
-    """Queries, keys and values side by side in `out`, which is `[tokens, batch, width]`."""
-    rows, third = out.view(-1, out.shape[2]), out.shape[2] // 3
-    query, key, rotary, factor = norms
-    is_rms = isinstance(query, nn.RMSNorm) and query.normalized_shape == (_HEAD_DIM,)
-    is_fused = (
-        is_rms and query.eps == key.eps and third % _TILE[1] == 0 and out.dtype == torch.bfloat16
-    )
-    if is_fused and rotary is not None and _is_taken(x, layer, rows):
-        require_shape("the rotary embedding", rotary, len(out), _HEAD_DIM)
-        _qkv_on_hopper(x, layer, norms, rows)
+    """Queries, keys and values side by side in `out`."""
+    third, (query, key, rotary, factor) = out.shape[1] // 3, norms
+    is_rms = not isinstance(query, nn.LayerNorm) and query.weight.shape == (_HEAD_DIM,)
+    is_fused = is_rms and query.eps == key.eps and third % _TILE[1] == 0
+    if is_fused and out.dtype == torch.bfloat16 and rotary is not None and _is_taken(x, layer, out):
+        require_shape(
+            "the rotary embedding", rotary, len(out) // rows_a_token(out, rotary), _HEAD_DIM
+        )
+        _qkv_on_hopper(x, layer, norms, out)
     else:
-        linear(x, layer, rows)
-        normalise_heads_(out[..., : 2 * third], query, key, rotary=rotary, factor=factor)
+        linear(x, layer, out)
+        normalise_heads_(out[:, : 2 * third], query, key, rotary=rotary, factor=factor)
 
 
 @functools.cache
@@ -110,7 +117,11 @@ def _is_taken(x: Matrix, layer: Layer, out: Tensor | None = None) -> bool:
     tiles = math.ceil(len(rows) / _TILE[0]) * math.ceil(len(weight) / _TILE[1])
     if rows.dtype != torch.int8 and tiles < _FEWEST_WAVES * hopper.programs_on(rows.device):
         return False
-    is_aligned = is_tma_aligned(weight) and (out is None or is_tma_aligned(out))
+    is_aligned = (
+        rows.dtype == weight.dtype
+        and is_tma_aligned(weight)
+        and (out is None or is_tma_aligned(out))
+    )
     return is_aligned and not matmul_obstacle(rows.device, rows.dtype, layer.dtype)
 
 
@@ -130,7 +141,7 @@ def _on_hopper(
 
     rows, weight = _values(x), _values(layer.weight)
     require_shape("the input", rows, len(out), weight.shape[1])
-    require_shape("the output", out, len(rows), len(weight))
+    require_shape("the output", out, len(rows), len(weight) // (2 if "swiglu" in options else 1))
     require_shape("the bias", layer.bias, len(weight))
     x_scales, scales = (m.scales if isinstance(m, Quantised) else None for m in (x, layer.weight))
     epilogue = Epilogue(packed(layer.bias), packed(x_scales), packed(scales), out_scales)
@@ -145,6 +156,11 @@ def _gelu_fp8_on_hopper(
     out = reserve_fp8(x, *bounds, width, front)
     _on_hopper(x, layer, out.values[:, -width:], out.scales, gelu=True)
     return out
+
+
+def _swiglu_on_hopper(x: Matrix, layer: Layer) -> Tensor:
+    out = _values(x).new_empty(len(_values(x)), len(_values(layer.weight)) // 2, dtype=layer.dtype)
+    return _on_hopper(x, layer, out, swiglu=True)
 
 
 def _qkv_on_hopper(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> Tensor:
@@ -173,6 +189,9 @@ def _check(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> t
     else:
         got = _on_hopper(x, layer, _empty(x, layer), gelu=True)
         errors.append(hopper.relative_error(got, activated))
+    gate, value = (product - bias).chunk(2, dim=1)
+    got = _swiglu_on_hopper(x, layer._replace(bias=None))
+    errors.append(hopper.relative_error(got, functional.silu(gate) * value))
     if operands == torch.int8:
         errors.append(hopper.relative_error(_on_hopper(x, layer, _empty(x, layer)), product))
     if dtype == torch.bfloat16:

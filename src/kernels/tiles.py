@@ -60,6 +60,14 @@ def packed(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def parameters_of(norm: Any) -> tuple[Tensor | None, Tensor | None, float | None]:
+    """The weight, bias and epsilon of one of torch's or diffusers' norms, or of None."""
+    weight, bias, eps = (getattr(norm, name, None) for name in ("weight", "bias", "eps"))
+    if norm is not None and eps is None:
+        raise ValueError("a norm needs its eps to be set")
+    return packed(weight), packed(bias), eps
+
+
 def is_tma_aligned(x: Tensor) -> bool:
     steps = [step for size, step in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
     is_regular = all(step and step * x.element_size() % TMA_ALIGNMENT == 0 for step in steps)

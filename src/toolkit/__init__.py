@@ -1,4 +1,4 @@
 """What any plugin may build on. The built-in ones use nothing else of the harness.
 
-`options` and `results` import no torch, so a plugin's entry module may use them.
+`families`, `options` and `results` import no torch, so a plugin's entry module may use them.
 """

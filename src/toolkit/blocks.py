@@ -75,10 +75,10 @@ def block_linears(
     if not everything:
         raise Unsupported(f"no block of the targets has a linear layer in multiples of {multiple}")
     for pattern in skip:
-        if not any(_matches(path, pattern) for path in everything):
+        if not any(matches(path, pattern) for path in everything):
             raise ConfigError(f"skip: {pattern!r} matches no layer, such as {everything[0]}")
     kept = {
-        name: [path for path in paths if not any(_matches(path, pattern) for pattern in skip)]
+        name: [path for path in paths if not any(matches(path, pattern) for pattern in skip)]
         for name, paths in found.items()
     }
     if not any(kept.values()):
@@ -98,7 +98,8 @@ def _linears_in_blocks(target: Target, multiple: int) -> list[str]:
     ]
 
 
-def _matches(path: str, pattern: str) -> bool:
+def matches(path: str, pattern: str) -> bool:
+    """Whether a layer's path holds the pattern as a run of whole names."""
     return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 

@@ -42,6 +42,8 @@ def multiply(operands, epilogue):
         if epilogue == "qkv":
             norm = SimpleNamespace(weight=empty(128), eps=1e-6)
             linear._qkv_on_hopper(x, layer, (norm, norm, empty(tokens, 128).half(), 0.5), out)
+        elif epilogue == "swiglu":
+            linear._swiglu_on_hopper(x, layer._replace(bias=None))
         elif operands == FP8:
             linear._gelu_fp8_on_hopper(x, layer, (empty().float(), empty()), None)
         else:
@@ -66,6 +68,7 @@ CASES = {
     "fp8, small heads": partial(attend, attention._fp8_attention, 64, 0.1),
     "bf16 qkv": partial(multiply, torch.bfloat16, "qkv"),
     "fp8 gelu": partial(multiply, FP8, "gelu"),
+    "fp8 swiglu": partial(multiply, FP8, "swiglu"),
     "int8 plain": partial(multiply, torch.int8, None),
 }
 

@@ -5,19 +5,33 @@ The models live on the meta device, and a launch stops once Triton has compiled 
 
 import json
 import re
-from functools import partialmethod
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import torch
 import triton
-from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers import AutoencoderKL, AutoencoderKLWan
+from diffusers.models.transformers import (
+    hunyuan_transformer_2d,
+    transformer_flux,
+    transformer_flux2,
+    transformer_qwenimage,
+    transformer_wan,
+    transformer_z_image,
+)
 from triton.backends.compiler import GPUTarget
 
-from bench_backends.backends.fused.flux import Flux
-from bench_backends.backends.fused.hunyuan import Hunyuan
-from bench_backends.backends.fused.parts import Kernels
-from bench_backends.backends.fused.vae import decode
-from bench_backends.workloads.models import hunyuan as hunyuan_models
+from bench_backends.backends.fused.families import (
+    flux,
+    flux2,
+    hunyuan,
+    image_vae,
+    qwen_image,
+    video_vae,
+    wan,
+    z_image,
+)
+from bench_backends.toolkit.fused import Kernels
 from bench_backends.workloads.models.definition import FLUX_VAE
 
 compiled = {}
@@ -34,38 +48,90 @@ def scaled_mm_out(*args, out, **kwargs):
     return out.copy_(torch._scaled_mm(*args, **kwargs))
 
 
-def flux(precision):
-    model = FluxTransformer2DModel(num_layers=2, num_single_layers=2).bfloat16()
-    step = Flux(model, Kernels.of(precision, 128))
-
-    def run(batch, pixels, words):
-        sizes = [(batch, pixels, 64), (batch, words, 4096), (batch, 768), (batch,)]
-        sizes += [(pixels, 3), (words, 3)]
-        step(*(torch.empty(size, dtype=torch.bfloat16) for size in sizes))
-
-    return lambda: run(1, 4096, 512), lambda: run(3, 63 * 35, 77)
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
 
 
-def hunyuan(precision):
-    config = hunyuan_models.DIT.components["transformer"].config | {"num_layers": 4}
-    step = Hunyuan(HunyuanDiT2DModel(**config).half(), Kernels.of(precision, 88))
-
-    def run(batch, height, width):
-        sizes = [(4, height, width), (), (77, 1024), (77,), (256, 2048), (256,), (6,)]
-        inputs = [torch.empty(batch, *size, dtype=torch.half) for size in sizes]
-        angles = torch.empty(height * width // 4, 88)
-        step(*inputs, torch.empty(batch, dtype=torch.long), (angles, angles))
-
-    return lambda: run(2, 128, 128), lambda: run(1, 126, 70)
+def angles(*shape):
+    return (empty(*shape, dtype=torch.float32),) * 2
 
 
-def vae():
-    decoder = AutoencoderKL(**FLUX_VAE.config).decoder.bfloat16()
+def complex_angles(*shape):
+    return empty(*shape, 64, dtype=torch.complex64)
 
-    def run(batch, height, width):
-        decode(decoder, torch.empty(batch, 16, height, width, dtype=torch.bfloat16))
 
-    return lambda: run(1, 128, 128), lambda: run(3, 63, 35)
+def blocks():
+    """Each with its family, and its arguments for a batch, image tokens and text tokens."""
+
+    def joint(b, image, text):
+        return (
+            empty(b, image, 3072),
+            empty(b, text, 3072),
+            empty(b, 3072),
+            angles(image + text, 128),
+        )
+
+    for block in (
+        transformer_flux.FluxTransformerBlock,
+        transformer_flux.FluxSingleTransformerBlock,
+    ):
+        yield flux, block(3072, 24, 128), joint
+    yield (
+        flux2,
+        transformer_flux2.Flux2SingleTransformerBlock(3072, 24, 128),
+        lambda b, image, _: (empty(b, image, 3072), empty(b, 9216), angles(image, 128)),
+    )
+    yield (
+        qwen_image,
+        transformer_qwenimage.QwenImageTransformerBlock(3072, 24, 128),
+        lambda b, *sizes: (*joint(b, *sizes)[:3], tuple(map(complex_angles, sizes))),
+    )
+    yield (
+        z_image,
+        transformer_z_image.ZImageTransformerBlock(0, 3840, 30, 30, 1e-5, True),
+        lambda b, image, _: (empty(b, image, 3840), complex_angles(b, image), None, empty(b, 256)),
+    )
+    yield (
+        wan,
+        transformer_wan.WanTransformerBlock(1536, 8960, 12, cross_attn_norm=True),
+        lambda b, image, text: (
+            *(empty(b, image, 1536), empty(b, text, 1536), empty(b, 6, 1536)),
+            angles(1, image, 1, 128),
+        ),
+    )
+    yield (
+        hunyuan,
+        hunyuan_transformer_2d.HunyuanDiTBlock(
+            1408, 16, ff_inner_dim=6144, activation_fn="gelu-approximate", skip=True
+        ),
+        lambda b, image, text: (
+            *(empty(b, image, 1408), empty(b, text, 1024), empty(b, 1408)),
+            *(angles(image, 88), empty(b, image, 1408)),
+        ),
+    )
+
+
+def cases():
+    """Each as the runs at a first shape and at another."""
+    for precision in ("model", "fp8", "int8"):
+        for family, block, inputs in blocks():
+            kernels = Kernels(precision, torch.bfloat16)
+            fused = family.FAMILY.blocks[type(block)](block.bfloat16(), kernels)
+            shapes = (1, 4096, 512), (3, 63 * 35, 77)
+            yield (
+                f"{type(block).__name__}, {precision}",
+                [partial(fused, *inputs(*s)) for s in shapes],
+            )
+    decode = partial(image_vae.decode, AutoencoderKL(**FLUX_VAE.config).decoder.bfloat16())
+    yield "image", [partial(decode, empty(b, 16, h, w)) for b, h, w in ((1, 128, 128), (3, 63, 35))]
+    decoder = video_vae.Decoder(AutoencoderKLWan().decoder.bfloat16(), None)
+
+    def video(batch, height, width):
+        slots = [None] * 40
+        for _ in range(3):
+            decoder(empty(batch, 16, 1, height, width), slots)
+
+    yield "video", [partial(video, 1, 60, 104), partial(video, 3, 33, 35)]
 
 
 def kernels_of(run):
@@ -93,7 +159,4 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(hopper)
     triton.JITFunction.run = partialmethod(compile_only, triton.JITFunction.run)
     with torch.device("meta"), torch.no_grad():
-        models = {"vae": vae()}
-        for family in (flux, hunyuan):
-            models |= {f"{family.__name__}-{p}": family(p) for p in ("model", "fp8", "int8")}
-        print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in models.items()}))
+        print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in cases()}))

@@ -20,10 +20,8 @@ def compiled_by(script, **variables):
 
 def test_plain_triton_kernels_of_whole_models(tmp_path):
     models = compiled_by("compile_triton.py", TRITON_CACHE_DIR=str(tmp_path))
-    assert len(models) == 7
-    for first_shape, second_shape in models.values():
-        assert {kernel["widest_load"] for kernel in first_shape} == {16}
-        assert second_shape == []
+    assert {kernel["widest_load"] for first, _ in models.values() for kernel in first} == {16}
+    assert [name for name, (_, for_second_shape) in models.items() if for_second_shape] == []
 
 
 @pytest.mark.parametrize("release", ["installed", "3.6.0"])

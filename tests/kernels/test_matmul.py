@@ -75,6 +75,14 @@ def test_gelu_and_the_cast_to_fp8(sizes, front_width):
         assert_right(got[:, :front_width], front.double(), 0.06)
 
 
+@pytest.mark.parametrize("sizes", [(1, 256, 16), (301, 768, 400), (4001, 2304, 1536)])
+@pytest.mark.parametrize("operands", OPERANDS, ids=str)
+def test_swiglu(operands, sizes):
+    x, layer, product = problem(operands, *sizes, bias=False)
+    gate, value = product.chunk(2, dim=1)
+    assert_right(linear.linear_swiglu(x, layer), functional.silu(gate) * value)
+
+
 @pytest.mark.parametrize(("tokens", "batch", "heads"), [(1, 1, 2), (301, 3, 6), (1100, 2, 24)])
 @pytest.mark.parametrize("operands", OPERANDS, ids=str)
 def test_qk_norm_and_rotary_embedding(operands, tokens, batch, heads):
@@ -89,6 +97,6 @@ def test_qk_norm_and_rotary_embedding(operands, tokens, batch, heads):
         )
         expected[:, :, part] = apply_rotary_emb(normed, rotary, sequence_dim=1) * factor
 
-    out = random(tokens, batch, 3 * heads * 128)
-    linear.linear_qkv(x, layer, linear.QKNorms(*norms, rotary_table(*rotary, out.dtype), 0.3), out)
+    out = random(tokens * batch, 3 * heads * 128)
+    linear.linear_qkv(x, layer, linear.QKNorms(*norms, rotary_table(out.dtype, *rotary), 0.3), out)
     assert_right(out.view(-1, 128), product.view(-1, 128))

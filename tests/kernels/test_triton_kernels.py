@@ -10,11 +10,12 @@ from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 from torch.nn import functional
 
+from bench_backends.kernels.channel_norm import channel_norm_silu
 from bench_backends.kernels.group_norm import group_norm_silu
 from bench_backends.kernels.grouped_linear import GroupedLinear
 from bench_backends.kernels.head_norm import normalise_heads_, rotary_table
 from bench_backends.kernels.image_sum import with_bias
-from bench_backends.kernels.launching import compiled_on_first_call
+from bench_backends.kernels.launching import compile_kernels_of
 from bench_backends.kernels.linear_8bit import FP8, quantise_rows, rotated, rotation_on
 from bench_backends.kernels.quantise import quantise_fp8, quantise_int8, reserve_fp8
 from bench_backends.kernels.residual_norm import residual_norm
@@ -82,6 +83,17 @@ def test_gated_residual_and_modulated_norm(device, matrix, dtype, tokens, batch,
     assert_near(got_total, total, LIMITS[dtype])
     assert_near(got, expected, LIMITS[dtype])
     assert_quantises(residual_norm(x, norm, update=update, fp8=True, **given)[1], expected)
+
+
+@each_dtype
+def test_rms_norms_before_and_after_the_sum_with_modulation_for_each_token(device, matrix, dtype):
+    x, update, gate, scale = (matrix(6, 88, dtype) for _ in range(4))
+    norm, update_norm = (drawn(nn.RMSNorm(88, eps=e), device, torch.float32) for e in (0.01, 0.5))
+    total = x.double() + gate * exact(update_norm)(update.double())
+    given = {"update": update, "update_norm": update_norm, "gate": gate}
+    assert_near(residual_norm(x, None, **given)[0], total, LIMITS[dtype])
+    got = residual_norm(x, norm, scale=scale, **given)[1]
+    assert_near(got, exact(norm)(total) * (1 + scale.double()), LIMITS[dtype])
 
 
 def test_modulation_whose_rows_lie_beyond_32_bits(device):
@@ -155,9 +167,9 @@ def test_head_norm_and_rotation(device, matrix, dtype, kind, tokens, batch, head
     turned = apply_rotary_emb(normed.transpose(0, 1), rotary, sequence_dim=1).transpose(0, 1)
 
     unturned = x.clone()
-    normalise_heads_(unturned, norm)
+    normalise_heads_(unturned.flatten(0, 1), norm)
     assert_near(unturned, normed.flatten(2), LIMITS[dtype])
-    normalise_heads_(x, norm, rotary=rotary_table(*rotary, dtype), factor=0.3)
+    normalise_heads_(x.flatten(0, 1), norm, rotary=rotary_table(dtype, *rotary), factor=0.3)
     assert_near(x, 0.3 * turned.flatten(2), LIMITS[dtype])
 
 
@@ -167,14 +179,33 @@ def test_second_head_norm_takes_the_second_half(device, matrix, kind):
     norms = [drawn(kind(88, eps=eps), device, torch.float32) for eps in (0.01, 0.5)]
     halves = x.double().unflatten(2, (2, 11, 88)).unbind(2)
     expected = [exact(norm)(half).flatten(2) for norm, half in zip(norms, halves, strict=True)]
-    normalise_heads_(x, *norms, factor=0.3)
+    normalise_heads_(x.flatten(0, 1), *norms, factor=0.3)
     assert_near(x, torch.cat([0.3 * expected[0], expected[1]], dim=2), 2e-6)
+
+
+def test_norm_across_heads_with_complex_angles(device, matrix):
+    x, norm = matrix(10, 3 * 24, torch.float32), drawn(nn.RMSNorm(72, 0.01), device, torch.float32)
+    angles = torch.randn(5, 12, dtype=torch.complex64, device=device)
+    pairs = torch.view_as_complex(exact(norm)(x.double()).reshape(5, 2, 3, 12, 2).contiguous())
+    normalise_heads_(x, norm, rotary=rotary_table(x.dtype, angles))
+    assert_near(x, torch.view_as_real(pairs * angles[:, None, None]).reshape(10, 72), 2e-6)
+
+
+@each_dtype
+def test_channel_norm_writes_only_its_frames(device, dtype):
+    x, (weight, bias) = torch.randn(2, 24, 2, 5, 7), torch.randn(2, 24)
+    x, weight, bias = (each.to(device, dtype) for each in (x, weight, bias))
+    whole = x.new_zeros(2, 3, 5, 7, 24).movedim(-1, 1)
+    channel_norm_silu(x, weight, bias, whole[:, :, 1:])
+    normed = functional.normalize(x.double().movedim(1, -1) + bias, dim=-1) * 24**0.5 * weight
+    assert_near(whole[:, :, 1:], functional.silu(normed).movedim(-1, 1), LIMITS[dtype])
+    assert not whole[:, :, 0].any()
 
 
 def test_head_norm_leaves_its_neighbours_alone(device):
     qkv = torch.randn(6, 2, 3 * 18, device=device)
     changed = qkv.clone()
-    normalise_heads_(changed[:5, :, 18:36], nn.RMSNorm(6, eps=1e-6, device=device))
+    normalise_heads_(changed[:5, :, 18:36].flatten(0, 1), nn.RMSNorm(6, eps=1e-6, device=device))
     is_own = torch.zeros_like(qkv, dtype=torch.bool)
     is_own[:5, :, 18:36] = True
     assert torch.equal(changed != qkv, is_own)
@@ -275,7 +306,8 @@ def test_first_call_compiles_in_other_threads_and_launches_once(monkeypatch):
     x = torch.randn(3, 1, 2 * 46, device="cuda")  # a size that no other test compiles
     norm = drawn(nn.RMSNorm(46, eps=0.01), "cuda", torch.float32)
     expected = exact(norm)(x.double().unflatten(2, (2, 46))).flatten(2)
-    compiled_on_first_call(normalise_heads_)(x, norm)
+    compile_kernels_of(lambda: normalise_heads_(x[:, 0], norm))
+    normalise_heads_(x[:, 0], norm)
     assert_near(x, expected, 2e-6)
     assert threads[0] is not threading.main_thread()
 
@@ -286,8 +318,8 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
         residual_norm(x, norm, update=x[:2])
     with pytest.raises(ValueError, match="gate has shape"):
         residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
-    with pytest.raises(ValueError, match="embedding has shape"):
-        normalise_heads_(x[:, None], norm, rotary=x[:3])
+    with pytest.raises(ValueError, match="3 positions for 4 rows"):
+        normalise_heads_(x, norm, rotary=x[:3])
     with pytest.raises(ValueError, match="front has shape"):
         quantise_fp8(x, front=x[:3])
     with pytest.raises(ValueError, match="skip has shape"):

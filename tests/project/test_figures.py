@@ -1,6 +1,8 @@
 """The figures in the README and the manual are those of the stored GPU runs."""
 
+import json
 import re
+import runpy
 import shlex
 import tomllib
 from dataclasses import replace
@@ -165,6 +167,19 @@ def test_fused_page_compares_it_with_each_rival_within_one_run():
         f"`fused-fp8` is {regional} as fast as under `inductor-regional`, "
         f"and {torchao} as fast as under `torchao-fp8`"
     ) in " ".join(section.split())
+
+
+def test_fused_page_quotes_each_precision():
+    run = RUNS["flux-dev-h200"]
+    for name in ("fused", "fused-fp8", "fused-int8"):
+        speed = speed_against(run["inductor-regional"].step, run[name].step)
+        assert re.search(f"{speed} (as fast )?under `{name}`", prose("docs/fused.md"))
+
+
+def test_kernels_page_has_the_stored_table():
+    table = runpy.run_path(ROOT / "benchmarks/kernels.py")["table"]
+    stored = json.loads((ROOT / "docs/figures/kernels.json").read_text())
+    assert table(stored) in (ROOT / "docs/kernels.md").read_text()
 
 
 def test_readme_quotes_the_other_runs():

@@ -1,6 +1,66 @@
-"""Denoisers rewritten by hand, from Triton kernels and the libraries' products and attention.
+"""The fused backends, and the model families that come with them. Imports no torch."""
 
-Activations are matrices with a row for each token and sample, token by token: row `r` is token
-`r // batch` of sample `r % batch`. Text and image tokens are then two plain ranges of rows, which
-separate matrix products can write, at any batch size.
-"""
+import json
+from pathlib import Path
+
+from ... import FamilySpec
+from ...toolkit.families import family_specs
+
+
+def _family(name: str, models: str, default_for: str = "") -> FamilySpec:
+    factory = f"{__name__}.families.{name.replace('-', '_')}:FAMILY"
+    return FamilySpec(name, factory, models=(*models.split(),), default_for=(*default_for.split(),))
+
+
+FAMILIES = [
+    _family(
+        "flux",
+        "FluxTransformer2DModel FluxControlNetModel",
+        """flux-dev flux-schnell flux-tiny FluxPipeline FluxKontextPipeline FluxControlNetPipeline
+        black-forest-labs/FLUX.1-dev black-forest-labs/FLUX.1-schnell
+        black-forest-labs/FLUX.1-Kontext-dev""",
+    ),
+    _family(
+        "flux2",
+        "Flux2Transformer2DModel",
+        """flux2-klein flux2-klein-tiny Flux2Pipeline Flux2KleinPipeline
+        black-forest-labs/FLUX.2-dev black-forest-labs/FLUX.2-klein-4B
+        black-forest-labs/FLUX.2-klein-9B""",
+    ),
+    _family(
+        "hunyuan",
+        "HunyuanDiT2DModel",
+        "hunyuan-dit hunyuan-dit-tiny HunyuanDiTPipeline Tencent-Hunyuan/HunyuanDiT-v1.1-Diffusers",
+    ),
+    _family(
+        "qwen-image",
+        "QwenImageTransformer2DModel",
+        """qwen-image qwen-image-tiny QwenImagePipeline QwenImageEditPipeline
+        QwenImageEditPlusPipeline Qwen/Qwen-Image""",
+    ),
+    _family(
+        "wan",
+        "WanTransformer3DModel",
+        """wan-1.3b wan-a14b wan-tiny WanPipeline WanImageToVideoPipeline
+        Wan-AI/Wan2.1-T2V-1.3B-Diffusers Wan-AI/Wan2.2-T2V-A14B-Diffusers""",
+    ),
+    _family(
+        "z-image",
+        "ZImageTransformer2DModel",
+        "z-image z-image-tiny ZImagePipeline Tongyi-MAI/Z-Image-Turbo",
+    ),
+    _family("image-vae", "AutoencoderKL AutoencoderKLFlux2"),
+    _family("video-vae", "AutoencoderKLWan AutoencoderKLQwenImage"),
+]
+
+
+def is_a_default(workload: str, device: str) -> bool:
+    names = {workload, _pipeline_in(Path(workload))}
+    return device == "cuda" and any(names.intersection(s.default_for) for s in family_specs())
+
+
+def _pipeline_in(folder: Path) -> str | None:
+    try:
+        return str(json.loads((folder / "model_index.json").read_bytes())["_class_name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None  # if it is a damaged pipeline, the workload's own check says so

@@ -1,34 +1,16 @@
-"""The backend: what it accepts, and how a model family's step is put in place."""
+"""The backend: which family a target belongs to, and whether it can be fused."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from functools import cached_property
+from typing import Any
 
-import torch
-from diffusers import AutoencoderKL, FluxTransformer2DModel, HunyuanDiT2DModel
-
-from ... import Backend, Target, Unsupported
-from ...kernels.launching import compiled_on_first_call
-from ...toolkit.cuda_graphs import CudaGraphed
-from ...toolkit.models import autocast_dtype
+from ... import Backend, ConfigError, FamilySpec, Target, UnknownTarget, Unsupported
+from ...toolkit.blocks import matches
+from ...toolkit.families import family_specs, load_family
+from ...toolkit.fused import Family
 from ..options import FusedOptions
-from ..prepare import to_channels_last
 from ..toolchain import triton_obstacle
-from .flux import Flux
-from .guards import Arguments, refusal, seal_weights
-from .hunyuan import Hunyuan
-from .obstacles import eight_bit_obstacle, model_obstacle
-from .parts import Kernels
-from .scheduling import keep_timesteps_on_host
-from .stock import Stock
-from .vae import decode
-
-_DENOISERS: dict[type, type[Flux | Hunyuan]] = {
-    FluxTransformer2DModel: Flux,
-    HunyuanDiT2DModel: Hunyuan,
-}
-_WAY_OUT = "The option targets can leave it out"
+from .model import FusedModel
 
 
 class Fused(Backend):
@@ -36,99 +18,46 @@ class Fused(Backend):
     needs_example = False
     options: FusedOptions
 
+    def __init__(self, options: FusedOptions) -> None:
+        super().__init__(options)
+        self._models: dict[str, FusedModel] = {}
+
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in targets:
             if lack := triton_obstacle(target.device.type):
                 raise Unsupported(f"{target.name} is on {target.device}, and fusing it {lack}")
-            if obstacle := self._obstacle(target):
-                raise refusal(target.name, obstacle)
-            if _is_denoiser(target) and target.calls:
-                for call in target.calls:
-                    _arguments_of(target).select(*call)
+            self._model_of(target).check()
+        paths = [path for target in targets for path in self._model_of(target).linear_layers]
+        for pattern in self.options.skip:
+            if not any(matches(path, pattern) for path in paths):
+                raise ConfigError(f"skip: {pattern!r} matches no linear layer of a block")
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        fuse = self._fuse_denoiser if _is_denoiser(target) else self._fuse_decoder
-        target.follows.add("training")  # these models have no dropout
-        if not self._is_quantised(target):
-            target.follows.add("weights")
-        return fuse(target)
+        return self._model_of(target).fuse(target)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
         super().compile_pipeline(pipeline, targets)
-        if any(map(_is_denoiser, targets)):
-            keep_timesteps_on_host(pipeline)
+        for target in targets:
+            if change := self._family_of(target).pipelines.get(type(pipeline).__name__):
+                change(pipeline)
 
-    def _fuse_decoder(self, target: Target) -> Callable[..., Any]:
-        decoder = target.module.get_submodule("decoder")
-        target.follows |= {"storage", "autocast"}  # torch's convolutions read the live weights
-        to_channels_last(decoder)
-        fused = _prepared(functools.partial(decode, decoder), target.device)
+    def _model_of(self, target: Target) -> FusedModel:
+        if target.name not in self._models:
+            self._models[target.name] = FusedModel(target, self._family_of(target), self.options)
+        return self._models[target.name]
 
-        def forward(sample: torch.Tensor, latent_embeds: torch.Tensor | None = None) -> Any:
-            if latent_embeds is not None:
-                raise refusal(target.name, "the argument latent_embeds")
-            if sample.dtype == torch.float64:
-                raise refusal(target.name, "float64")
-            return fused(sample)
+    def _family_of(self, target: Target) -> Family:
+        name = type(target.module).__name__
+        family: Family | None = load_family(self._specs[name]) if name in self._specs else None
+        if family is None or family.method != target.method:
+            known = ", ".join(self._specs)
+            raise UnknownTarget(
+                f"{target.name}: the fused backends have no code for {name}.{target.method}; "
+                f"they know {known}"
+            )
+        return family
 
-        decoder.forward = forward
-        return target.forward
-
-    def _fuse_denoiser(self, target: Target) -> Callable[..., Any]:
-        model, arguments = target.module, _arguments_of(target)
-        dtype, config = next(model.parameters()).dtype, cast(Any, model).config
-        kernels = Kernels.of(self.options.precision, config.attention_head_dim)
-        step = _prepared(_DENOISERS[type(model)](model, kernels), target.device)
-        if self._is_quantised(target):
-            seal_weights(target.name, model)
-        cuda_graphs = self.options.cuda_graphs and target.device.type == "cuda"
-        target.notes.update(kernels.substitutes(target.device, dtype), cuda_graphs=cuda_graphs)
-        if cuda_graphs:
-            step = CudaGraphed(target, step)
-        target.follows.add("autocast")  # `forward` turns it off, where that changes no dtype
-
-        @functools.wraps(target.forward)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            inputs = arguments.select(args, kwargs)
-            if (given := inputs["hidden_states"].dtype) != dtype:
-                raise refusal(target.name, f"inputs in {given} to weights in {dtype}")
-            if (narrowed := autocast_dtype(target.device.type)) not in (None, dtype):
-                raise refusal(target.name, f"autocast to {narrowed} with weights in {dtype}")
-            with torch.autocast(target.device.type, enabled=False):
-                return step(**inputs)
-
-        return forward
-
-    def _obstacle(self, target: Target) -> str | None:
-        model: Any = target.module
-        if not _is_denoiser(target) and (type(model), target.method) != (AutoencoderKL, "decode"):
-            known = ", ".join([*(kind.__name__ for kind in _DENOISERS), "AutoencoderKL.decode"])
-            return f"{type(model).__name__}.{target.method}; they know {known}. {_WAY_OUT}"
-        obstacle = model_obstacle(model, Stock.for_model(model))
-        if self._is_quantised(target):
-            return obstacle or eight_bit_obstacle(model, target.device, self.options.precision)
-        return obstacle
-
-    def _is_quantised(self, target: Target) -> bool:
-        return self.options.precision != "model" and _is_denoiser(target)
-
-
-def _prepared(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    if device.type != "cuda":  # Triton's interpreter compiles nothing
-        return function
-    compiled = compiled_on_first_call(function)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.cuda.device(device):  # Triton launches on the current GPU
-            return compiled(*args, **kwargs)
-
-    return call
-
-
-def _is_denoiser(target: Target) -> bool:
-    return type(target.module) in _DENOISERS and target.method == "forward"
-
-
-def _arguments_of(target: Target) -> Arguments:
-    implemented = inspect.signature(_DENOISERS[type(target.module)].__call__).parameters
-    return Arguments(target.name, target.forward, implemented)
+    @cached_property
+    def _specs(self) -> dict[str, FamilySpec]:
+        """By the name of a model's class. A plugin's come last, and so replace ours."""
+        return {name: spec for spec in family_specs() for name in spec.models}

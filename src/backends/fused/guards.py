@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import nn
@@ -32,18 +32,20 @@ def _refuse_call(target: str, method: str, /, *args: Any, **kwargs: Any) -> NoRe
 
 
 class Arguments:
-    """Those of the model's `forward` that its fused form takes. The others must stay unused."""
+    """Those of a block's `forward` that its fused form takes. The others must stay unused."""
 
-    def __init__(self, target: str, forward: Function, implemented: Collection[str]) -> None:
-        self._target = target
-        self._signature = inspect.signature(forward)
-        self._implemented = implemented
+    def __init__(self, block: str, forward: Function, fused: inspect.Signature) -> None:
+        self._block, self._signature, self._fused = block, inspect.signature(forward), fused
 
     def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = self._signature.bind(*args, **kwargs).arguments
+        given, implemented = self._signature.bind(*args, **kwargs).arguments, self._fused.parameters
         for name, value in given.items():
-            is_unused = value is self._signature.parameters[name].default
-            is_empty = isinstance(value, dict) and not value
-            if name not in self._implemented and not (is_unused or is_empty):
-                raise refusal(self._target, f"the argument {name}")
-        return {name: value for name, value in given.items() if name in self._implemented}
+            is_unused = value is None or value is self._signature.parameters[name].default
+            if name not in implemented and not (
+                is_unused or (isinstance(value, dict) and not value)
+            ):
+                raise refusal(self._block, f"the argument {name}")
+        for name, parameter in implemented.items():
+            if parameter.default is parameter.empty and given.get(name) is None:
+                raise refusal(self._block, f"a call without {name}")
+        return {name: value for name, value in given.items() if name in implemented}

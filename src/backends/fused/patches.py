@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,29 +16,23 @@ _ENTRIES = ("__init__", "__call__", "forward")
 _LIBRARIES = ("torch", "diffusers")
 
 
-class Classes:
-    """A model's, its layers' and their attention processors'."""
+def class_patch(layers: Sequence[nn.Module]) -> str | None:
+    """Of these layers' classes, or their attention processors'."""
+    if global_forward_hooks():
+        return "hooks on all modules, such as FlopCounterMode installs"
+    processors = [layer.processor for layer in layers if "processor" in vars(layer)]
+    kinds = dict.fromkeys(map(type, [*layers, *processors]))
+    return next(filter(None, (patch_of(kind, own_methods(kind)) for kind in kinds)), None)
 
-    def __init__(self, model: nn.Module, layers: list[nn.Module]) -> None:
-        processors = [layer.processor for layer in layers if "processor" in vars(layer)]
-        self._methods = {
-            # The model's other methods load and save it, or still run around the fused code.
-            type(model): _ENTRIES,
-            **{kind: (*_ENTRIES, *own_methods(kind)) for kind in map(type, layers + processors)},
-        }
 
-    def patch(self) -> str | None:
-        if global_forward_hooks():
-            return "hooks on all modules, such as FlopCounterMode installs"
-        for kind, names in self._methods.items():
-            for name in names:
-                if not _is_original(kind, name):
-                    return f"a replaced method {kind.__name__}.{name}"
-            entry = "forward" if issubclass(kind, nn.Module) else "__call__"
-            for owner, name in sites_of(kind, entry):
-                if inspect.ismodule(owner) and _is_foreign(owner, name):
-                    return f"a replaced function {owner.__name__}.{name}"
-        return None
+def patch_of(kind: type, methods: Collection[str]) -> str | None:
+    for name in (*_ENTRIES, *methods):
+        if not _is_original(kind, name):
+            return f"a replaced method {kind.__name__}.{name}"
+    for owner, name in sites_of(kind, "forward" if issubclass(kind, nn.Module) else "__call__"):
+        if inspect.ismodule(owner) and _is_foreign(owner, name):
+            return f"a replaced function {owner.__name__}.{name}"
+    return None
 
 
 @functools.cache
@@ -53,7 +48,7 @@ def _is_original(kind: type, name: str) -> bool:
         owner = getattr(method, "__qualname__", "").partition(".")[0]
         if owner not in (base.__name__ for base in kind.__mro__):
             return False
-    return _is_the_librarys(method)
+    return _is_the_librarys(method, kind.__module__.partition(".")[0])
 
 
 def _is_foreign(module: ModuleType, name: str) -> bool:
@@ -65,9 +60,10 @@ def _is_foreign(module: ModuleType, name: str) -> bool:
     return function.__globals__["__name__"].partition(".")[0] not in sys.stdlib_module_names
 
 
-def _is_the_librarys(method: Any) -> bool:
+def _is_the_librarys(method: Any, own_library: str = "torch") -> bool:
     """Goes by its globals, since `functools.wraps` copies the name and module of the original."""
     if method is None or method is object.__init__:
         return True
     library = getattr(method, "__globals__", {}).get("__name__", "").partition(".")[0]
-    return library in _LIBRARIES and _is_the_librarys(getattr(method, "__wrapped__", None))
+    wrapped = getattr(method, "__wrapped__", None)
+    return library in (*_LIBRARIES, own_library) and _is_the_librarys(wrapped, own_library)

@@ -1,6 +1,6 @@
 """Whether a model is as diffusers builds it. Fused code would run past anything added to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -14,9 +14,9 @@ from ...toolkit.models import (
     is_replaced,
     without_adapter,
 )
-from .patches import Classes, own_methods
+from .patches import class_patch, own_methods, patch_of
 
-HOOKED = "hooks, such as offloading and caching install"
+HOOKED = "hooks, such as offloading and the caches of attention install"
 # These change no output in inference. Fused projections show as added layers.
 _HARMLESS = ("training", "gradient_checkpointing", "fused_projections")
 
@@ -27,31 +27,41 @@ class Stock:
     def __init__(self, model: nn.Module) -> None:
         layers = self._layers = dict(layers_in(model))
         self._settings = {path: _settings_of(layer) for path, layer in layers.items()}
-        self._classes = Classes(model, list(layers.values()))
+        self._model_class = type(model)
 
     @classmethod
     def for_model(cls, model: Any) -> Self:
         with torch.device("meta"):
             return cls(type(model).from_config(model.config))
 
-    def departure(self, layers: dict[str, nn.Module]) -> str | None:
-        """The first thing among a model's layers that is not stock."""
-        if patch := self._classes.patch():
-            return patch
+    def departure(self, layers: Mapping[str, nn.Module]) -> str | None:
+        """The first thing among some of a model's layers that is not stock."""
         for path, layer in layers.items():
             difference = _difference(layer, self._layers.get(path))
-            if difference := difference or _changed_setting(layer, self._settings[path]):
+            if difference := difference or self._other_detail(path, layer):
                 return f"{difference} (at {path})"
-        missing = (path for path in self._layers if path not in layers)
-        return next((f"a missing layer (at {path})" for path in missing), None)
+        return class_patch([self._layers[path] for path in layers])
 
-    def other_weight(self, layers: dict[str, nn.Module]) -> str | None:
-        """A weight that was added to or taken from layers that are otherwise stock."""
-        for path, layer in layers.items():
-            own, stock = _weight_names(layer), _weight_names(self._layers[path])
-            if name := min(own ^ stock, default=None):
-                return f"{'an added' if name in own else 'a missing'} {name} (at {path})"
-        return None
+    def departure_of_blocks(self, blocks: Mapping[str, nn.Module]) -> str | None:
+        """A block may have hooks of its own, since they run around its fused forward."""
+        inside: dict[str, nn.Module] = {}
+        for path, block in blocks.items():
+            difference = _other_type(block, self._layers.get(path)) or _replaced_method(block)
+            if difference := difference or self._other_detail(path, block):
+                return f"{difference} (at {path})"
+            inside |= dict(layers_in(block, f"{path}."))
+            for missing in dict(layers_in(self._layers[path], f"{path}.")).keys() - inside.keys():
+                return self.departure(inside) or f"a missing layer (at {missing})"
+        return self.departure(inside) or class_patch([self._layers[path] for path in blocks])
+
+    def is_model_code_stock(self) -> bool:
+        return not patch_of(self._model_class, ())
+
+    def _other_detail(self, path: str, layer: nn.Module) -> str | None:
+        own, stock = _weight_names(layer), _weight_names(self._layers[path])
+        if name := min(own ^ stock, default=None):
+            return f"{'an added' if name in own else 'a missing'} {name}"
+        return _changed_setting(layer, self._settings[path])
 
 
 def layers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -82,18 +92,26 @@ def _changed_setting(layer: nn.Module, settings: dict[str, object]) -> str | Non
     return None
 
 
-def _difference(layer: Any, stock: Any) -> str | None:
+def _other_type(layer: Any, stock: Any) -> str | None:
     if is_adapter(layer):
         return "a LoRA that is not fused into the weights"
     if stock is None:
         return f"an added {type(layer).__name__} layer"
     if type(layer) is not type(stock):
         return f"{type(layer).__name__} in place of {type(stock).__name__}"
+    return None
+
+
+def _replaced_method(layer: Any) -> str | None:
+    names = own_methods(layer.__class__).intersection(vars(layer))
+    return next((f"a replaced method {name}" for name in names if is_replaced(layer, name)), None)
+
+
+def _difference(layer: Any, stock: Any) -> str | None:
+    if difference := _other_type(layer, stock) or _replaced_method(layer):
+        return difference
     if is_replaced(layer, "forward") or any(forward_hooks(layer)):
         return HOOKED
-    for method in own_methods(layer.__class__).intersection(vars(layer)):
-        if is_replaced(layer, method):
-            return f"a replaced method {method}"
     if "processor" in vars(stock):
         return _processor_difference(layer.processor, stock.processor)
     return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from .specs import BackendSpec, ReportSpec, WorkloadSpec
+from .specs import BackendSpec, FamilySpec, ReportSpec, WorkloadSpec
 
 PROJECT = "bench_backends"
 
@@ -27,6 +27,12 @@ def bench_register_workloads() -> Iterable[WorkloadSpec]:
 @_hookspec
 def bench_register_reports() -> Iterable[ReportSpec]:
     """Fires once, when the plugin is loaded."""
+    raise NotImplementedError
+
+
+@_hookspec
+def bench_register_families() -> Iterable[FamilySpec]:
+    """Fires once, when the plugin is loaded, and again in a process that fuses a model."""
     raise NotImplementedError
 
 

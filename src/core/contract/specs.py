@@ -101,6 +101,16 @@ class WorkloadSpec(RunnableSpec):
     """Free GPU memory that it needs to be chosen as the default. With 0 it needs no GPU."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class FamilySpec(Spec):
+    """Models that the fused backends can run. Its factory is a `toolkit.fused.Family`."""
+
+    models: tuple[str, ...]
+    """The names of their classes."""
+    default_for: tuple[str, ...] = ()
+    """Workloads, and the classes of saved pipelines, for which `fused` runs unasked on a GPU."""
+
+
 @dataclass(frozen=True)
 class ReportSpec(Spec):
     """A report format. Its factory is a function from a stored run to text."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 from ..contract.backend import Backend, Target, attribute_of
 from ..contract.specs import Kind
 from ..contract.workload import Part
-from ..errors import BenchError, Unsupported, summarise
+from ..errors import BenchError, UnknownTarget, Unsupported, summarise
 from ..protocol import Recipe
 from .edits import Edits, Policy
 from .evidence import LayerCounter
@@ -61,12 +61,14 @@ class StackedBackend:
         parts: Sequence[Part],
         targets: Sequence[Target],
         optional: Collection[str] = (),
+        unnamed: Collection[str] = (),
     ) -> dict[str, str]:
         """In place. The stages' settings and the guard then surround each call of the parts.
 
-        Returns the `optional` targets that a stage refuses, each with its reason.
+        Returns the `optional` targets that a stage refuses, and the `unnamed` ones that it does not
+        know, each with its reason.
         """
-        refused = self._refusals(pipeline, targets, optional)
+        refused = self._refusals(pipeline, targets, optional, unnamed)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
         edits = {part: Edits(target) for part, target in taken.items()}
         policies = dict.fromkeys(taken, Policy())
@@ -109,23 +111,30 @@ class StackedBackend:
         return {part: edits[part].read(part.module(pipeline)).policy for part in targets}
 
     def _refusals(
-        self, pipeline: Any, targets: Sequence[Target], optional: Collection[str]
+        self,
+        pipeline: Any,
+        targets: Sequence[Target],
+        optional: Collection[str],
+        unnamed: Collection[str],
     ) -> dict[str, str]:
         def check(some: Sequence[Target]) -> None:
             for stage in self.stages.values():
                 stage.check(pipeline, some)
 
-        required = [target for target in targets if target.name not in optional]
-        if len(required) < len(targets):
+        spare = [target for target in targets if target.name in {*optional, *unnamed}]
+        required = [target for target in targets if target.name not in {*optional, *unnamed}]
+        if spare:
             with suppress(Unsupported):
                 check(targets)
                 return {}
         check(required)
         refused = {}
-        for target in (target for target in targets if target.name in optional):
+        for target in spare:
             try:
                 check([*required, target])
             except Unsupported as error:
+                if target.name not in optional and not isinstance(error, UnknownTarget):
+                    raise
                 refused[target.name] = summarise(error)
         return refused
 

@@ -40,6 +40,11 @@ def dispensable(
     return {p.name for p in others if p.method != "forward" or calls.count(p.name) == 1}
 
 
+def unnamed(parts: Sequence[Part], choice: TargetChoice, step: str) -> set[str]:
+    """Those that stay eager if a backend has no code for their kind of model."""
+    return set() if isinstance(choice, list) else {part.name for part in parts} - {step}
+
+
 def make_target(pipeline: Any, part: Part, calls: list[Call], device: torch.device) -> Target:
     module = part.module(pipeline)
     forward = getattr(module, attribute_of(module, part.method))

@@ -13,7 +13,7 @@ from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
 from ..models.stacked_backend import StackedBackend
-from ..models.targets import autocast_of, dispensable, make_target
+from ..models.targets import autocast_of, dispensable, make_target, unnamed
 from ..models.tensors import copied, synchronize, tensors_in
 from ..models.torch_private import child_modules, compiler_activity
 from .accuracy import Findings, Limits, follow
@@ -131,8 +131,9 @@ class Compilation:
 
         for stage in backend.stages.values():
             stage.compile = partial(timed, stage.compile)  # type: ignore[method-assign]
+        spare = unnamed(self._chosen, self._job.targets, self._workload.step)
         with autocast_of(self._first_recording, device):
-            self.left_eager = backend.apply(pipeline, self._chosen, targets, undo)
+            self.left_eager = backend.apply(pipeline, self._chosen, targets, undo, spare)
         was_read = any(each.was_read for each in calls.values())
         for declared in (stage.needs_example for stage in backend.stages.values()):
             self.needs_example |= was_read if declared is None else declared

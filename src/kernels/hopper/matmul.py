@@ -66,18 +66,22 @@ def matmul(
     epilogue: Epilogue,
     *,
     gelu: bool = False,
+    swiglu: bool = False,
     norms: HeadNorms | None = None,
 ) -> None:
-    """With `norms`, a third of `out` must be a multiple of 256 wide."""
+    """With `norms`, a third of `out` must be a multiple of 256 wide. With `swiglu`, the
+    weight must have a multiple of 256 rows, and a tile takes its halves from the weight's."""
     if not is_tma_aligned(out):
         raise ValueError("the output's rows must start at multiples of 16 bytes")
-    (rows, columns), step = out.shape, _STEP_BYTES // x.element_size()
+    rows, columns, step = len(x), len(weight), _STEP_BYTES // x.element_size()
     tiles = -(-rows // _ROWS.value) * -(-columns // (2 * _HALF.value))
     launch(
         _matmul,
         (min(programs_on(out.device), tiles),),
         described(x, _ROWS.value, step),
-        described(weight, 2 * _HALF.value, step),
+        described(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
+        if swiglu
+        else described(weight, 2 * _HALF.value, step),
         described(out, _ROWS.value, _HALF.value),
         epilogue,
         norms,
@@ -140,6 +144,7 @@ def _produce(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
 ) -> None:
+    is_paired: gl.constexpr = len(weight.block_type.shape) == 3
     turn = 0
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         row, column = _corner(tile, size)
@@ -149,7 +154,12 @@ def _produce(
             mbarrier.wait(ring.free.index(slot), (lap & 1) ^ 1)
             mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
             async_load(x, (row, start), full, ring.buffers.index(slot))
-            async_load(weight, (column, start), full, weights.index(slot))
+            async_load(
+                weight,
+                (0, column // 2, start) if is_paired else (column, start),
+                full,
+                weights.index(slot),
+            )
             turn += 1
 
 
@@ -164,17 +174,19 @@ def _consume(
     GELU: gl.constexpr,
 ) -> None:
     layout: gl.constexpr = mma_layout(8, _HALF, weights.dtype)
+    SWIGLU: gl.constexpr = len(weights.shape) == 4
     staging = gl.allocate_shared_memory(out.dtype, out.block_type.shape, out.layout)
-    steps, turn = gl.cdiv(size.depth, weights.shape[2]), 0
+    steps, turn = gl.cdiv(size.depth, weights.shape[-1]), 0
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         # The epilogue's inputs are asked for first, and arrive during the products.
         first_row, column = _corner(tile, size)
         row = gl.minimum(first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout)), size.rows - 1)
+        starts = (column // 2, (column + size.columns) // 2) if SWIGLU else (column, column + _HALF)
         if epilogue.bias is not None:
-            biases = _load_halves(epilogue.bias, column, size.columns)
+            biases = _load_halves(epilogue.bias, starts, size.columns)
         if epilogue.x_scales is not None:
             x_scales = gl.load(epilogue.x_scales + row)
-            weight_scales = _load_halves(epilogue.weight_scales, column, size.columns)
+            weight_scales = _load_halves(epilogue.weight_scales, starts, size.columns)
         if epilogue.out_scales is not None:
             out_scales = gl.load(epilogue.out_scales + row)
         if norms is not None:
@@ -200,12 +212,28 @@ def _consume(
             if norms is not None:
                 if ~is_value:
                     y = _normed_and_turned(y, gains, norms.eps, angles)
-            y = y.to(out.dtype)
-            tma.store_wait(0)
-            staging.store(y)
-            fence_async_shared()
-            async_store(out, (first_row, column + half * _HALF), staging)
+            if not SWIGLU:
+                _store(y, staging, out, first_row, starts[half])
+            elif half == 0:
+                gate = _silu(y)
+            else:
+                _store(gate * y, staging, out, first_row, starts[0])
     tma.store_wait(0)
+
+
+@gluon.jit
+def _store(
+    y: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    out: tma.tensor_descriptor,
+    row: gl.tensor,
+    column: gl.tensor,
+) -> None:
+    y = y.to(out.dtype)
+    tma.store_wait(0)
+    staging.store(y)
+    fence_async_shared()
+    async_store(out, (row, column), staging)
 
 
 @gluon.jit
@@ -216,7 +244,8 @@ def _products(
     layout: gl.constexpr = mma_layout(8, _HALF if IS_INT8 else 2 * _HALF, weights.dtype)
     total = gl.zeros([_ROWS, 2 * _HALF], gl.int32 if IS_INT8 else gl.float32, layout)
     for turn in range(first_turn, first_turn + steps):
-        x, weight = take(ring, turn), weights.index(turn % _STAGES).permute((1, 0))
+        x, weight = take(ring, turn), weights.index(turn % _STAGES)
+        weight = weight.reshape([2 * _HALF, weights.shape[-1]]).permute((1, 0))
         total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
         mbarrier.arrive(ring.free.index((turn + _STAGES - 1) % _STAGES), pred=turn > first_turn)
     total = warpgroup_mma_wait(0, [total])
@@ -234,9 +263,9 @@ def _load_vector(pointer: gl.tensor, first: gl.tensor, length: gl.tensor) -> gl.
 
 @gluon.jit
 def _load_halves(
-    pointer: gl.tensor, first: gl.tensor, length: gl.tensor
+    pointer: gl.tensor, starts: gl.tuple, length: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
-    return _load_vector(pointer, first, length), _load_vector(pointer, first + _HALF, length)
+    return _load_vector(pointer, starts[0], length), _load_vector(pointer, starts[1], length)
 
 
 @gluon.jit
@@ -245,11 +274,21 @@ def _by_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _tanh(y: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [y], y.dtype, True, 1)
+
+
+@gluon.jit
 def _gelu(y: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    inner = y * (_GELU_LINEAR + _GELU_CUBIC * y * y)
-    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [inner], y.dtype, True, 1)
+    tanh = _tanh(y * (_GELU_LINEAR + _GELU_CUBIC * y * y))
     y *= 0.5 * factor
     return y * tanh + y
+
+
+@gluon.jit
+def _silu(y: gl.tensor) -> gl.tensor:
+    y *= 0.5
+    return y * _tanh(y) + y
 
 
 @gluon.jit

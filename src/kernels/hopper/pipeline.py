@@ -26,14 +26,14 @@ class Ring(NamedTuple):
     free: gl.shared_memory_descriptor
 
 
-def described(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+def described(x: Tensor, rows: int, columns: int, layers: int = 1) -> TensorDescriptor:
     """TMA reads zeros past a tensor's edge and writes nothing there, so it needs no masks."""
     x = x if is_tma_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     steps = zip(x.shape[:-1], x.stride(), strict=False)
     strides = [*(step if size > 1 else TMA_ALIGNMENT for size, step in steps), 1]
     size = x.element_size()
     layout = _shared_layout(min(128, columns * size), 8 * size, rank=x.dim())
-    block = [1] * (x.dim() - 2) + [rows, columns]
+    block = [1, layers, rows, columns][-x.dim() :]
     return TensorDescriptor(x, list(x.shape), strides, block, layout)
 
 

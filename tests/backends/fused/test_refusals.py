@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, HunyuanDiT2DModel
+from diffusers import FluxTransformer2DModel, HunyuanDiT2DModel, TaylorSeerCacheConfig
 from diffusers.models.activations import GELU
 from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers.transformer_flux import (
@@ -41,13 +41,21 @@ def choose_attention_backend(model):
     model.transformer_blocks[0].attn.processor._attention_backend = "sage"
 
 
+def hook_a_layer(model):
+    model.transformer_blocks[0].ff.register_forward_hook(lambda *_: None)
+
+
+def cache_attention(model):
+    model.enable_cache(TaylorSeerCacheConfig())
+
+
 CHANGES = {
     r"a LoRA that is not fused .*blocks.0.attn.to_k": add_lora,
     "a LoRA that is not fused": disable_fused_lora,
     "the attention processor Custom": lambda m: m.set_attn_processor(Custom()),
     "the attention backend sage": choose_attention_backend,
-    r"hooks.*\(at x_embedder\)": lambda m: m.x_embedder.register_forward_hook(lambda *_: None),
-    "hooks, such as offloading and caching": lambda m: m.enable_cache(FirstBlockCacheConfig()),
+    r"hooks.*\(at transformer_blocks.0.ff\)": hook_a_layer,
+    "hooks, such as offloading and the caches of attention": cache_attention,
     "ReLU in place of GELU": lambda m: setattr(
         m.single_transformer_blocks[0], "act_mlp", nn.ReLU()
     ),
@@ -59,7 +67,7 @@ CHANGES = {
         m.transformer_blocks[0].ff.net[0], "gelu", torch.relu
     ),
     "an added Linear layer .*to_qkv": lambda m: m.fuse_qkv_projections(),
-    "a missing layer .*single_transformer_blocks.0": lambda m: m.single_transformer_blocks.pop(0),
+    "a missing layer .*net.2": lambda m: delattr(m.transformer_blocks[0].ff.net, "2"),
 }
 
 
@@ -93,7 +101,6 @@ def test_model_changed_after_fusing(model, inputs, message):
 @pytest.mark.parametrize(
     ("kind", "method"),
     [
-        (FluxTransformer2DModel, "forward"),
         (FluxSingleTransformerBlock, "forward"),
         (FluxAttnProcessor, "__call__"),
         (GELU, "gelu"),
@@ -234,27 +241,38 @@ def test_weights_replaced_after_fusing(model, inputs):
         model(**inputs)
 
 
-@pytest.mark.parametrize(
-    "argument",
-    [
-        {"controlnet_block_samples": [torch.zeros(1, 2, 16)]},
-        {"controlnet_single_block_samples": [torch.zeros(1, 2, 16)]},
-        {"joint_attention_kwargs": {"attention_mask": torch.ones(5, 5)}},
-    ],
-    ids=lambda argument: next(iter(argument)),
-)
-def test_argument(model, inputs, argument):
+def test_argument(model, inputs):
     optimize(model, "fused")
-    unused = {"controlnet_block_samples": None, "joint_attention_kwargs": {}}
-    assert model(**inputs, **unused).sample.shape == (1, 2, 4)
-    with pytest.raises(Unsupported, match=f"the argument {next(iter(argument))}"):
-        model(**inputs, **argument)
+    assert model(**inputs, joint_attention_kwargs={"scale": 0.5}).sample.shape == (1, 2, 4)
+    with pytest.raises(Unsupported, match="the argument joint_attention_kwargs"):
+        model(**inputs, joint_attention_kwargs={"attention_mask": torch.ones(5, 5)})
 
 
-def test_argument_in_the_example(model, inputs, device):
-    residuals = {"controlnet_block_samples": [torch.zeros(1, 2, 16, device=device)]}
-    with pytest.raises(Unsupported, match="the argument controlnet_block_samples"):
-        optimize(model, "fused", example=inputs | residuals)
+@pytest.mark.parametrize("offload", ["enable_layerwise_casting", "enable_group_offload"])
+def test_hooks_that_move_weights(model, offload):
+    arguments = {
+        "onload_device": model.device,
+        "offload_device": model.device,
+        "num_blocks_per_group": 1,
+    }
+    getattr(model, offload)(**arguments if "group" in offload else {})
+    with pytest.raises(Unsupported, match="hooks, such as offloading"):
+        optimize(model, "fused")
+
+
+def test_block_whose_forward_cannot_be_reached(model):
+    model.transformer_blocks[0].forward = lambda **_: None
+    with pytest.raises(Unsupported, match=r"a replaced method forward \(at transformer_blocks.0"):
+        optimize(model, "fused")
+
+
+def test_block_called_past_its_model_still_notices_a_lora(model, device):
+    block, x = optimize(model, "fused").transformer_blocks[0], torch.ones(1, 2, 16, device=device)
+    arguments = x, x, x[0, :1], (torch.ones(4, 16, device=device),) * 2
+    assert block(*arguments)[1].shape == x.shape
+    add_lora(model)
+    with pytest.raises(Unsupported, match="a LoRA that is not fused"):
+        block(*arguments)
 
 
 def test_gradients(model, inputs):
@@ -279,8 +297,8 @@ def test_other_models_and_weights(model, device):
     with pytest.raises(Unsupported, match="no multiple of 16"):
         optimize(HunyuanDiT2DModel(**sizes).to(device).bfloat16(), "fused-fp8")
 
-    model.proj_out.half()
-    with pytest.raises(Unsupported, match=r"several dtypes .*\(at proj_out\)"):
+    model.transformer_blocks[0].ff.half()
+    with pytest.raises(Unsupported, match=r"several dtypes .*\(at transformer_blocks.0.ff"):
         optimize(model, "fused")
 
 

@@ -1,18 +1,28 @@
 """AutoencoderKL's decoder. diffusers' own code still calls it, so tiling and slicing work."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels.group_norm import group_norm_silu
-from ...kernels.image_sum import with_bias
-from ...toolkit.models import without_adapter
+from ....kernels.group_norm import group_norm_silu
+from ....kernels.image_sum import with_bias
+from ....toolkit.fused import Family, Kernels
+from ....toolkit.models import without_adapter
+from ...prepare import to_channels_last
 
 
-def decode(decoder: Any, latents: Tensor) -> Tensor:
-    x = decoder.conv_in(latents)
+def _fused(decoder: Any, _: Kernels) -> Callable[..., Tensor]:
+    to_channels_last(decoder)
+    return partial(decode, decoder)
+
+
+def decode(decoder: Any, sample: Tensor) -> Tensor:
+    x = decoder.conv_in(sample)
     for resnet, attention in zip_longest(decoder.mid_block.resnets, decoder.mid_block.attentions):
         x = _resnet(resnet, x)
         x = x if attention is None else attention(x)
@@ -20,7 +30,7 @@ def decode(decoder: Any, latents: Tensor) -> Tensor:
         for resnet in block.resnets:
             x = _resnet(resnet, x)
         for upsampler in block.upsamplers or ():
-            x = _upsample(without_adapter(upsampler.conv), x)
+            x = upsample(upsampler.conv, x)
     image: Tensor = decoder.conv_out(group_norm_silu(x, decoder.conv_norm_out))
     return image
 
@@ -41,12 +51,23 @@ def _convolve(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     return functional.conv2d(x, conv.weight, padding=conv.padding), conv.bias
 
 
-def _upsample(conv: Any, x: Tensor) -> Tensor:
+def upsample(layer: Any, x: Tensor) -> Tensor:
     """Repeating each pixel 2x2 and convolving 3x3 is one transposed 4x4 convolution.
 
     That has 4/9 of the products, since taps that read the same pixel are summed first.
     """
+    conv: Any = without_adapter(layer)
     taps = functional.pad(conv.weight.float(), (1, 1, 1, 1))
     summed = functional.avg_pool2d(taps, 2, stride=1, divisor_override=1)
     weight = summed.flip(2, 3).transpose(0, 1).to(conv.weight.dtype)
     return with_bias(functional.conv_transpose2d(x, weight, stride=2, padding=1), conv.bias)
+
+
+def _obstacle(model: Any) -> str | None:
+    if model.config.act_fn != "silu":
+        return f"act_fn = {model.config.act_fn!r}"
+    others = set(model.config.up_block_types) - {"UpDecoderBlock2D"}
+    return f"the decoder block {min(others)}" if others else None
+
+
+FAMILY = Family(blocks={Decoder: _fused}, method="decode", cuda_graphs=None, obstacle=_obstacle)

@@ -1,7 +1,5 @@
 """The attention of a fused model: the fastest kernel that its precision and its card allow."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,7 +14,7 @@ from ...kernels.attention import (
     is_faster,
 )
 
-KERNELS = {
+_KERNELS = {
     "model": (FAST_ATTENTION,),
     "fp8": (FP8_ATTENTION,),
     "int8": (INT8_ATTENTION, FAST_ATTENTION),
@@ -26,8 +24,8 @@ _FEWEST_INT8_KEYS = 8192
 
 
 class Attention:
-    def __init__(self, kernels: Sequence[AttentionKernel], head_dim: int) -> None:
-        self.kernels, self._head_dim = kernels, head_dim
+    def __init__(self, precision: str, head_dim: int) -> None:
+        self.kernels, self._head_dim = _KERNELS[precision], head_dim
         self.query_factor = head_dim**-0.5 / BASE_TWO
         """Queries must be multiplied by this, which their norm does at no cost."""
 
@@ -38,16 +36,21 @@ class Attention:
             return "needs bfloat16"
         return attention_obstacle(kernel, device, self._head_dim, BASE_TWO)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """From `[tokens, batch, width]` views, which are not copied, to rows."""
-        heads = (-1, self._head_dim)
-        q, k, v = (x.unflatten(2, heads).permute(1, 2, 0, 3) for x in (query, key, value))
-        return self._attended(q, k, v).permute(2, 0, 1, 3).reshape(-1, query.shape[2])
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: int, mask: Tensor | None = None
+    ) -> Tensor:
+        """From rows, which are not copied, to rows. `mask` is `[batch, keys]`, and true for those
+        that count."""
+        heads = query.shape[1] // self._head_dim
+        shapes = [(x, (len(x) // batch, batch, heads, self._head_dim)) for x in (query, key, value)]
+        q, k, v = (x.view(shape).permute(1, 2, 0, 3) for x, shape in shapes)
+        return self._attended(q, k, v, mask).permute(2, 0, 1, 3).reshape(query.shape)
 
-    def _attended(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        for kernel in self.kernels:
+    def _attended(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        for kernel in self.kernels if mask is None else ():
             if kernel is INT8_ATTENTION and key.shape[2] < _FEWEST_INT8_KEYS:
                 continue
             if is_faster(kernel, query, key) and not self.obstacle(kernel, key.device, key.dtype):
                 return kernel.operator(query, key, value, BASE_TWO)  # type: ignore[no-any-return]
-        return functional.scaled_dot_product_attention(query, key, value, scale=BASE_TWO)
+        mask = None if mask is None else mask[:, None, None, :]
+        return functional.scaled_dot_product_attention(query, key, value, mask, scale=BASE_TWO)
