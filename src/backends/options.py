@@ -1,7 +1,7 @@
 """Options of the built-in compilers. Imports no torch."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from .. import BackendOptions
 from ..toolkit.options import require_choice
@@ -87,13 +87,18 @@ class AttentionOptions(BackendOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedOptions(BackendOptions):
-    precision: Literal["model", "fp8", "int8"]
+    fp8: bool
+    int8: bool
     cuda_graphs: bool = True
     skip: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.skip and self.precision == "model":
             raise ValueError("skip names layers to keep from 8 bits, and fused puts none there")
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.fp8 else "int8" if self.int8 else "model"
 
 
 @dataclass(frozen=True, kw_only=True)
