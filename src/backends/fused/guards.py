@@ -21,14 +21,22 @@ def refusal(target: str, what: str) -> Unsupported:
 
 def seal_weights(target: str, model: nn.Module) -> None:
     """With some weights freed, a save would write empty ones, and an edit would stop halfway."""
-    for layer in model.modules():
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and not layer.weight.numel():
+            what = f"{path} alone, whose weight went to 8 bits; name it in the option skip"
+            vars(layer)["forward"] = functools.partial(_refuse_call, target, f"a call of {what}")
         for method in _WEIGHT_METHODS:
             if hasattr(type(layer), method):
-                setattr(layer, method, functools.partial(_refuse_call, target, method))
+                what = f"{method}() on weights that went to 8 bits; load the model again"
+                setattr(layer, method, functools.partial(_refuse_call, target, what))
 
 
-def _refuse_call(target: str, method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise refusal(target, f"{method}() on weights that went to 8 bits; load the model again")
+def is_sealed(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) is _refuse_call
+
+
+def _refuse_call(target: str, what: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise refusal(target, what)
 
 
 class Arguments:

@@ -21,7 +21,7 @@ from ..options import FusedOptions
 from .block_graphs import BlockGraphs
 from .guards import Arguments, refusal, seal_weights
 from .hooks import hook_obstacle, install_under_hooks
-from .obstacles import eight_bit_obstacle, weight_obstacle
+from .obstacles import eight_bit_obstacle, shared_weight, weight_obstacle
 from .stock import Stock, layers_in
 
 Function = Callable[..., Any]
@@ -77,28 +77,15 @@ class FusedModel:
         return self._denoiser(target)
 
     def _denoiser(self, target: Target) -> Function:
-        graphs = self._family.cuda_graphs if self._options.cuda_graphs else None
-        graphs = graphs if self._device.type == "cuda" else None
-        target.notes.update(self._kernels.unused(self._device), cuda_graphs=bool(graphs))
+        graphs = self._family.cuda_graphs and self._options.cuda_graphs
+        graphs = graphs and self._device.type == "cuda"
+        target.notes.update(self._kernels.unused(self._device), cuda_graphs=graphs)
         own_forward, has_hooks = target.forward, is_replaced(self._model, "forward")
-
-        def in_one_step(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(own_forward).bind(*args, **kwargs).arguments
-            is_controlled = any(
-                "controlnet_" in name and "samples" in name and given[name] for name in given
-            )
-            is_direct = (
-                self._is_unchanged and self._family.cuda_graphs == "model" and not is_controlled
-            )
-            self._handover = Handover() if is_direct and not has_hooks else None
-            try:
-                with self._kernels.step():
-                    return own_forward(*args, **kwargs)
-            finally:
-                self._handover = None
-
-        whole = CudaGraphed(target, in_one_step) if graphs == "model" and not has_hooks else None
+        is_plain = type(self._model) in self._family.plain_models
+        in_one_step = functools.partial(self._in_one_step, own_forward, is_plain)
+        whole = CudaGraphed(target, in_one_step) if graphs and is_plain else None
         self._block_graphs = BlockGraphs(target) if graphs else None
+        self._addresses = self._read_addresses()
         # `forward` turns autocast off, and `_notice_changes` refuses what the blocks would miss.
         target.follows |= {"autocast", "settings", "layers", "hooks"}
         target.on_change.append(self._notice_changes)
@@ -113,8 +100,9 @@ class FusedModel:
                 raise refusal(
                     self._name, f"inputs in {inputs[0].dtype} to weights in {self._dtype}"
                 )
-            run = own_forward if graphs else in_one_step
-            if whole and self._is_unchanged and all(tensor.is_cuda for tensor in inputs):
+            is_stock = self._is_unchanged and not has_hooks
+            run: Function = in_one_step if is_stock and not graphs else own_forward
+            if is_stock and whole and all(tensor.is_cuda for tensor in inputs):
                 run = whole
             self._is_running, self._is_in_one_graph = True, run is whole
             try:
@@ -124,6 +112,21 @@ class FusedModel:
                 self._is_running = self._is_in_one_graph = False
 
         return forward
+
+    def _in_one_step(self, forward: Function, is_plain: bool, *args: Any, **kwargs: Any) -> Any:
+        """With only the library's code between them, blocks can share work."""
+        given = inspect.signature(forward).bind(*args, **kwargs).arguments
+        is_controlled = any(given[n] is not None for n in given if n.endswith("block_samples"))
+        can_defer = is_plain and self._family.defers_sums and not is_controlled
+        handover = self._handover = Handover() if can_defer else None
+        try:
+            with self._kernels.step():
+                output = forward(*args, **kwargs)
+        finally:
+            self._handover = None
+        if handover:
+            handover.require_none_left()
+        return output
 
     def _replacement(self, path: str, block: nn.Module) -> Function:
         fused = self._family.blocks[type(block)](block, self._kernels)
@@ -157,8 +160,14 @@ class FusedModel:
     def _check_call_from_outside(self, inputs: dict[str, Any]) -> None:
         """As from a ControlNet that shares a block. No guard stands around such a call."""
         self._notice_changes()
+        if self._read_addresses() != self._addresses:
+            raise refusal(self._name, "weights that were moved, cast or replaced after optimize")
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs)):
             raise refusal(self._name, "gradients")
+
+    def _read_addresses(self) -> list[int]:
+        layers = self._layers().values()
+        return [each.data_ptr() for layer in layers for each in layer.parameters(recurse=False)]
 
     def _notice_changes(self) -> None:
         if departure := self._departure():
@@ -183,7 +192,9 @@ class FusedModel:
             return (
                 "a model with other blocks than it had" if self._blocks else "a model with no block"
             )
-        return self._stock.departure_of_blocks(self._blocks)
+        return shared_weight(self._model, self._blocks) or self._stock.departure_of_blocks(
+            self._blocks
+        )
 
     def _find_blocks(self) -> dict[str, nn.Module]:
         """Subclasses too, so that they are refused rather than left eager."""

@@ -10,6 +10,17 @@ from ...kernels.linear_8bit import ALIGNMENT, FP8_CAPABILITY
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
+def shared_weight(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | None:
+    """A block takes its weights over, so no other layer may have them."""
+    first_paths: dict[nn.Parameter, str] = {}
+    starts = tuple(f"{path}." for path in blocks)
+    for path, weight in model.named_parameters(remove_duplicate=False):
+        first = first_paths.setdefault(weight, path)
+        if first != path and (first.startswith(starts) or path.startswith(starts)):
+            return f"a block or layer that is used twice (at {first} and {path})"
+    return None
+
+
 def weight_obstacle(layers: Mapping[str, nn.Module]) -> str | None:
     """Norms may keep their weights in float32, as Wan's do."""
     dtypes, devices = set(), set()

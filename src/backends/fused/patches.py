@@ -52,7 +52,7 @@ def _is_original(kind: type, name: str) -> bool:
 
 
 def _is_foreign(module: ModuleType, name: str) -> bool:
-    if name == "scaled_dot_product_attention":  # fused code calls it too, patched or not
+    if name == "scaled_dot_product_attention":  # fused code hands a replacement every call
         return False
     function, is_in_library = getattr(module, name), module.__name__.startswith(_LIBRARIES)
     if not (is_in_library and inspect.isfunction(function)) or _is_the_librarys(function):

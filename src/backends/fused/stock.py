@@ -14,9 +14,10 @@ from ...toolkit.models import (
     is_replaced,
     without_adapter,
 )
+from .guards import is_sealed
 from .patches import class_patch, own_methods, patch_of
 
-HOOKED = "hooks, such as offloading and the caches of attention install"
+HOOKED = "hooks that offload or cast weights, or that lie within a block"
 # These change no output in inference. Fused projections show as added layers.
 _HARMLESS = ("training", "gradient_checkpointing", "fused_projections")
 
@@ -55,7 +56,8 @@ class Stock:
         return self.departure(inside) or class_patch([self._layers[path] for path in blocks])
 
     def is_model_code_stock(self) -> bool:
-        return not patch_of(self._model_class, ())
+        is_the_librarys = self._model_class.__module__.startswith("diffusers.")
+        return is_the_librarys and not patch_of(self._model_class, ())
 
     def _other_detail(self, path: str, layer: nn.Module) -> str | None:
         own, stock = _weight_names(layer), _weight_names(self._layers[path])
@@ -110,7 +112,7 @@ def _replaced_method(layer: Any) -> str | None:
 def _difference(layer: Any, stock: Any) -> str | None:
     if difference := _other_type(layer, stock) or _replaced_method(layer):
         return difference
-    if is_replaced(layer, "forward") or any(forward_hooks(layer)):
+    if (is_replaced(layer, "forward") and not is_sealed(layer)) or any(forward_hooks(layer)):
         return HOOKED
     if "processor" in vars(stock):
         return _processor_difference(layer.processor, stock.processor)

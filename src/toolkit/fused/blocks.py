@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.errors import Unsupported
 from ...kernels.linear import Matrix, QKNorms
 from .dense import Activation, Dense
 from .family import Kernels
@@ -20,6 +21,8 @@ class Mlp(NamedTuple):
     def of_gelu(cls, feed_forward: Any, kernels: Kernels) -> "Mlp":
         """From diffusers' `FeedForward` with the approximate GELU."""
         up, _, down = feed_forward.net
+        if getattr(up, "approximate", None) != "tanh":
+            raise Unsupported("Mlp.of_gelu takes only the approximate GELU")
         return cls(kernels.dense(up.proj), "gelu", kernels.dense(down))
 
     def __call__(self, x: Matrix, front: Tensor | None = None) -> Tensor:
@@ -30,6 +33,8 @@ class SelfAttention:
     """Up to its output layer. It reads `norm_q`, `norm_k` and `heads` of diffusers' attention."""
 
     def __init__(self, attention: Any, kernels: Kernels, qkv: Dense | None = None) -> None:
+        if attention.norm_q is None or attention.norm_k is None:
+            raise Unsupported("SelfAttention needs norms for queries and keys")
         self.qkv = qkv or kernels.dense(attention.to_q, attention.to_k, attention.to_v)
         self._norms = attention.norm_q, attention.norm_k
         self._attend = kernels.attention(self.qkv.width // 3 // attention.heads)
@@ -40,7 +45,7 @@ class SelfAttention:
         qkv = self.qkv.empty(stream.tokens * stream.batch)
         self.qkv.write_qkv(x, QKNorms(*self._norms, rotary, self._attend.query_factor), qkv)
         query, key, value = qkv.chunk(3, dim=1)
-        return self._attend(query, key, value, stream.batch, mask)
+        return self._attend(query, key, value, stream.batch, mask, is_scaled=True)
 
 
 class ParallelBlock(NamedTuple):
@@ -111,7 +116,7 @@ class JointBlock:
         if text_mask is not None:
             text_mask = torch.cat([text_mask, text_mask.new_ones(batch, tokens)], dim=1)
         query, key, value = qkv.chunk(3, dim=1)
-        attended = self._attend(query, key, value, batch, text_mask).split(rows)
+        attended = self._attend(query, key, value, batch, text_mask, is_scaled=True).split(rows)
         for (side, stream, (_, _, gate, shift, scale, mlp_gate)), own in zip(
             sides, attended, strict=True
         ):

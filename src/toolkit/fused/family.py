@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,15 @@ class Family:
     the arguments that it implements. Any other is refused if it is given."""
     method: str = "forward"
     """Of the model. Any other marks a decoder, which keeps its precision and its own weights."""
-    cuda_graphs: Literal["blocks", "model"] | None = "blocks"
-    """A graph of the model is quicker. Its `forward` must keep no state, never wait for the GPU,
-    and hand each block's result straight to the next unless it has a ControlNet's to add. With
-    None, the blocks are long enough to need no graph."""
+    cuda_graphs: bool = True
+    """False if the blocks run so long that launching their kernels from Python costs nothing."""
+    plain_models: Collection[type] = ()
+    """Those whose `forward` keeps no state and never waits for the GPU. They get one CUDA graph,
+    which is quicker than one for each block."""
+    defers_sums: bool = False
+    """Whether a `Handover` is safe in the plain models. These must hand each block's result
+    straight to the next, unless they get a ControlNet's samples. Blocks must use their input and
+    result only through a `Stream`."""
     sensitive: Sequence[str] = ()
     """Layers that 8 bits would harm, as the option `skip` names them."""
     obstacle: Callable[[Any], str | None] = lambda model: None

@@ -34,7 +34,11 @@ class Handover:
         finally:
             _handover.reset(token)
         if waiting & self.sums.keys():
-            raise Unsupported("the model changed a block's result before the next block got it")
+            self.require_none_left()
+
+    def require_none_left(self) -> None:
+        if self.sums:
+            raise Unsupported("the model did not hand a block's result straight to the next block")
 
 
 _handover: ContextVar[Handover | None] = ContextVar("handover", default=None)
@@ -94,6 +98,8 @@ class Stream:
         kinds = {type(reader) for reader in readers}
         kind = kinds.pop() if len(kinds) == 1 else Dense
         if norm is None:
+            if any(each is not None for each in (scale, shift, skip)):
+                raise ValueError("a scale, shift or skip needs a norm")
             return kind.prepared(self._total())
         pending, self._pending = self._pending, {}
         self._rows, normed = residual_norm(
@@ -111,6 +117,8 @@ class Stream:
         """A `[batch, tokens, width]` view."""
         if (handover := _handover.get()) and handover.is_open and self._pending:
             rows = self._rows.new_empty(self._rows.shape)
+            if not rows.is_cuda:  # so that a test shows any use of it before it is filled
+                rows.fill_(torch.nan)
             handover.sums[rows] = self._rows, self._pending | {"total": rows}
         else:
             rows = self._total()

@@ -11,14 +11,11 @@ from peft import LoraConfig
 from bench_backends import Unsupported, optimize
 from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.profiling import find_syncs
+from fused_checks import error
 from support import bench
 
 SMALL = {"flux-tiny": {"depth": 2, "text_tokens": 5}, "hunyuan-dit-tiny": {"depth": 6}}
 LIMITS = {"fused": 0.02, "fused-fp8": 0.1, "fused-int8": 0.035}
-
-
-def error(got, expected):
-    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 @pytest.fixture

@@ -55,7 +55,10 @@ CHANGES = {
     "the attention processor Custom": lambda m: m.set_attn_processor(Custom()),
     "the attention backend sage": choose_attention_backend,
     r"hooks.*\(at transformer_blocks.0.ff\)": hook_a_layer,
-    "hooks, such as offloading and the caches of attention": cache_attention,
+    "hooks .* that lie within a block": cache_attention,
+    "a block or layer that is used twice": lambda m: m.transformer_blocks.append(
+        m.transformer_blocks[0]
+    ),
     "ReLU in place of GELU": lambda m: setattr(
         m.single_transformer_blocks[0], "act_mlp", nn.ReLU()
     ),
@@ -256,7 +259,7 @@ def test_hooks_that_move_weights(model, offload):
         "num_blocks_per_group": 1,
     }
     getattr(model, offload)(**arguments if "group" in offload else {})
-    with pytest.raises(Unsupported, match="hooks, such as offloading"):
+    with pytest.raises(Unsupported, match="hooks that offload or cast"):
         optimize(model, "fused")
 
 
@@ -266,13 +269,22 @@ def test_block_whose_forward_cannot_be_reached(model):
         optimize(model, "fused")
 
 
-def test_block_called_past_its_model_still_notices_a_lora(model, device):
+def test_block_called_past_its_model_still_notices_changes(model, device):
     block, x = optimize(model, "fused").transformer_blocks[0], torch.ones(1, 2, 16, device=device)
     arguments = x, x, x[0, :1], (torch.ones(4, 16, device=device),) * 2
     assert block(*arguments)[1].shape == x.shape
+    model.half().float()
+    with pytest.raises(Unsupported, match="moved, cast or replaced"):
+        block(*arguments)
     add_lora(model)
     with pytest.raises(Unsupported, match="a LoRA that is not fused"):
         block(*arguments)
+
+
+def test_layer_in_8_bits_called_on_its_own(model, device):
+    block = optimize(model.bfloat16(), "fused-int8").transformer_blocks[0]
+    with pytest.raises(Unsupported, match=r"norm1.linear alone.*the option skip"):
+        block.norm1.linear(torch.ones(1, 16, device=device).bfloat16())
 
 
 def test_gradients(model, inputs):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from diffusers import FluxControlNetModel, FluxTransformer2DModel
 from diffusers.models.transformers.transformer_flux import (
     FluxSingleTransformerBlock,
     FluxTransformerBlock,
@@ -51,5 +52,6 @@ class SingleBlock:
 
 FAMILY = Family(
     blocks={FluxTransformerBlock: DoubleBlock, FluxSingleTransformerBlock: SingleBlock},
-    cuda_graphs="model",
+    plain_models=(FluxTransformer2DModel, FluxControlNetModel),
+    defers_sums=True,
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from diffusers import Flux2Transformer2DModel
 from diffusers.models.transformers.transformer_flux2 import (
     Flux2SingleTransformerBlock,
     Flux2TransformerBlock,
@@ -49,5 +50,6 @@ class SingleBlock:
 
 FAMILY = Family(
     blocks={Flux2TransformerBlock: DoubleBlock, Flux2SingleTransformerBlock: SingleBlock},
-    cuda_graphs="model",
+    plain_models=(Flux2Transformer2DModel,),
+    defers_sums=True,
 )

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from diffusers import DDPMScheduler
+from diffusers import DDPMScheduler, HunyuanDiT2DModel
 from diffusers.models.transformers.hunyuan_transformer_2d import HunyuanDiTBlock
 from torch import Tensor
 
@@ -44,7 +44,7 @@ class Block:
         key, value = self._cross_kv(to_rows(encoder_hidden_states, stream.batch)).chunk(2, dim=1)
         normalise_heads_(query, block.attn2.norm_q, rotary=rotary, factor=self._attend.query_factor)
         normalise_heads_(key, block.attn2.norm_k)
-        stream.add(self._cross_out(self._attend(query, key, value, stream.batch)))
+        stream.add(self._cross_out(self._attend(query, key, value, stream.batch, is_scaled=True)))
 
         stream.add(self._mlp(stream.normed(block.norm3, self._mlp.up)))
         return stream.result()
@@ -73,7 +73,8 @@ def _set_timesteps(
 
 FAMILY = Family(
     blocks={HunyuanDiTBlock: Block},
-    cuda_graphs="model",
+    plain_models=(HunyuanDiT2DModel,),
+    defers_sums=True,
     obstacle=_obstacle,
     pipelines={"HunyuanDiTPipeline": _keep_timesteps_on_host},
 )

@@ -70,4 +70,4 @@ def _obstacle(model: Any) -> str | None:
     return f"the decoder block {min(others)}" if others else None
 
 
-FAMILY = Family(blocks={Decoder: _fused}, method="decode", cuda_graphs=None, obstacle=_obstacle)
+FAMILY = Family(blocks={Decoder: _fused}, method="decode", cuda_graphs=False, obstacle=_obstacle)

@@ -119,5 +119,5 @@ def _biased(video: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tens
 
 
 FAMILY = Family(
-    blocks={WanDecoder3d: Decoder, QwenImageDecoder3d: Decoder}, method="decode", cuda_graphs=None
+    blocks={WanDecoder3d: Decoder, QwenImageDecoder3d: Decoder}, method="decode", cuda_graphs=False
 )

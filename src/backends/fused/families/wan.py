@@ -57,8 +57,8 @@ class Block:
         for part, (project, norm_k) in zip(parts, self._contexts, strict=True):
             key, value = project(to_rows(part, stream.batch)).chunk(2, dim=1)
             normalise_heads_(key, norm_k)
-            attended.append(self._attend(query, key, value, stream.batch))
+            attended.append(self._attend(query, key, value, stream.batch, is_scaled=True))
         return sum(attended[1:], attended[0])
 
 
-FAMILY = Family(blocks={WanTransformerBlock: Block}, cuda_graphs=None)
+FAMILY = Family(blocks={WanTransformerBlock: Block}, cuda_graphs=False)
