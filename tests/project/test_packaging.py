@@ -19,7 +19,7 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
-RUNS_WITH_TORCHAO = ["flux-dev", "flux-dev-h200", "flux-dev-inductor"]
+RUNS_WITH_TORCHAO = ["flux-dev", "flux-dev-inductor"]
 
 QUICK = [
     "--workload",
