@@ -3,7 +3,7 @@
 Importing this package never imports torch.
 """
 
-from .api.comparing import Interrupted, compare
+from .api.comparing import Interrupted, compare, tune
 from .api.measuring import CallTiming, measure
 from .api.optimizing import optimize
 from .api.stored import compare_runs, export, load_results
@@ -20,6 +20,7 @@ from .core.contract.specs import (
     BackendSpec,
     Environment,
     FamilySpec,
+    MetricSpec,
     ReportSpec,
     StackSpec,
     WorkloadSpec,
@@ -35,6 +36,7 @@ from .core.results.model import (
     Kernel,
     NewShape,
     Profile,
+    Quality,
     Ranking,
     Resize,
     Row,
@@ -63,10 +65,12 @@ __all__ = [
     "Incident",
     "Interrupted",
     "Kernel",
+    "MetricSpec",
     "NewShape",
     "Part",
     "Profile",
     "Progress",
+    "Quality",
     "Ranking",
     "ReportSpec",
     "Resize",
@@ -90,4 +94,5 @@ __all__ = [
     "load_results",
     "measure",
     "optimize",
+    "tune",
 ]

@@ -35,6 +35,7 @@ def optimize(
     *,
     example: Example | None = None,
     saved: str | os.PathLike[str] | None = None,
+    recipe: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> P:
     """Compile a diffusers pipeline or an `nn.Module` in place, and return it.
@@ -44,6 +45,7 @@ def optimize(
     `backend` may be a stack, such as `int8-linear+inductor`, and `options` are its stages'.
     Compilers that are lazy do their work on the next call.
     `saved` is a folder from `export`, with the backend and its options. It needs no example.
+    `recipe` is a file from `tune`, which also brings the backend and its options.
     """
     import torch
 
@@ -60,7 +62,9 @@ def optimize(
 
     export = Export(Path(saved)) if saved else None
     manifest = export.manifest if export else None
-    stack = _choose_stack(backend, options, manifest)
+    if recipe and (backend or saved or options):
+        raise ConfigError("a recipe brings its own backend and options; change them in the file")
+    stack = _choose_stack(backend, options, manifest, recipe)
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
     choice, step = stack.targets, all_parts[0].name
     _require_fit(holder, choose_parts(all_parts, choice), stack)
@@ -121,19 +125,28 @@ def _mark_as_optimized(module: Any, name: str, backend: str) -> None:
     module.__deepcopy__ = refuse_copy
 
 
-def _choose_stack(name: str | None, options: Mapping[str, Any], manifest: Manifest | None) -> Stack:
+def _choose_stack(
+    name: str | None,
+    options: Mapping[str, Any],
+    manifest: Manifest | None,
+    recipe: str | os.PathLike[str] | None,
+) -> Stack:
     from ..core.planning.availability import missing_requirements
     from ..core.planning.stacks import Stack
     from ..core.registry import Registry
 
     registry = Registry()
-    if manifest:
+    if recipe:
+        from ..core.tuning.recipe import load_recipe
+
+        stack = load_recipe(Path(recipe), registry)
+    elif manifest:
         stack = Stack.named(manifest.backend, registry)
         if options or (name and Stack.named(name, registry).name != stack.name):
             raise ConfigError(f"this export is of {manifest.backend}, and brings its own options")
         options = manifest.options | {"targets": list(manifest.targets)}
     elif name is None:
-        raise ConfigError("name a backend, or give an export as saved=")
+        raise ConfigError("name a backend, or give a recipe= or an export as saved=")
     else:
         stack = Stack.named(name, registry)
     if missing := missing_requirements(stack.requires):

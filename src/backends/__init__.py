@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from .. import BackendSpec, Environment, FamilySpec, hookimpl
+from .caches import CACHES
 from .fused import FAMILIES, is_a_default
 from .options import (
     AotiOptions,
@@ -26,6 +28,13 @@ from .toolchain import (
 
 # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
 _EIGHT_BIT_TOLERANCE = 0.1
+_WORTH_TRYING = ({"cuda_graphs": True}, {"channels_last": True}, {"fuse_qkv": True})
+_ATTENTION_PACKAGES = {
+    "flash": "flash_attn",
+    "_flash_3": "flash_attn_interface",
+    "sage": "sageattention",
+    "xformers": "xformers",
+}
 
 
 def _cost(regional_s: float, whole_s: float) -> Callable[[CompilerOptions], float]:
@@ -47,6 +56,7 @@ _INDUCTOR = BackendSpec(
     check=f"{__name__}.inductor:check",
     obstacle=inductor_obstacle,
     compile_cost=_cost(20, 90),
+    alternatives=_WORTH_TRYING,
 )
 _AOTI = BackendSpec(
     "aoti",
@@ -54,8 +64,10 @@ _AOTI = BackendSpec(
     description="torch.export and AOTInductor, one package for each target",
     options=AotiOptions,
     check=f"{__name__}.aoti.backend:check",
+    conflicts=("cache",),  # an exported graph keeps no state
     obstacle=aoti_obstacle,
     compile_cost=_cost(80, 300),
+    alternatives=_WORTH_TRYING,
 )
 _FUSED = BackendSpec(
     "fused",
@@ -96,7 +108,7 @@ _NEXFORT = BackendSpec(
     f"{__name__}.nexfort:Nexfort",
     description="onediff's closed-source compiler, on torch 2.4",
     options=NexfortOptions,
-    conflicts=("weights", "attention"),  # they need a later torch and diffusers
+    conflicts=("weights", "attention", "cache"),  # they need a later torch and diffusers
     obstacle=c_compiler_obstacle,
     compile_cost=600,
     tolerance=lambda options: 0.1 if options.quantize else None,
@@ -222,6 +234,12 @@ def bench_register_backends() -> list[BackendSpec]:
                 ("fp8-attention", "everything in fp8"),
             )
         ),
+        *(
+            replace(_attention(name), description=f"a stage: {package}", devices=("cuda",))
+            for name, package in _ATTENTION_PACKAGES.items()
+            if find_spec(package)
+        ),
+        *CACHES,
         _NEXFORT,
     ]
 
@@ -234,16 +252,7 @@ def bench_register_families() -> list[FamilySpec]:
 @hookimpl
 def bench_resolve_backend(name: str) -> BackendSpec | None:
     if name.startswith("attention:"):
-        return BackendSpec(
-            name,
-            f"{__name__}.attention:Attention",
-            kind="attention",
-            options=AttentionOptions,
-            fixed={"name": name.removeprefix("attention:")},
-            check=f"{__name__}.attention:check",
-            tolerance=_EIGHT_BIT_TOLERANCE if "sage" in name else None,
-            compile_cost=0,
-        )
+        return _attention(name.removeprefix("attention:"))
     if not name.startswith("dynamo:"):
         return None
     return BackendSpec(
@@ -253,4 +262,17 @@ def bench_resolve_backend(name: str) -> BackendSpec | None:
         fixed={"name": name.removeprefix("dynamo:")},
         check=f"{__name__}.dynamo:check",
         compile_cost=50,
+    )
+
+
+def _attention(name: str) -> BackendSpec:
+    return BackendSpec(
+        f"attention:{name}",
+        f"{__name__}.attention:Attention",
+        kind="attention",
+        options=AttentionOptions,
+        fixed={"name": name},
+        check=f"{__name__}.attention:check",
+        tolerance=_EIGHT_BIT_TOLERANCE if "sage" in name else None,
+        compile_cost=0,
     )

@@ -6,8 +6,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import FOLLOWED_BY_DYNAMO, Backend, Target
+from ..toolkit.cuda_graphs import require_no_cache
+from ..toolkit.hooks import forward_under_hooks, has_cache_hook, install_under_hooks
 from ..toolkit.models import map_tensors
 from ..toolkit.options import require_choice
 from .keep_eager import KeptEager
@@ -47,6 +50,20 @@ class Tracer:
         )
         return compiled
 
+    def compile_around_caches(
+        self, module: nn.Module, forward: Callable[..., Any], **arguments: Any
+    ) -> Callable[..., Any]:
+        """A step cache's hooks stay in Python, since Dynamo would compile each of their states.
+
+        `forward` is the module's, hooks and all.
+        """
+        hooked = [each for each in module.modules() if has_cache_hook(each)]
+        for each in hooked:
+            install_under_hooks(each, self.compile(forward_under_hooks(each), **arguments))
+            if each is not module:
+                each.forward = torch.compiler.disable(each.forward)
+        return forward if module in hooked else self.compile(forward, **arguments)
+
 
 class Dynamo(Backend):
     must_compile = True
@@ -65,7 +82,11 @@ class Dynamo(Backend):
     def compile(self, target: Target) -> Callable[..., Any]:
         name, config = self.options.name, self.options.config
         self._tracer.prepare(target, copies_weights=name not in _READ_LIVE_WEIGHTS)
-        compiled = self._tracer.compile(target.forward, backend=name, options=config or None)
+        if name == "cudagraphs":
+            require_no_cache(target.name, target.module, target.is_cached)
+        compiled = self._tracer.compile_around_caches(
+            target.module, target.forward, backend=name, options=config or None
+        )
         return with_lasting_outputs(compiled) if name == "cudagraphs" else compiled
 
 

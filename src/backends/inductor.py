@@ -5,8 +5,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from .. import Target
 from ..toolkit.blocks import Block
+from ..toolkit.cuda_graphs import require_no_cache
 from .compiler import Compiler
 from .dynamo import Tracer, with_lasting_outputs
 from .inductor_cache import load_caches, save_caches, using_loaded_caches
@@ -48,16 +51,20 @@ class Inductor(Compiler):
         return super().compile(target)
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
-        compiled = self._torch_compile(target.forward, cuda_graphs)
+        if cuda_graphs:
+            require_no_cache(target.name, target.module, target.is_cached)
+        compiled = self._torch_compile(target.module, target.forward, cuda_graphs)
         return with_lasting_outputs(compiled) if cuda_graphs else compiled
 
     def compile_blocks(self, target: Target, blocks: Sequence[Block]) -> None:
-        for block in blocks:
-            block.module.forward = self._torch_compile(block.module.forward, cuda_graphs=False)
+        for module in (block.module for block in blocks):
+            module.forward = self._torch_compile(module, module.forward, cuda_graphs=False)
 
-    def _torch_compile(self, function: Callable[..., Any], cuda_graphs: bool) -> Callable[..., Any]:
-        return self._tracer.compile(
-            function, options=self._passed | {"triton.cudagraphs": cuda_graphs}
+    def _torch_compile(
+        self, module: nn.Module, forward: Callable[..., Any], cuda_graphs: bool
+    ) -> Callable[..., Any]:
+        return self._tracer.compile_around_caches(
+            module, forward, options=self._passed | {"triton.cudagraphs": cuda_graphs}
         )
 
 

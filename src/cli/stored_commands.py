@@ -15,7 +15,7 @@ app = typer.Typer()
 def report(
     folder: RunFolder,
     name: Annotated[
-        str, option("NAME", "text, html, markdown, csv, json or svg.", "--format")
+        str, option("NAME", "text, verbose, html, markdown, csv, json or svg.", "--format")
     ] = "text",
 ) -> None:
     """Print a stored run again."""
@@ -23,7 +23,7 @@ def report(
     from ..core.results.store import load_run
 
     with errors_as_exit_codes():
-        _write(Registry().render(name, load_run(folder)), as_file=name != "text")
+        _write(Registry().render(name, load_run(folder)), as_file=name not in ("text", "verbose"))
 
 
 @app.command()

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 from .contract.backend import TargetChoice
 from .contract.specs import Kind
-from .results.model import Diagnosis, Figures, NewShape, Profile, Resize, Status
+from .results.model import Diagnosis, Figures, NewShape, Profile, Quality, Resize, Status
 
 JOB_FILE = "job.json"
 METADATA_FILE = "ticket.json"
@@ -21,6 +21,7 @@ OUTCOME_FILE = "outcome.json"
 LOG_FILE = "worker.log"
 IMAGE_FILE = "image.png"
 VIDEO_FILE = "video.webp"
+WORST_PAIR_FILE = "worst.png"
 TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
 
 WORKER_MODULE = f"{__package__}.worker"
@@ -54,6 +55,21 @@ class Recipe:
         return {path.split(":")[0].split(".")[0] for path in (self.factory, self.options_type)}
 
 
+class Metric(NamedTuple):
+    factory: str
+    higher_is_better: bool
+    limit: float | None
+    limits_for_caches: Sequence[float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QualityRequest:
+    prompts: Sequence[str]
+    metrics: Mapping[str, Metric]
+    is_asked_for: bool
+    """Whether the user set any of it. It is then measured on random weights too."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     stages: Mapping[Kind, Recipe]
@@ -74,6 +90,7 @@ class Job:
     resolutions: Sequence[Sequence[int]] = ()
     """Each a height and a width."""
     other_prompt_length: bool = True
+    quality: QualityRequest | None = None
     save: bool = False
     load_from: str | None = None
     records: str | None = None
@@ -83,14 +100,27 @@ class Job:
     def recipes(self) -> list[Recipe]:
         return [*self.stages.values(), self.workload]
 
+    @property
+    def packages(self) -> set[str]:
+        """Those that another interpreter must borrow from this one."""
+        metrics = self.quality.metrics.values() if self.quality else ()
+        recipes = [*self.recipes, *(Recipe(each.factory, each.factory, {}) for each in metrics)]
+        return {package for recipe in recipes for package in recipe.packages}
+
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""
-        return replace(self, profile=False, resolutions=(), other_prompt_length=False, save=False)
+        return replace(
+            self, profile=False, resolutions=(), other_prompt_length=False, quality=None, save=False
+        )
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
         stages = {kind: Recipe(**recipe) for kind, recipe in data["stages"].items()}
-        return replace(cls(**data), stages=stages, workload=Recipe(**data["workload"]))
+        job = replace(cls(**data), stages=stages, workload=Recipe(**data["workload"]))
+        if quality := data.get("quality"):
+            metrics = {name: Metric(*metric) for name, metric in quality["metrics"].items()}
+            return replace(job, quality=QualityRequest(**quality | {"metrics": metrics}))
+        return job
 
 
 @dataclass(kw_only=True)
@@ -106,6 +136,8 @@ class Outcome:
     pipeline_flops: int | None = None
     psnr_db: float | None = None
     image_identical: bool | None = None
+    quality: Quality | None = None
+    skipped_share: float | None = None
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)

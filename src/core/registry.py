@@ -9,7 +9,7 @@ import pluggy
 
 from .config.spelling import as_registered
 from .contract import hooks
-from .contract.specs import BackendSpec, FamilySpec, ReportSpec, Spec, WorkloadSpec
+from .contract.specs import BackendSpec, FamilySpec, MetricSpec, ReportSpec, Spec, WorkloadSpec
 from .errors import BenchError, ConfigError, summarise, unknown
 from .results.model import Run
 
@@ -47,6 +47,7 @@ class Registry:
         self.backends = Catalogue("backend", BackendSpec)
         self.workloads = Catalogue("workload", WorkloadSpec)
         self.reports = Catalogue("report format", ReportSpec)
+        self.metrics = Catalogue("metric", MetricSpec)
         self.families = Catalogue("model family", FamilySpec)
         self.problems: list[str] = []
         self._plugins: list[tuple[str, pluggy.PluginManager]] = []
@@ -69,6 +70,7 @@ class Registry:
             (self.backends, manager.hook.bench_register_backends),
             (self.workloads, manager.hook.bench_register_workloads),
             (self.reports, manager.hook.bench_register_reports),
+            (self.metrics, manager.hook.bench_register_metrics),
             (self.families, manager.hook.bench_register_families),
         ]
         for catalogue, hook in offers:

@@ -37,7 +37,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: " " if found[0].isspace() else ascii(found[0])[1:-1], text)
 
 
-def heading(rows: Sequence[Row]) -> str:
+def heading(rows: Sequence[Row], is_brief: bool = False) -> str:
     """What the rows of one case ran, and where."""
     row = next((row for row in rows if row.model or row.environment), rows[0])
     params, environment = row.params, row.environment
@@ -50,8 +50,10 @@ def heading(rows: Sequence[Row]) -> str:
         f"batch {params['batch']}" if params.get("batch") else "",
         params.get("dtype"),
         row.model.get("summary"),
-        f"{_si(row.pipeline_flops)}FLOP a generation" if row.pipeline_flops else "",
-        f"{_si(row.flops)}FLOP a step" if row.flops else "",
+        f"{_si(row.pipeline_flops)}FLOP a generation"
+        if row.pipeline_flops and not is_brief
+        else "",
+        f"{_si(row.flops)}FLOP a step" if row.flops and not is_brief else "",
     ]
     software = "" if _differs(rows, "torch") else f", torch {environment.get('torch')}"
     place = f" {environment.get('device')}{software}." if environment else ""
@@ -68,6 +70,34 @@ def identity_columns(rows: Sequence[Row]) -> list[Column]:
     if len({row.repeats for row in rows if row.status == "ok"}) > 1:
         columns.append(Column("repeats", lambda row: str(row.repeats)))
     return columns
+
+
+def figure_columns(rows: Sequence[Row]) -> list[Column]:
+    """With one for each metric that was measured."""
+
+    def of_metric(name: str) -> Column:
+        def cell(row: Row) -> str | None:
+            score = row.quality and row.quality.scores.get(name)
+            return f"{figure(score.worst, 4)} ({figure(score.mean, 4)})" if score else None
+
+        return Column(f"worst (mean) {printable(name)}", cell)
+
+    names = dict.fromkeys(name for row in rows if row.quality for name in row.quality.scores)
+    return [*identity_columns(rows), *SPEED, *COST, *map(of_metric, names)]
+
+
+def summary_columns(rows: Sequence[Row]) -> list[Column]:
+    """Those that answer the question, within 80 characters."""
+    is_pipeline = any(row.pipeline for row in rows)
+    return [
+        Column("backend", lambda row: row.label, is_numeric=False),
+        Column("generation s", lambda row: _median(row.pipeline, 1000)),
+        Column("speed-up", lambda row: _brief_speedup(row, is_pipeline)),
+        Column("step ms", lambda row: _median(row.step, 1)),
+        COMPILE,
+        Column("memory GiB", _gib),
+        Column("accuracy", _accuracy, is_numeric=False),
+    ]
 
 
 def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
@@ -170,6 +200,26 @@ def _speedup(row: Row, gain: Estimate | None, judge: Callable[[Row], Standing]) 
     return f"{text} {standing.name.lower()}" if gain.low <= 1 <= gain.high else text
 
 
+def _brief_speedup(row: Row, is_pipeline: bool) -> str | None:
+    if not (gain := pipeline_speedup(row) if is_pipeline else step_speedup(row)):
+        return None
+    text = f"{gain.value:.2f}x" if gain.value >= 0.1 else f"{figure(gain.value, 1)}x"
+    doubts = {Standing.TIED: " tie", Standing.TOO_NOISY: " noisy"}
+    return text + ("" if row.is_baseline else doubts.get(own_generation(row), ""))
+
+
+def _median(timing: Timing | None, unit_ms: float) -> str | None:
+    return figure(timing.median_ms / unit_ms) if timing else None
+
+
+def _accuracy(row: Row) -> str:
+    if row.status != "ok" or not row.lossy:
+        return row.status
+    if row.quality and "psnr" in row.quality.scores:
+        return f"lossy {row.quality.scores['psnr'].worst:.1f} dB"
+    return "lossy" if row.skipped_share is not None else f"lossy {row.error or 0:.2g}"
+
+
 def _break_even(row: Row) -> str | None:
     if row.is_baseline or row.status != "ok":
         return None
@@ -198,6 +248,7 @@ def _gib(row: Row) -> str | None:
 
 
 BACKEND = Column("backend", lambda row: row.label + " (lossy)" * row.lossy, is_numeric=False)
+COMPILE = Column("compile s", lambda row: None if row.is_baseline else figure(row.compile_s))
 SPEEDUP = Column("speed-up", _generation_speedup)
 STEP_SPEEDUP = Column("step speed-up", _step_speedup)
 PSNR = Column("PSNR dB", lambda row: "same" if row.image_identical else figure(row.psnr_db))
@@ -207,10 +258,13 @@ SPEED = (
     SPEEDUP,
     Column("step ms", lambda row: time_text(row.step)),
     STEP_SPEEDUP,
+    Column(
+        "skipped", lambda row: None if row.skipped_share is None else f"{row.skipped_share:.0%}"
+    ),
     Column("TFLOP/s", _tflops),
 )
 COST = (
-    Column("compile s", lambda row: None if row.is_baseline else figure(row.compile_s)),
+    COMPILE,
     Column("warm start s", lambda row: figure(row.warm_start_s)),
     Column("pays off after", _break_even),
     Column("peak GiB", _gib),

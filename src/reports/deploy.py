@@ -2,28 +2,57 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from .. import Row, TargetFigures, Verdict
-from ..toolkit.results import Standing, compare_rows, optimize_options, winner
+from .. import Row, Run, Verdict
+from ..toolkit.results import RECIPE_FILE, Standing, compare_rows, optimize_options, winner
 from .content import printable
 
 _LONGEST_LINE = 80
+_IMPORT = "import bench_backends as bb"
 
 
-def deploy_lines(verdict: Verdict, rows: Sequence[Row]) -> str:
+def deploy_line(run: Run) -> str:
+    """For the best row alone, with any comment that it cannot do without."""
+    rows = _recommended(run, run.verdict, run.results) if run.verdict else []
+    if not rows:
+        return ""
+    first, *_ = rows
+    lines = [*_preconditions(first), *_limit(first, run.results)]
+    lines += [f"# Lossy, with {_loss(first)}."] * (first.lossy and not run.tuning)
+    call = f"bb.optimize({', '.join(_arguments(run, first))})"
+    return "\n".join(map(printable, [*lines, f"{_IMPORT}; {call}"]))
+
+
+def deploy_lines(run: Run, verdict: Verdict, rows: Sequence[Row]) -> str:
     """Empty unless a backend clearly beats eager. A lossy one comes second, commented out."""
+    if not (recommended := _recommended(run, verdict, rows)):
+        return ""
+    first, *others = recommended
+    lines = [_IMPORT, *_preconditions(first)]
+    lines += [f"# Lossy, with {_loss(first)}."] * first.lossy
+    lines += [*_limit(first, rows), *_call(run, first)]
+    for lossy in others:
+        lines.append(f"# Or faster and lossy, with {_loss(lossy)}:")
+        lines += [*_limit(lossy, rows), *(f"# {line}" for line in _call(run, lossy))]
+    return "\n".join(map(printable, lines))
+
+
+def _recommended(run: Run, verdict: Verdict, rows: Sequence[Row]) -> list[Row]:
+    if run.tuning:
+        return [run.winner] if run.winner and not run.winner.is_baseline else []
     lossless, lossy = (winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
     if lossless and lossy and compare_rows(lossy, lossless) is not Standing.FASTER:
         lossy = None
-    if not (first := lossless or lossy):
-        return ""
-    lines = ["import bench_backends as bb", *_preconditions(first)]
-    lines += [f"# Lossy, with error {first.error or 0:.2g}."] * first.lossy
-    lines += [*_limit(first, rows), *_call(first)]
-    if lossless and lossy:
-        lines.append(f"# Or faster and lossy, with error {lossy.error or 0:.2g}:")
-        lines += [*_limit(lossy, rows), *(f"# {line}" for line in _call(lossy))]
-    return "\n".join(map(printable, lines))
+    return [row for row in (lossless, lossy) if row]
+
+
+def _loss(row: Row) -> str:
+    """A cache's error is that of a step that skips nothing, and so says little."""
+    if row.skipped_share is not None and row.quality:
+        name, score = next(iter(row.quality.scores.items()))
+        return f"a worst {name} of {score.worst:.3g}"
+    return f"error {row.error or 0:.2g}"
 
 
 def _preconditions(row: Row) -> Iterator[str]:
@@ -51,28 +80,27 @@ def _takes_any_prompt(row: Row) -> bool:
     return row.other_prompt_length is None or row.other_prompt_length.status == "ok"
 
 
-def _call(row: Row) -> list[str]:
-    options = dict(optimize_options(row))
-    if any(target.left_eager for target in row.targets.values()):
-        options["targets"] = [name for name, target in row.targets.items() if _was_applied(target)]
-    subject, example = "pipe", "call_arguments"
-    if not row.pipeline:  # the module that was compiled, which may lie within the model
-        subject = next((name for name, t in row.targets.items() if _was_applied(t)), "model")
-        subject, example = re.sub(r"\W", "_", subject), "inputs"
-        options.pop("targets", None)
-    arguments = [
-        f"{name}={value!r}" if name.isidentifier() else f"**{ {name: value}!r}"
-        for name, value in options.items()
-    ]
-    if isinstance(call := row.model.get("call"), dict):
-        example = repr({name: value for name, value in call.items() if value is not None})
-    arguments = [subject, repr(row.use), *arguments]
-    if row.needs_example is not False:
-        arguments.append(f"example={example}")
+def _call(run: Run, row: Row) -> list[str]:
+    arguments = _arguments(run, row)
     if len(line := f"bb.optimize({', '.join(arguments)})") <= _LONGEST_LINE:
         return [line]
     return ["bb.optimize(", *(f"    {argument}," for argument in arguments), ")"]
 
 
-def _was_applied(target: TargetFigures) -> bool:
-    return target.compiled or target.compile_s is not None  # a stack may have no compiler
+def _arguments(run: Run, row: Row) -> list[str]:
+    options = dict(optimize_options(row))
+    if any(target.left_eager for target in row.targets.values()):
+        options["targets"] = row.applied_to
+    subject, example = "pipe", "call_arguments"
+    if not row.pipeline:  # the module that was compiled, which may lie within the model
+        subject, example = re.sub(r"\W", "_", [*row.applied_to, "model"][0]), "inputs"
+        options.pop("targets", None)
+    arguments = [repr(row.use)] + [
+        f"{name}={value!r}" if name.isidentifier() else f"**{ {name: value}!r}"
+        for name, value in options.items()
+    ]
+    if run.tuning and row.pipeline:  # a recipe's targets are those of a whole pipeline
+        arguments = [f"recipe={str((run.folder or Path()) / RECIPE_FILE)!r}"]
+    if isinstance(call := row.model.get("call"), dict):
+        example = repr({name: value for name, value in call.items() if value is not None})
+    return [subject, *arguments, *[f"example={example}"] * (row.needs_example is not False)]

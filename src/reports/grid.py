@@ -17,8 +17,12 @@ def laid_out(sheet: Sheet, width: int) -> Iterator[str]:
         max(map(cell_len, [*title.split(), *(line[column] for line in sheet.lines)]))
         for column, title in enumerate(sheet.header)
     ]
-    if widths[0] > _LONGEST_NAME and sum(widths) + len(_GAP) * len(widths) > width:
-        widths[0] = len(sheet.header[0])  # long names get a line of their own
+    # A name that is then too long gets a line of its own.
+    room = width - sum(widths[1:]) - len(_GAP) * len(widths[1:])
+    if room >= len(sheet.header[0]):
+        widths[0] = min(widths[0], room)
+    elif widths[0] > _LONGEST_NAME:
+        widths[0] = len(sheet.header[0])
     if sheet.title:
         yield from ("", *textwrap.wrap(sheet.title, width))
     for number, columns in enumerate(_packed(sheet, widths, width)):

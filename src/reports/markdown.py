@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .. import Run
-from .content import COST, SPEED, heading, identity_columns, printable, remarks
+from .content import figure_columns, heading, printable, remarks
 from .deploy import deploy_lines
 from .incidents import incidents
 from .sheets import Sheet, breakdown, diagnosis_sheets, sheet_of
+from .tuning import tuning_sheets
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@!]|(?<=:)/(?=/)|(?<=www)\.|^[-+](?= )|(?<=^\d)[.)](?= )")
 _MOST_KERNELS = 5
@@ -39,17 +40,18 @@ def _paragraphs(run: Run) -> Iterator[str]:
     verdicts = run.verdict.cases if run.verdict else {}
     for label, rows in run.by_case().items():
         yield escaped(heading(rows))
-        yield table(sheet_of([*identity_columns(rows), *SPEED, *COST], rows))
+        yield table(sheet_of(figure_columns(rows), rows))
         if parts := breakdown(rows):
             yield table(parts)
         yield from map(table, diagnosis_sheets(rows, _MOST_KERNELS))
         yield bullets(incidents(rows, _MOST_INCIDENTS))
         if label in verdicts:
             yield f"**{escaped(verdicts[label].text)}**"
+    yield from map(table, tuning_sheets(run))
     yield bullets(remark for remark, _ in remarks(run))
     if run.verdict:
         yield f"**{escaped(run.verdict.text)}**"
-        if code := deploy_lines(run.verdict, run.results):
+        if code := deploy_lines(run, run.verdict, run.results):
             fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
             yield f"{fence}python\n{code}\n{fence}"
 

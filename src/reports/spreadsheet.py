@@ -48,6 +48,12 @@ def _record(row: Row) -> dict[str, Any]:
         **{f"options.{name}": value for name, value in row.swept.items()},
         "warnings": "; ".join(row.warnings),
         **_targets(row),
+        **({} if row.skipped_share is None else {"skipped_share": row.skipped_share}),
+        **{
+            f"quality.{name}.{kind}": getattr(score, kind)
+            for name, score in (row.quality.scores.items() if row.quality else ())
+            for kind in ("worst", "mean")
+        },
     }
 
 

@@ -15,6 +15,13 @@ _MOST_GRAPHS = 4
 _WARM_UP_CALLS = 2
 
 
+def require_no_cache(name: str, module: Any, is_cached: bool) -> None:
+    if is_cached or getattr(module, "is_cache_enabled", False):
+        raise Unsupported(
+            f"a CUDA graph of {name} would freeze its step cache; set cuda_graphs = false"
+        )
+
+
 def require_capturable(name: str, inputs: Any) -> None:
     """A graph would bake in the value of a CPU tensor, and replay it for every later call."""
     if any(not tensor.is_cuda for tensor in tensors_in(inputs)):
@@ -30,7 +37,7 @@ class CudaGraphed:
     def __init__(self, target: Target, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name, self._device = target.name, target.device
-        self._function = function
+        self._function, self._module, self._is_cached = function, target.module, target.is_cached
         self._graphs: dict[Signature, _Graph] = {}
         # A replay runs no Python, so nothing that was compiled would notice these.
         target.on_change.append(self._graphs.clear)
@@ -46,6 +53,7 @@ class CudaGraphed:
         graph = self._graphs.pop(signature, None)
         if graph is None:
             require_capturable(self._name, tensors)
+            require_no_cache(self._name, self._module, self._is_cached)
             if len(self._graphs) >= _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             graph = _Graph(self._function, signature, tensors)

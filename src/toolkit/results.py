@@ -8,7 +8,7 @@ from ..core.errors import BenchError
 from ..core.planning.stacks import Stack
 from ..core.processes import logs
 from ..core.registry import Registry
-from ..core.results.model import KERNEL_GROUPS, Row, Run, labelled
+from ..core.results.model import KERNEL_GROUPS, RECIPE_FILE, Row, Run, labelled
 from ..core.results.ranking import fastest_first, winner
 from ..core.results.repeat import REPEAT_FILE, repeat_command, repeat_config
 from ..core.results.standing import (
@@ -21,16 +21,21 @@ from ..core.results.standing import (
     step_speedup,
 )
 from ..core.results.stats import Estimate
-from ..core.results.store import JOBS_FOLDER, as_json, file_of
+from ..core.results.store import JOBS_FOLDER, PAGE_FILE, as_json, file_of
+from ..core.results.tuning import best_trade_offs, closeness
 from ..core.secrets import Secrets
 
 __all__ = [
     "JOBS_FOLDER",
     "KERNEL_GROUPS",
+    "PAGE_FILE",
+    "RECIPE_FILE",
     "REPEAT_FILE",
     "Estimate",
     "Standing",
     "as_json",
+    "best_trade_offs",
+    "closeness",
     "compare_rows",
     "fastest_first",
     "file_of",

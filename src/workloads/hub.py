@@ -53,6 +53,10 @@ class HubPipeline(DiffusersWorkload):
                 **dict.fromkeys(_left_out(options, index)),
             ).to(self.device)
 
+    @property
+    def has_random_weights(self) -> bool:  # type: ignore[override]
+        return self.options.weights == "random"
+
     def describe_weights(self) -> str:
         facts = [self.options.weights_summary]
         if self._variant:

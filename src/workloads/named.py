@@ -50,6 +50,10 @@ class NamedPipeline(DiffusersWorkload):
         arguments = components | tokenizers | arguments
         return random_pipeline(pipeline_class, arguments, options.seed, self.device, self.dtype)
 
+    @property
+    def has_random_weights(self) -> bool:  # type: ignore[override]
+        return not self.options.pretrained_source
+
     def describe_weights(self) -> str:
         options = self.options
         facts = ["pretrained weights" if options.pretrained_source else "seeded random weights"]

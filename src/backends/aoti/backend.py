@@ -12,6 +12,7 @@ from torch import nn
 from ... import Call, ConfigError, Target, Unsupported
 from ...toolkit.blocks import Block, is_cast_around_calls, run_examples
 from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.hooks import hooks_of
 from ...toolkit.models import observing
 from ...toolkit.signature import Signature, split_call
 from ..compiler import Compiler
@@ -114,7 +115,7 @@ def _obstacle(target: Target) -> str | None:
     for layer in target.module.modules():
         if "_hf_hook" in vars(layer):
             return "offloading moves its weights"
-        for name in getattr(vars(layer).get("_diffusers_hook"), "hooks", ()):
+        for name in hooks_of(layer):
             return f"diffusers' hook {name} changes its weights or state as it runs"
     return None
 

@@ -16,12 +16,12 @@ from ...toolkit.blocks import matches
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Family, Kernels
 from ...toolkit.fused.stream import Handover
+from ...toolkit.hooks import install_under_hooks
 from ...toolkit.models import autocast_dtype, forward_hooks, is_replaced, tensors_in
 from ..options import FusedOptions
 from .block_graphs import BlockGraphs
 from .guards import Arguments, refusal, seal_weights
-from .hooks import hook_obstacle, install_under_hooks
-from .obstacles import eight_bit_obstacle, shared_weight, weight_obstacle
+from .obstacles import eight_bit_obstacle, hook_obstacle, shared_weight, weight_obstacle
 from .stock import Stock, layers_in
 
 Function = Callable[..., Any]

@@ -1,4 +1,4 @@
-"""What in the weights of a model's blocks keeps them from being fused."""
+"""What in the weights or hooks of a model's blocks keeps them from being fused."""
 
 from collections.abc import Mapping
 
@@ -6,8 +6,24 @@ import torch
 from torch import nn
 
 from ...kernels.linear_8bit import ALIGNMENT, FP8_CAPABILITY
+from ...toolkit.hooks import forward_under_hooks, hooks_of
+from .stock import HOOKED
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_HOOKS_THAT_MOVE_WEIGHTS = ("offload", "casting", "cp_", "parallel")
+
+
+def hook_obstacle(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | None:
+    for path, module in {"the model": model, **blocks}.items():
+        names = hooks_of(module)
+        moves_weights = any(word in name for name in names for word in _HOOKS_THAT_MOVE_WEIGHTS)
+        if moves_weights or "_hf_hook" in vars(module):
+            return f"{HOOKED} (at {path})"
+        if module is not model and forward_under_hooks(module) != type(module).forward.__get__(
+            module
+        ):
+            return f"a replaced method forward (at {path})"
+    return None
 
 
 def shared_weight(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | None:

@@ -9,6 +9,7 @@ from torch import nn
 from ... import ALL_CHANGES, Backend, Target, Unsupported
 from ...kernels.linear_8bit import ALIGNMENT, FP8, FP8_CAPABILITY
 from ...toolkit.blocks import block_linears
+from ...toolkit.hooks import hooks_of
 from ...toolkit.models import forward_hooks, is_merged_adapter, is_replaced
 from ..options import QuantisedOptions
 from .feed_forward import fuse_feed_forwards
@@ -48,7 +49,7 @@ class QuantisedLinears(Backend):
         return target.forward
 
     def _obstacle(self, target: Target, layer: Any) -> str | None:
-        hooks = getattr(vars(target.module).get("_diffusers_hook"), "hooks", ())
+        hooks = hooks_of(target.module)
         if (
             is_replaced(layer, "forward")
             or any(forward_hooks(layer))

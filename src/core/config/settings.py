@@ -52,6 +52,11 @@ class RunSettings:
     profile: bool = False
     keep_compiled: bool = True
     max_tolerance: float | None = None
+    prompts: str | None = None
+    metrics: list[str] = field(default_factory=list)
+    min_psnr: float | None = None
+    min_ssim: float | None = None
+    metric_limits: dict[str, float] = field(default_factory=dict)
     install: bool = True
     timeout: float = 3600
     budget: float | None = None
@@ -65,6 +70,9 @@ class RunSettings:
         require_positive(
             self, "warmup_generations", "repeats", "max_tolerance", "timeout", "budget"
         )
+        require_positive(self, "min_psnr", "min_ssim")
+        if (self.min_ssim or 0) > 1:
+            raise ValueError(f"min_ssim must be at most 1, got {self.min_ssim}")
         require_counts_in_limits(self)
         require_choice("executor", self.executor, ("local", "ray"))
         if self.resume and not self.out:
@@ -81,6 +89,11 @@ class RunSettings:
             _height_and_width(resolution)
         if self.backends == []:
             raise ValueError("backends is empty; name at least one, or leave it out")
+
+    @property
+    def quality_limits(self) -> dict[str, float]:
+        named = {"psnr": self.min_psnr, "ssim": self.min_ssim}
+        return self.metric_limits | {name: v for name, v in named.items() if v is not None}
 
     @property
     def further_sizes(self) -> list[tuple[int, int]]:

@@ -174,6 +174,6 @@ def _anchor_paths(tables: FileTables, folder: Path) -> None:
             table[key] = anchored(key, table[key])
 
     anchor(tables, ("workload", "sweep"))
-    anchor(tables.get("run"), ("out", "workload"))
+    anchor(tables.get("run"), ("out", "workload", "prompts"))
     for variant in tables["backends"].values() if isinstance(tables.get("backends"), dict) else ():
         anchor(variant, ("python", "packages"))

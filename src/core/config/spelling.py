@@ -14,7 +14,7 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float"), "float32"),
 }
-_LISTS = ("backends", "resolutions", "devices")
+_LISTS = ("metrics", "backends", "resolutions", "devices")
 _WORDS = ("device", "dtype", "matmul_precision", "executor")
 
 

@@ -58,6 +58,8 @@ class Target:
     """Later changes to the model that reach the compiled code. Any other is refused."""
     is_traced: bool = False
     """Dynamo traces the live model. It then traces again, in place of a refusal of any change."""
+    is_cached: bool = False
+    """A cache keeps state between its calls, in Python. A graph of all of it would freeze that."""
     on_change: list[Callable[[], None]] = field(default_factory=list)
     """Called after a change other than to the weights' values. They may raise `Unsupported`."""
 

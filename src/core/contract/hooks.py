@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from .specs import BackendSpec, FamilySpec, ReportSpec, WorkloadSpec
+from .specs import BackendSpec, FamilySpec, MetricSpec, ReportSpec, WorkloadSpec
 
 PROJECT = "bench_backends"
 
@@ -26,6 +26,12 @@ def bench_register_workloads() -> Iterable[WorkloadSpec]:
 
 @_hookspec
 def bench_register_reports() -> Iterable[ReportSpec]:
+    """Fires once, when the plugin is loaded."""
+    raise NotImplementedError
+
+
+@_hookspec
+def bench_register_metrics() -> Iterable[MetricSpec]:
     """Fires once, when the plugin is loaded."""
     raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """What plugins register. Specs name their code by import string, so listing them is instant."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
@@ -72,6 +72,10 @@ class BackendSpec(RunnableSpec):
     """Whether it runs when no backends are named; a function gets the workload and device type."""
     compile_cost: float | Callable[[Any], float] = 100
     """Roughly its cold compile time in seconds on a large model. `--budget` orders rows by it."""
+    strengths: Sequence[Mapping[str, Any]] = ()
+    """Options from the gentlest to the boldest. `tune` goes as far as the quality limits allow."""
+    alternatives: Sequence[Mapping[str, Any]] = ()
+    """Options that may be faster. `tune` tries each on its best stack."""
     baseline: bool = False
     """It leaves the model alone, and so is the row that every run includes."""
 
@@ -109,6 +113,20 @@ class FamilySpec(Spec):
     """The names of their classes."""
     default_for: tuple[str, ...] = ()
     """Workloads, and the classes of saved pipelines, for which `fused` runs unasked on a GPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricSpec(Spec):
+    """A measure of quality. Its factory takes a row's pictures and eager's, and returns a number.
+
+    Each is `[frames, 3, height, width]` in float32, from 0 to 1, on the run's device.
+    """
+
+    higher_is_better: bool = True
+    default: bool = False
+    """Whether it is measured unasked."""
+    limits_for_caches: tuple[float, float] | None = None
+    """For an image and for a video. They bind a row that skips work, if the user gives no limit."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Workload(ABC):
 
     has_prompt = False
     """Whether it takes a text whose length may change the targets' shapes."""
+    has_random_weights = False
+    """Its pictures are then noise, and neither their quality nor a cache's gain means anything."""
     is_pipeline: ClassVar[bool] = True
     """False when `generate` is just one step, so that there is no generation to time."""
 
@@ -69,6 +71,10 @@ class Workload(ABC):
     def generate_with_seed(self, seed: int) -> Any:
         """As `generate`, from other noise, so that no timed generation repeats an earlier one."""
         return self.generate()
+
+    def generate_sample(self, prompt: str | None, seed: int) -> Any:
+        """A whole generation, to judge quality by. There is a prompt only if `has_prompt`."""
+        return self.generate_with_seed(seed)
 
     def generate_resized(self, height: int, width: int) -> Any:
         """Run it, as briefly as possible, at another resolution. For a `resizable` spec."""

@@ -23,6 +23,9 @@ class StackedBackend:
         self.stages, self.compiler = stages, stages.get("compiler")
         self.layers: dict[str, LayerCounter] = {}
         """Of each target as the compiler gets it."""
+        self.under_cache: set[str] = set()
+        self.after_cache: Callable[[], None] = lambda: None
+        """Called once a cache is on, and before any compiler."""
 
     @classmethod
     def from_recipes(cls, recipes: Mapping[Kind, Recipe]) -> Self:
@@ -73,9 +76,11 @@ class StackedBackend:
         edits = {part: Edits(target) for part, target in taken.items()}
         policies = dict.fromkeys(taken, Policy())
         with self.settings():
-            for stage in self.stages.values():
+            for kind, stage in self.stages.items():
                 for part, policy in self._apply_stage(stage, pipeline, taken).items():
                     policies[part] &= policy
+                if kind == "cache":
+                    self.after_cache()
         for part in taken:
             edits[part].read(part.module(pipeline))
         # Inner targets first, since the guard of an outer one would take theirs for a change.
@@ -99,6 +104,8 @@ class StackedBackend:
             part: replace(make_target(pipeline, part, each.calls, each.device), notes=each.notes)
             for part, each in originals.items()
         }
+        for target in targets.values():
+            target.is_cached = target.name in self.under_cache
         edits = {part: Edits(target) for part, target in targets.items()}
         if stage is self.compiler:
             self.layers = {target.name: LayerCounter(target.module) for target in targets.values()}
@@ -108,7 +115,10 @@ class StackedBackend:
             module = part.module(pipeline)
             if not callable(compiled := getattr(module, attribute_of(module, part.method))):
                 raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
-        return {part: edits[part].read(part.module(pipeline)).policy for part in targets}
+            edits[part].read(module)
+            if edits[part] and stage is self.stages.get("cache"):
+                self.under_cache.add(part.name)
+        return {part: edits[part].policy for part in targets}
 
     def _refusals(
         self,

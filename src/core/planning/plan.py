@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.settings import Config, RunSettings, Variant
 from ..contract.specs import WorkloadSpec
-from ..protocol import Job
+from ..protocol import Job, QualityRequest
 from ..results.model import labelled
 from ..secrets import Secrets
 from .configured import Configured
@@ -104,6 +104,8 @@ class Plan:
     device: str
     backend_tables: dict[str, dict[str, Any]]
     """Those of its rows, and of the pieces of its stacks, as they are stored."""
+    quality: QualityRequest
+    tries_other_prompt_length: bool = True
 
     @property
     def settings(self) -> RunSettings:
@@ -120,6 +122,9 @@ class Plan:
     def job(self, cell: Cell) -> Job:
         case, backend, settings = cell.case, cell.backend, self.settings
         tolerance, cap = backend.stack.tolerance, settings.max_tolerance
+        is_judged = tolerance is not None or (
+            settings.quality_limits and not backend.stack.is_baseline
+        )
         return Job(
             stages=backend.stack.recipes,
             targets=backend.stack.targets,
@@ -136,6 +141,8 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
+            other_prompt_length=self.tries_other_prompt_length,
+            quality=self.quality if is_judged else None,
             save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )
 

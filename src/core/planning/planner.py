@@ -16,6 +16,7 @@ from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
 from .plan import BackendConfig, Cell, Plan
 from .provision import provision
+from .quality import quality_request
 
 _GIB = 2**30
 
@@ -26,6 +27,7 @@ class Planner:
     def __init__(self, config: Config, registry: Registry, on_progress: OnProgress) -> None:
         self._config, self._registry, self._on_progress = config, registry, on_progress
         self._definitions = Definitions(config, registry)
+        self._quality = quality_request(config.run, registry)
         self._listed = self._definitions.listed(config.run.backends or ())
         self._require_few_enough(self._listed)
         # A mistake counts even in a table that this run does not use.
@@ -63,7 +65,7 @@ class Planner:
             for backend in rows[definition.name]
         ]
         _require_distinct(cells)
-        return Plan(self._config, cells, run.device or device, tables)
+        return Plan(self._config, cells, run.device or device, tables, self._quality)
 
     def _default_cases(self, gpu: Gpu | None) -> Iterable[OpenCase]:
         spec, why = default_workload(self._registry.workloads.values(), gpu)

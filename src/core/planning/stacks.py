@@ -139,6 +139,10 @@ class Stack:
         return self.specs[0].baseline
 
     @property
+    def has_cache(self) -> bool:
+        return any(spec.kind == "cache" for spec in self.specs)
+
+    @property
     def devices(self) -> list[str]:
         first, *others = self.specs
         return [each for each in first.devices if all(each in spec.devices for spec in others)]
@@ -160,9 +164,9 @@ class Stack:
 
     @property
     def tolerance(self) -> float | None:
-        """The stages' errors are independent, so they add in quadrature."""
+        """The stages' errors are independent, so they add in quadrature. Any cache is lossy."""
         declared = [each for each in self._declared("tolerance") if each is not None]
-        return math.hypot(*declared) if declared else None
+        return math.hypot(*declared) if declared or self.has_cache else None
 
     @property
     def compile_cost(self) -> float:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from .stats import Estimate
 
 SCHEMA = 1
 SAVED_FOLDER = "compiled"
 BUILT_FOR_FILE = "built-for.json"
+RECIPE_FILE = "recipe.toml"
 
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
 Timer = Literal["do_bench", "wall", "generation"]
@@ -158,6 +159,28 @@ def named_shapes(resizes: list[Resize], prompt: NewShape | None) -> dict[str, Ne
 
 
 @dataclass(kw_only=True)
+class Score:
+    worst: float
+    mean: float
+    limit: float | None = None
+    higher_is_better: bool = True
+
+
+@dataclass(kw_only=True)
+class Quality:
+    """Of a lossy row's final pictures, against eager's for the same prompts and seeds."""
+
+    scores: dict[str, Score]
+    """By metric."""
+    samples: int
+    worst_prompt: str | None = None
+    """None is the workload's own."""
+    worst_seed: int
+    worst_pair: str | None = None
+    """A picture with eager's on the left and the row's on the right."""
+
+
+@dataclass(kw_only=True)
 class Row(Figures):
     id: str
     backend: str
@@ -193,6 +216,9 @@ class Row(Figures):
     psnr_db: float | None = None
     """None also when the image equals eager's."""
     image_identical: bool | None = None
+    quality: Quality | None = None
+    skipped_share: float | None = None
+    """Of its denoisers' layers in a generation. None for a row without a cache stage."""
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)
@@ -212,6 +238,16 @@ class Row(Figures):
     def label(self) -> str:
         """Its name among the rows of its case."""
         return labelled(self.backend, self.swept)
+
+    @property
+    def is_unjudged_cache(self) -> bool:
+        """What it skips on random weights says nothing about trained ones."""
+        return self.skipped_share is not None and bool(self.model.get("random_weights"))
+
+    @property
+    def applied_to(self) -> list[str]:
+        """Its targets. A stack may have no compiler, and so compile none of them."""
+        return [name for name, t in self.targets.items() if t.compiled or t.compile_s is not None]
 
     def is_called(self, name: str) -> bool:
         """By its id or label, with a stack's stages in any order."""
@@ -245,6 +281,37 @@ class Verdict:
     """With several cases, each has its own verdict, and this one ranks nothing."""
 
 
+class Choice(NamedTuple):
+    """A stage, with places in the `strengths` and the `alternatives` of its spec."""
+
+    name: str
+    strength: int = 0
+    alternatives: tuple[int, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Contribution:
+    """The ids of two rows that differ only in one stage of the winner."""
+
+    stage: str
+    without: str
+    added: str
+
+
+@dataclass(kw_only=True)
+class Tuning:
+    max_memory_gib: float | None = None
+    tried: dict[str, list[Choice]] = field(default_factory=dict)
+    """By row id."""
+    untried: list[str] = field(default_factory=list)
+    """The stages that the budget left no time for."""
+    winner: str | None = None
+    """A row's id."""
+    contributions: list[Contribution] = field(default_factory=list)
+    recipe: str | None = None
+    """The text of `recipe.toml`."""
+
+
 @dataclass(kw_only=True)
 class Run:
     schema: int = SCHEMA
@@ -257,6 +324,7 @@ class Run:
     cut_short_s: dict[str, float] = field(default_factory=dict)
     """By row id, the longest that a worker ran before the budget ended it."""
     verdict: Verdict | None = None
+    tuning: Tuning | None = None
     warnings: list[str] = field(default_factory=list)
     results: list[Row]
     folder: Path | None = field(default=None, compare=False)
@@ -278,5 +346,12 @@ class Run:
         return cases
 
     @property
+    def winner(self) -> Row | None:
+        """Of a tune."""
+        return next((row for row in self if self.tuning and row.id == self.tuning.winner), None)
+
+    @property
     def succeeded(self) -> bool:
+        if self.tuning and self.folder:  # rows that fail are part of a search
+            return self.winner is not None
         return all(row.status in ("ok", "skipped") for row in self.results)

@@ -39,7 +39,10 @@ def repeat_config(run: Run) -> str:
 
 def repeat_command(run: Run) -> str:
     """The values of `env` come from the reader's shell."""
-    return _escaped(" \\\n  ".join([f"bench-backends --config {REPEAT_FILE}", *_variables(run)]))
+    command = f"bench-backends{' tune' * bool(run.tuning)} --config {REPEAT_FILE}"
+    if run.tuning and run.tuning.max_memory_gib:
+        command += f" --max-memory {run.tuning.max_memory_gib:g}"
+    return _escaped(" \\\n  ".join([command, *_variables(run)]))
 
 
 def save_repeat_config(run: Run, folder: Path, earlier: Run | None) -> bool:

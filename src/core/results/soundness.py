@@ -16,6 +16,10 @@ def require_sound(run: Run) -> None:
     for row in run.results:
         if flaw := _flaw(row):
             raise ValueError(f"{row.label} has {flaw}")
+    timed = {row.id for row in run.results if row.step}
+    for each in run.tuning.contributions if run.tuning else ():
+        if not {each.without, each.added} <= timed:
+            raise ValueError(f"it lacks the rows that show what {each.stage} contributes")
 
 
 def _flaw(row: Row) -> str | None:

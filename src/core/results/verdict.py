@@ -7,6 +7,7 @@ from .model import Figures, Ranking, Row, Run, Verdict
 from .ranking import against_eager, eager_row, rank
 from .standing import Standing, compare_generations, compare_rows, software
 from .stats import differ, spread
+from .tuning import tuning_sentences
 
 DRIFT_WARNING = 0.03
 
@@ -26,6 +27,10 @@ def share_eager(first: Row, second: Row) -> bool:
 def judge(run: Run) -> None:
     """Fill in the run's verdict and warnings."""
     cases = run.by_case()
+    if run.tuning:
+        run.verdict = Verdict(text=" ".join(tuning_sentences(run)))
+        run.warnings = [warning for rows in cases.values() for warning in run_warnings(rows)]
+        return
     if len(cases) == 1:
         run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
         return
@@ -41,7 +46,7 @@ def decide(rows: Sequence[Row]) -> Verdict:
     """Only `ok` rows compete, and lossy ones only with each other."""
     finishers = [row for row in rows if row.status == "ok" and row.step]
     lossless_rows = [row for row in finishers if not row.lossy]
-    lossy_rows = [row for row in finishers if row.lossy]
+    lossy_rows = [row for row in finishers if row.lossy and not row.is_unjudged_cache]
     lossless, lossy = rank(lossless_rows), rank(lossy_rows)
     sentences: list[str] = []
     if lossless and (eager := _unbeaten_eager(lossless, lossless_rows)):
@@ -50,6 +55,13 @@ def decide(rows: Sequence[Row]) -> Verdict:
         sentences += _leader_sentences(lossless, lossless_rows, rows)
     if lossy:
         sentences += _leader_sentences(lossy, lossy_rows, rows)
+    if any(row.is_unjudged_cache for row in finishers):
+        sentences.append(
+            "On random weights, quality and a cache's gain mean nothing, so no row that skips work "
+            "is recommended."
+        )
+    elif any(row.quality and row.model.get("random_weights") for row in rows):
+        sentences.append("On random weights, quality means nothing.")
     if sentences and (times := _eager_range(rows)) > _DISTURBED:
         sentences.append(
             f"Do not rely on this: eager's own step was {times:.1f} times as slow in one worker "
@@ -138,7 +150,12 @@ def _leader_sentences(
     best, eager = _named(ranking.fastest, rivals), eager_row(rows)
     speedup = best.pipeline_speedup if best.pipeline else best.speedup
     facts = [_time(best), speedup and f"{speedup:.2f}x", f"compiled in {best.compile_s or 0:.0f} s"]
-    facts += [f"error {best.error:.2g}"] if best.lossy and best.error is not None else []
+    if best.skipped_share is not None:  # its error is that of a step that skips nothing
+        facts.append(f"skips {best.skipped_share:.0%}")
+    elif best.lossy and best.error is not None:
+        facts.append(f"error {best.error:.2g}")
+    for name, score in list(best.quality.scores.items())[:1] if best.quality else ():
+        facts.append(f"worst {name} {score.worst:.3g}")
     kind = "lossy" if best.lossy else "lossless"
     yield f"Fastest {kind}: {best.label} ({', '.join(fact for fact in facts if fact)})."
 

@@ -2,22 +2,26 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ..config.settings import Config, parse_config
 from ..config.sources import FileTables, naming_lines
-from ..files import write_text
+from ..errors import ConfigError
+from ..files import draft_of, remove_partials, write_text
 from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..progress import OnProgress, Progress
-from ..registry import Registry
-from ..results.model import Run
+from ..registry import DISTRIBUTION, Registry
+from ..results.model import Run, Tuning
 from ..results.repeat import REPEAT_FILE, save_repeat_config
 from ..results.store import (
+    JOBS_FOLDER,
     PAGE_FILE,
     RESULTS_FILE,
     claimed_folder,
@@ -31,17 +35,62 @@ from .resuming import describe_setup, require_same
 from .runner import Runner
 from .slots import Slot, local_slots
 
+_RECORDS_FOLDER = "records"
+
+
+@dataclass
+class Session:
+    """A claimed folder, and the slots that fill it."""
+
+    plan: Plan
+    slots: Sequence[Slot]
+    ledger: Ledger
+    records: Path
+    stored: Run | None
+    """The run that is being resumed."""
+    deadline: float
+    """A reading of `time.monotonic`."""
+    on_progress: OnProgress
+    interrupted: bool = False
+
+    def take_up(self, *plans: Plan) -> None:
+        """Call it first, with every cell that the folder may hold jobs of."""
+        for plan in plans:
+            self.ledger.add(plan)
+        if self.stored:
+            done = self.ledger.adopt_finished_jobs(self.stored)
+            message = f"Resuming after {done} finished job{'s' * (done != 1)}."
+            self.on_progress(Progress(message=message))
+
+    def measure(self, plan: Plan, deadline: float) -> None:
+        self.ledger.add(plan)
+        runner = Runner(plan, self.slots, self.ledger, self.records, self.on_progress)
+        runner.run(deadline)
+        self.slots, self.interrupted = runner.slots, runner.interrupted
+
 
 def plan_and_run(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
+    with configured(layers, on_progress) as config:
+        return run_session(config, Registry(), on_progress, _measure_every_cell)
+
+
+@contextmanager
+def configured(layers: Sequence[Mapping[str, Any]], on_progress: OnProgress) -> Iterator[Config]:
     for note in (n for layer in layers if isinstance(layer, FileTables) for n in layer.notes):
         on_progress(Progress(message=note))
     with naming_lines(layers):
-        return _run(parse_config(*layers), on_progress)
+        yield parse_config(*layers)
 
 
-def _run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
-    settings, registry = config.run, Registry()
+def run_session(
+    config: Config,
+    registry: Registry,
+    on_progress: OnProgress,
+    work: Callable[[Session], None],
+    tuning: Tuning | None = None,
+) -> tuple[Run, bool]:
+    settings = config.run
     deadline = time.monotonic() + (settings.budget or math.inf)
     out = Path(settings.out) if settings.out else None
     if out:
@@ -50,22 +99,52 @@ def _run(config: Config, on_progress: OnProgress) -> tuple[Run, bool]:
     is_local = settings.executor == "local"
     with nullcontext(local_slots(settings)) if is_local else cluster_slots(settings) as slots:
         plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
+        run = Run(config=plan.resolved_config(), tuning=tuning, results=[])
         if settings.dry_run:
             if out and (out / RESULTS_FILE).exists():
-                stored = load_run(out)
-                require_same(stored, plan, describe_setup(plan, registry, slots))
-                require_jobs_kept(stored, out)
+                setup = describe_setup(plan, registry, slots)
+                require_jobs_kept(_resumed(out, run, plan, setup), out)
                 note = f"This is the whole plan; resuming skips the jobs that {out} has finished."
                 on_progress(Progress(message=note))
-            rows = planned_rows(plan, "skipped", "this is a dry run")
-            return Run(config=plan.resolved_config(), results=rows), False
+            run.results = planned_rows(plan, "skipped", "this is a dry run")
+            return run, False
         with claimed_folder(out, settings.resume) as folder:
-            ledger = _open_ledger(plan, folder, describe_setup(plan, registry, slots), on_progress)
-            on_progress(Progress(message=_announcement(plan, slots)))
-            runner = Runner(plan, slots, ledger, folder, on_progress)
-            run = runner.run(deadline)
+            run.version = version(DISTRIBUTION)
+            run.setup, run.folder = describe_setup(plan, registry, slots), folder
+            is_resumed = (folder / RESULTS_FILE).exists()
+            stored = _resumed(folder, run, plan, run.setup) if is_resumed else None
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            run.started = stored.started if stored else now
+            if not save_repeat_config(run, folder, stored):
+                note = f"{folder / REPEAT_FILE} is left alone; this run's is shown in {PAGE_FILE}."
+                on_progress(Progress(message=note))
+            remove_partials(folder / JOBS_FOLDER, _RECORDS_FOLDER.__eq__)  # a killed run's
+            with draft_of(folder / JOBS_FOLDER / _RECORDS_FOLDER) as records:
+                ledger = Ledger(run, folder)
+                session = Session(plan, slots, ledger, records, stored, deadline, on_progress)
+                work(session)
     _write_page(run, folder, registry)
-    return run, runner.interrupted
+    return run, session.interrupted
+
+
+def _measure_every_cell(session: Session) -> None:
+    plan = session.plan
+    session.take_up(plan)
+    names = list(dict.fromkeys(backend.name for backend in plan.backends))
+    rows = f" in {len(plan.cells)} rows" if len(plan.cells) > len(names) else ""
+    places = f", {len(session.slots)} at a time" if len(session.slots) > 1 else ""
+    message = f"Running {', '.join(names)}{rows} on {plan.device}{places}."
+    session.on_progress(Progress(message=message))
+    session.measure(plan, session.deadline)
+
+
+def _resumed(folder: Path, run: Run, plan: Plan, setup: dict[str, str]) -> Run:
+    stored = load_run(folder)
+    if (stored.tuning is None) != (run.tuning is None):
+        command = "bench-backends" + " tune" * bool(stored.tuning)
+        raise ConfigError(f"cannot resume {folder}: it was begun by `{command}`")
+    require_same(stored, plan, setup)
+    return stored
 
 
 def _write_page(run: Run, folder: Path, registry: Registry) -> None:
@@ -76,25 +155,3 @@ def _write_page(run: Run, folder: Path, registry: Registry) -> None:
             f"another {PAGE_FILE} appeared in {folder} and was left alone; "
             "`bench-backends report --format html` prints this run's"
         )
-
-
-def _open_ledger(plan: Plan, out: Path, setup: dict[str, str], on_progress: OnProgress) -> Ledger:
-    stored = load_run(out) if (out / RESULTS_FILE).exists() else None
-    if stored:
-        require_same(stored, plan, setup)
-        ledger = Ledger(plan, out, stored.started, setup)
-        done = ledger.adopt_finished_jobs(stored)
-        on_progress(Progress(message=f"Resuming after {done} finished job{'s' * (done != 1)}."))
-    else:
-        ledger = Ledger(plan, out, datetime.now(UTC).isoformat(timespec="seconds"), setup)
-    if not save_repeat_config(Run(config=plan.resolved_config(), results=[]), out, stored):
-        note = f"{out / REPEAT_FILE} is left alone; this run's own is shown in {PAGE_FILE}."
-        on_progress(Progress(message=note))
-    return ledger
-
-
-def _announcement(plan: Plan, slots: Sequence[Slot]) -> str:
-    names = list(dict.fromkeys(backend.name for backend in plan.backends))
-    rows = f" in {len(plan.cells)} rows" if len(plan.cells) > len(names) else ""
-    places = f", {len(slots)} at a time" if len(slots) > 1 else ""
-    return f"Running {', '.join(names)}{rows} on {plan.device}{places}."

@@ -5,9 +5,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
+from ..config.settings import RunSettings
 from ..errors import BenchError, ConfigError, summarise
 from ..files import remove_folder, remove_partials
 from ..planning.plan import Cell, Plan
@@ -20,8 +20,8 @@ from ..protocol import (
     OUTCOME_FILE,
     TRACE_FILE,
     VIDEO_FILE,
+    WORST_PAIR_FILE,
 )
-from ..registry import DISTRIBUTION
 from ..results.model import BUILT_FOR_FILE, SAVED_FOLDER, Row, Run, Status
 from ..results.soundness import require_sound
 from ..results.store import JOBS_FOLDER, save_run
@@ -32,38 +32,47 @@ from .rows import add_warm_start, build_row, empty_row
 
 _UNFINISHED = "the run ended before this row did"
 _JOB_NAME = re.compile(r"(\d{2,9})-[A-Za-z0-9-]*")
-RECORDS_FOLDER = "records"
 JOB_CONTENTS = (
     *(JOB_FILE, METADATA_FILE, EVENTS_FILE, OUTCOME_FILE, LOG_FILE, IMAGE_FILE, VIDEO_FILE),
+    WORST_PAIR_FILE,
     *(TRACE_FILE, TRACE_FILE.removesuffix(".gz"), SAVED_FOLDER, BUILT_FOR_FILE),
 )
 """Anything else in a job's folder is the user's."""
 
 
 class Ledger:
-    def __init__(self, plan: Plan, out: Path, started: str, setup: dict[str, str]) -> None:
-        self._plan, self._out = plan, out
-        self._cells = {cell.id: cell for cell in plan.cells}
+    def __init__(self, run: Run, out: Path) -> None:
+        """It fills in the results of `run`."""
+        self.run, self.out = run, out
+        self._cells: dict[str, Cell] = {}
+        self._settings: dict[str, RunSettings] = {}
+        self._rows: dict[str, Row] = {}
         self._attempts: dict[str, dict[int, Attempt]] = defaultdict(dict)
         self._warm_starts: dict[str, Attempt] = {}
         self._kinds: dict[int, str] = {}
         self._jobs = 0
-        self._rows = {row.id: row for row in planned_rows(plan, "interrupted", _UNFINISHED)}
-        self._run = Run(
-            version=version(DISTRIBUTION),
-            started=started,
-            config=plan.resolved_config(),
-            setup=setup,
-            results=[],
-            folder=out,
-        )
+
+    def add(self, plan: Plan) -> None:
+        """A cell that it has already keeps its row."""
+        rows = planned_rows(plan, "interrupted", _UNFINISHED)
+        for cell, row in zip(plan.cells, rows, strict=True):
+            self._cells[cell.id], self._settings[cell.id] = cell, plan.settings
+            self._rows.setdefault(cell.id, row)
+
+    def row(self, cell: Cell) -> Row:
+        return self._rows[cell.id]
+
+    def forget_if_unmeasured(self, cell: Cell) -> bool:
+        if is_unmeasured := not self._attempts[cell.id]:
+            del self._rows[cell.id]
+        return is_unmeasured
 
     def adopt_finished_jobs(self, stored: Run) -> int:
         """Take up what an earlier parent left, and clear away what it did not finish."""
-        require_jobs_kept(stored, self._out)
-        self._run.cut_short_s = stored.cut_short_s
-        jobs, unfinished = self._out / JOBS_FOLDER, []
-        remove_partials(jobs, lambda name: name == RECORDS_FOLDER or _JOB_NAME.fullmatch(name))
+        require_jobs_kept(stored, self.out)
+        self.run.cut_short_s = stored.cut_short_s
+        jobs, unfinished = self.out / JOBS_FOLDER, []
+        remove_partials(jobs, _JOB_NAME.fullmatch)
         for folder in sorted(jobs.glob("*")):
             if not (number := _JOB_NAME.fullmatch(folder.name)):
                 continue
@@ -101,7 +110,7 @@ class Ledger:
     def new_folder(self, name: str) -> Path:
         self._jobs += 1
         slug = re.sub(r"[^A-Za-z0-9]+", "-", name)[:60].strip("-")
-        return self._out / JOBS_FOLDER / f"{self._jobs:02}-{slug}"
+        return self.out / JOBS_FOLDER / f"{self._jobs:02}-{slug}"
 
     def is_due(self, cell: Cell, repeat: int) -> bool:
         """A row's turns end at its first fault."""
@@ -124,28 +133,29 @@ class Ledger:
             self._attempts[cell.id][metadata.repeat] = attempt
         attempts = [attempt for _, attempt in sorted(self._attempts[cell.id].items())]
         if attempts:
-            row = self._rows[cell.id] = build_row(cell, attempts, self._plan.settings, self._out)
-            if self._plan.settings.warm_start and row.status == "ok" and not row.is_baseline:
+            settings = self._settings[cell.id]
+            row = self._rows[cell.id] = build_row(cell, attempts, settings, self.out)
+            if settings.warm_start and row.status == "ok" and not row.is_baseline:
                 add_warm_start(row, self._warm_starts.get(cell.id))
 
     def cut_short_s(self, cell: Cell) -> float:
-        return self._run.cut_short_s.get(cell.id, 0)
+        return self.run.cut_short_s.get(cell.id, 0)
 
     def note_cut_short(self, cell: Cell, seconds: float) -> None:
-        self._run.cut_short_s[cell.id] = max(self.cut_short_s(cell), round(seconds, 1))
+        self.run.cut_short_s[cell.id] = max(self.cut_short_s(cell), round(seconds, 1))
 
     def leave_out(self, cell: Cell, status: Status, reason: str) -> None:
         if not self._attempts[cell.id]:
             self._rows[cell.id] = empty_row(cell, status, reason)
 
     def save(self) -> Run:
-        self._run.results = list(self._rows.values())
-        judge(self._run)
+        self.run.results = list(self._rows.values())
+        judge(self.run)
         try:
-            save_run(self._run, self._out)
+            save_run(self.run, self.out)
         except OSError as error:
-            raise unwritable(error, self._out) from None
-        return self._run
+            raise unwritable(error, self.out) from None
+        return self.run
 
 
 def require_jobs_kept(stored: Run, out: Path) -> None:

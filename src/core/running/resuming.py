@@ -66,7 +66,10 @@ def _required_libraries(plan: Plan) -> set[str]:
 def _input_digests(plan: Plan) -> dict[str, str]:
     workloads = [case.workload for case in plan.cases]
     entries = entry_files(workload.spec.name for workload in workloads)
-    digests, secrets = input_digests(entries, (w.options for w in workloads)), Secrets()
+    digests, secrets = (
+        input_digests(entries, [*(w.options for w in workloads), plan.settings.prompts]),
+        Secrets(),
+    )
     return code_digests(entries) | {secrets.hidden_in_data(key): v for key, v in digests.items()}
 
 

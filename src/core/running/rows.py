@@ -10,7 +10,7 @@ from ..config.settings import RunSettings
 from ..perf_env_vars import affects_eager, affects_speed
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
-from ..protocol import IMAGE_FILE, LOG_FILE, TRACE_FILE, VIDEO_FILE, Outcome
+from ..protocol import IMAGE_FILE, LOG_FILE, TRACE_FILE, VIDEO_FILE, WORST_PAIR_FILE, Outcome
 from ..results.combine import add_pipeline_speedup, combine_figures, over
 from ..results.model import SAVED_FOLDER, TIMER_NAMES, Row, Status
 from ..results.peaks import peak_tflops
@@ -59,6 +59,9 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
     row.other_prompt_length = first.outcome.other_prompt_length
     row.needs_example = first.outcome.needs_example
+    row.skipped_share = first.outcome.skipped_share
+    if quality := first.outcome.quality:
+        row.quality = replace(quality, worst_pair=_relative(first.folder / WORST_PAIR_FILE, out))
     if profile := first.outcome.profile:
         row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
     _add_figures(row, [attempt.outcome for attempt in attempts])
@@ -113,7 +116,8 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
     add_pipeline_speedup(row)
     timers = ({b.step.timer, m.step.timer} for b, m in pairs if b.step and m.step)
-    if mixed := next((both for both in timers if len(both) > 1), None):
+    mixed = next((both for both in timers if len(both) > 1), None)
+    if mixed and row.skipped_share is None:  # a cache has no other time
         first, second = (TIMER_NAMES[timer] for timer in sorted(mixed))
         row.warnings.append(f"its step's speed-up compares a time {first} with one {second}")
     row.break_even_generations = break_even(row)

@@ -10,14 +10,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from ..files import draft_of
 from ..planning.plan import Plan
 from ..progress import OnProgress, Progress
 from ..results.model import Run
-from ..results.store import JOBS_FOLDER
 from .attempts import Attempt, JobMetadata
 from .launch import Stopped
-from .ledger import RECORDS_FOLDER, Ledger, unwritable
+from .ledger import Ledger, unwritable
 from .schedule import Turn, turns_of
 from .slots import JobRequest, Slot, SlotLost
 
@@ -40,10 +38,16 @@ class Runner:
     """
 
     def __init__(
-        self, plan: Plan, slots: Sequence[Slot], ledger: Ledger, out: Path, on_progress: OnProgress
+        self,
+        plan: Plan,
+        slots: Sequence[Slot],
+        ledger: Ledger,
+        records: Path,
+        on_progress: OnProgress,
     ) -> None:
-        self._plan, self._ledger, self._out, self._on_progress = plan, ledger, out, on_progress
-        self._slots = list(slots)
+        self._plan, self._ledger, self._on_progress = plan, ledger, on_progress
+        self._records = records
+        self.slots = list(slots)
         settings = plan.settings
         self._waiting = turns_of(plan.cells, settings.repeats, settings.budget is not None)
         self._running: dict[Future[list[Attempt]], _Running] = {}
@@ -62,9 +66,7 @@ class Runner:
         self._deadline = deadline
         self._put_overlong_last()
         self._ledger.save()
-        # A draft, so that resuming clears away what a killed run leaves of it.
-        records = draft_of(self._out / JOBS_FOLDER / RECORDS_FOLDER)
-        with records as self._records, ThreadPoolExecutor(len(self._slots)) as pool:
+        with ThreadPoolExecutor(len(self.slots) or 1) as pool:
             try:
                 while self._advance(pool):
                     pass
@@ -100,7 +102,7 @@ class Runner:
             if time.monotonic() >= self._deadline:
                 self._stop = self._stop or _OUT_OF_TIME
             busy = [running.slot for running in self._running.values()]
-            for slot in (slot for slot in self._slots if slot not in busy and not self._stop):
+            for slot in (slot for slot in self.slots if slot not in busy and not self._stop):
                 if turn := self._take_turn(slot):
                     self._start(pool, turn, slot)
             if not self._running:
@@ -160,7 +162,7 @@ class Runner:
         except SlotLost as loss:
             news = self._after_loss(turn, slot, str(loss))
         except OSError as error:
-            raise unwritable(error, self._out) from None
+            raise unwritable(error, self._ledger.out) from None
         else:
             for attempt in attempts:
                 self._ledger.record(attempt)
@@ -173,7 +175,7 @@ class Runner:
         self._on_progress(self._about(turn, news))
 
     def _after_loss(self, turn: Turn, slot: Slot, reason: str) -> Progress:
-        self._slots = [other for other in self._slots if other.machine != slot.machine]
+        self.slots = [other for other in self.slots if other.machine != slot.machine]
         self._losses[turn.cell.id] += 1
         # The job itself may be what brings machines down.
         if self._losses[turn.cell.id] >= _MOST_LOSSES:

@@ -75,7 +75,6 @@ class LocalSlot(Slot):
             place |= {"interpreter": backend.python, "packages": list(backend.pins)}
         metadata = replace(request.metadata, place=place)
         job = replace(job, records=str(self._records_for(request)))
-        packages = {package for recipe in job.recipes for package in recipe.packages}
         lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
 
         def show(prefix: str) -> Callable[[str], None]:
@@ -83,7 +82,7 @@ class LocalSlot(Slot):
 
         variables = {**backend.env, **self._pinning()}
         options = [*(recipe.options for recipe in job.recipes), backend.packages]
-        with lock, sandbox(backend.python, packages, variables, options) as box:
+        with lock, sandbox(backend.python, job.packages, variables, options) as box:
             attempts = [launch(job, metadata, request.folder, box, timeout_s, show(""), check)]
             saved = request.folder.absolute() / SAVED_FOLDER
             if (folder := request.warm_start_folder) and attempts[0].outcome.status == "ok":

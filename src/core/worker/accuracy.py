@@ -46,8 +46,13 @@ class Limits:
     """What each output may be off by, from eager's own errors in the calls that have references."""
 
     def __init__(
-        self, records: Sequence[Record], dtype: torch.dtype, tolerance: float | None
+        self,
+        records: Sequence[Record],
+        dtype: torch.dtype,
+        tolerance: float | None,
+        under_cache: Collection[str] = (),
     ) -> None:
+        self._under_cache = under_cache
         self._record, self._floor, self._tolerance = records[0], ERROR_FLOOR[dtype], tolerance or 0
         self._eager: dict[str, dict[str, list[Distance]]] = defaultdict(lambda: defaultdict(list))
         for name, calls in (item for record in records for item in record.calls.items()):
@@ -67,6 +72,10 @@ class Limits:
         if name in self._cached:
             return Distance(overall + STEP_CACHE_TOLERANCE, math.inf)
         return Distance(overall + eager.overall, local + eager.local)
+
+    def is_free(self, name: str, call: RecordedCall) -> bool:
+        """A cache stage may skip any call but the first, and is judged by its final pictures."""
+        return name in self._under_cache and call.index > 0
 
     def of_inputs(self) -> float:
         """They come from other components, which a backend may compile as well."""
@@ -218,6 +227,8 @@ class _Follower:
             wrong = int(((values != expected.outputs[key]) & (values != exact)).sum())
             return f"differs from eager in {wrong} of {values.numel()} values" if wrong else None
         error = distance(expected.as_stored(output), exact)
+        if self._limits.is_free(name, expected) and math.isfinite(error.overall):
+            return None
         overall, local = self._limits.of(name, expected, key)
         overall, local = overall + slack, local + _LOCAL_FACTOR * slack
         if expected.reference or error.overall > overall:

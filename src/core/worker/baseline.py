@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ..contract.backend import Call
 from ..contract.workload import Part, Workload
 from ..errors import BenchError
@@ -17,6 +19,7 @@ from ..models.targets import choose_parts, with_loop_as_default
 from ..results.model import Figures, Timing
 from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
 from .generation import Generation
+from .images import pixels_of
 from .measuring import SHARED_GPU, Measurement, Meter
 from .memory import release_unused
 from .record import RecordedCall
@@ -61,7 +64,7 @@ class Baseline:
 
     def limits(self, generation: Generation, tolerance: float | None) -> Limits:
         records = [generation.record, self.main.record, self.other.record]
-        return Limits(records, self.workload.dtype, tolerance)
+        return Limits(records, self.workload.dtype, tolerance, generation.under_cache)
 
     def recorded(
         self, name: str, generate: Callable[[], Any], spread: bool, only_if_new: bool = False
@@ -74,6 +77,15 @@ class Baseline:
                 add_references(generation, spread)
             generation.save(self._folder / name)
         return generation
+
+    def pictures(self, prompt: str | None, seed: int) -> Tensor:
+        """Eager's, for a workload that makes some."""
+        file = self._folder / f"pictures-{digest([prompt, seed])}"
+        if not file.exists():
+            output = self.workload.generate_sample(prompt, seed)
+            write_bytes(file, pickle.dumps(pixels_of(self.workload, output)))
+        pixels: Tensor = pickle.loads(file.read_bytes())
+        return pixels
 
     def measure(self) -> Measurement:
         """An eager row times everything. Others take its generations, and time only the step."""

@@ -27,6 +27,7 @@ from .memory import release_unused
 from .new_shapes import NewShapes
 from .phases import Phases
 from .profiling import take_profile
+from .quality import QualityCheck
 from .record import RecordedCall
 from .saving import Saver
 from .telemetry import Telemetry
@@ -45,14 +46,16 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
     device = _set_up_torch(job)
     meter = Meter(job, _look_at_machine(device, outcome), phases)
     workload = workload_type(job.workload.load_options(), device, getattr(torch, job.dtype))
-    outcome.model = workload.describe()
+    outcome.model = workload.describe() | (
+        {"random_weights": True} if workload.has_random_weights else {}
+    )
     synchronize(device)
     if (precision := matmul_precision()) != job.matmul_precision:
         outcome.warnings.append(f"the workload sets float32 matmul precision to {precision!r}")
 
     saver = Saver(workload, job.targets) if job.save else None
     baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
-    new_shapes = NewShapes(baseline)
+    new_shapes, quality = NewShapes(baseline), QualityCheck(baseline)
     outcome.warnings += baseline.warnings
     eager = result = baseline.measure()
     _describe_targets(baseline, eager.figures)
@@ -80,11 +83,15 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
         phases.begin("profile")
         with _optional("it could not be profiled", outcome):
             outcome.profile = take_profile(baseline.main, job.generations or 1, folder)
+    quality.report(result.output, outcome, folder)
     new_shapes.report(outcome)
 
     outcome.baseline, outcome.measured = eager.figures, result.figures
-    outcome.flops = eager.figures.targets[workload.step].flops
-    outcome.pipeline_flops = baseline.main.record.total_flops() if workload.is_pipeline else None
+    if not baseline.main.under_cache:
+        outcome.flops = eager.figures.targets[workload.step].flops
+        outcome.pipeline_flops = (
+            baseline.main.record.total_flops() if workload.is_pipeline else None
+        )
     outcome.warnings += result.warnings
     for figures in (eager.figures, result.figures):
         figures.error = figures.targets[workload.step].error
@@ -135,6 +142,9 @@ def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outc
 
     outcome.compile_s = compilation.total_s(result)
     outcome.needs_example = compilation.needs_example
+    outcome.skipped_share = compilation.skipped_share
+    if compilation.skipped_share == 0:
+        outcome.warnings.append("its cache skipped nothing; try more steps, or a higher threshold")
     _describe_targets(baseline, result.figures)
     _add_errors(result.figures, before, after)
     for name, target in result.figures.targets.items():
@@ -179,7 +189,7 @@ def _describe_targets(baseline: Baseline, figures: Figures) -> None:
     record = baseline.main.record
     for name, target in figures.targets.items():
         first = record.calls[name][0]
-        target.flops = record.flops_of(name, first)
+        target.flops = None if name in baseline.main.under_cache else record.flops_of(name, first)
         target.calls_per_generation = len(record.calls[name])
         target.inputs = first.arguments
 

@@ -22,6 +22,7 @@ from .fresh import FreshCalls
 from .intercept import TargetCall
 from .measuring import Measurement
 from .record import RecordedCall, same
+from .skipping import skipped_share
 from .timing import Lap, Stopwatch, start_up_s
 
 RECOMPILE_LIMIT = "a function reached Dynamo's recompile limit, past which it would run eagerly"
@@ -34,6 +35,7 @@ class Compilation:
         self.left_eager: dict[str, str] = {}
         self.notes: dict[str, dict[str, Any]] = {}
         self.graphs = 0
+        self.skipped_share: float | None = None
         self.eager_shares: dict[str, float | None] = {}
         self.warnings: list[str] = []
         self._generation, self._workload = baseline.main, baseline.workload
@@ -113,6 +115,16 @@ class Compilation:
         if self._job.load_from:
             backend.load(Path(self._job.load_from))
         raised = {}
+        counting_s = 0.0
+
+        def count_skipped() -> None:
+            nonlocal counting_s
+            start = time.perf_counter()
+            self._generation.under_cache |= backend.under_cache
+            self.skipped_share = skipped_share(self._generation)
+            counting_s = time.perf_counter() - start
+
+        backend.after_cache = count_skipped
 
         def timed(
             compile_target: Callable[[Target], Callable[..., Any]], target: Target
@@ -138,7 +150,7 @@ class Compilation:
         for declared in (stage.needs_example for stage in backend.stages.values()):
             self.needs_example |= was_read if declared is None else declared
         synchronize(device)
-        self._applying_s = time.perf_counter() - started
+        self._applying_s = time.perf_counter() - started - counting_s
         # The targets themselves would keep freed weights alive.
         self.notes = {target.name: target.notes for target in targets}
         self.graphs = sum(target.graphs for target in targets)
@@ -158,7 +170,7 @@ class Compilation:
             return
         work = FreshCalls(call.function, call.inputs)
         stopwatch = Stopwatch(self._workload.device, prepare=work.prepare)
-        can_repeat = not record.skips_work(name)
+        can_repeat = not self._generation.skips_work(name)
         laps = stopwatch.call_until_compiled(work) if can_repeat else []
         self._first_calls[name][call.index] = laps
         if call.index == 0:
@@ -185,6 +197,8 @@ class Compilation:
 
         def steady_s(index: int) -> float:
             times = [calls[index] for calls in runs if index < len(calls)]
+            if name in self._generation.under_cache:  # it may skip other calls in each generation
+                times = [max(calls) for calls in runs]
             return max(median(times) if times else 0, least_ms) / 1000
 
         return steady_s

@@ -27,11 +27,19 @@ class Generation:
         templates: dict[str, Any] | None = None,
     ) -> None:
         self.workload, self.generate, self.parts = workload, generate, parts
+        self.under_cache: set[str] = set()
+        """The targets that a cache stage was put on."""
         self._templates = {} if templates is None else templates
 
     def variant(self, generate: Callable[[], Any]) -> "Generation":
-        """It shares this one's list of parts."""
-        return Generation(self.workload, generate, self.parts, self._templates)
+        """It shares this one's list of parts, and knows the same of their caches."""
+        other = Generation(self.workload, generate, self.parts, self._templates)
+        other.under_cache = self.under_cache
+        return other
+
+    def skips_work(self, name: str) -> bool:
+        """Under the workload's own cache or a stage's. A repeated call would only hit it."""
+        return name in self.under_cache or self.record.skips_work(name)
 
     def run(self, handler: Handler) -> Any:
         with intercepting(self.workload.pipeline, self.parts, handler):

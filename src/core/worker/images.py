@@ -49,3 +49,14 @@ def save_pictures(workload: Workload, output: Any, folder: Path) -> None:
         # Lossless, since the report shows differences; `quality` is then the effort.
         encoding = {"lossless": True, "quality": 0, "method": 0, "duration": _FRAME_MS}
         first.save(folder / VIDEO_FILE, "webp", save_all=True, append_images=rest, **encoding)
+
+
+def save_pair(originals: torch.Tensor, frames: torch.Tensor, file: Path) -> None:
+    """Side by side. Of a video, the frame that differs most."""
+    from PIL import Image
+
+    pairs = zip(originals, frames, strict=True)
+    both = torch.cat(
+        max(pairs, key=lambda pair: pair[0].float().dist(pair[1].float()).item()), dim=1
+    )
+    Image.fromarray(both.unflatten(1, (-1, 3)).numpy()).save(file, compress_level=1)

@@ -80,8 +80,7 @@ class Meter:
         `side` goes before the names of the phases. Without it, the present phase goes on.
         """
         result = Measurement(Figures(targets={p.name: TargetFigures() for p in generation.parts}))
-        # Repeating a call would only hit its cache.
-        timed = [name for name in names if not generation.record.skips_work(name)]
+        timed = [name for name in names if not generation.skips_work(name)]
 
         def visit(call: TargetCall, _: RecordedCall) -> None:
             if call.index == 0 and call.name in timed:
@@ -173,7 +172,7 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
     record, figures = generation.record, result.figures.targets[name]
     figures.in_generation = timing_of([*map(sum, result.calls_ms[name])], "generation")
     alike = {call.index for call in record.like(name, record.calls[name][0])}
-    typical = fmean if record.skips_work(name) else median
+    typical = fmean if generation.skips_work(name) else median
     samples = [
         typical(ms for index, ms in enumerate(calls) if index in alike)
         for calls in result.calls_ms[name]

@@ -83,7 +83,7 @@ class _Trial:
         laps = {name: list(each.values()) for name, each in findings.laps.items()}
 
         def settle(call: TargetCall, _: RecordedCall) -> None:
-            if call.index == 0 and not generation.record.skips_work(call.name):
+            if call.index == 0 and not generation.skips_work(call.name):
                 work = FreshCalls(call.function, call.inputs)
                 stopwatch = Stopwatch(baseline.workload.device, prepare=work.prepare)
                 laps[call.name] += stopwatch.call_until_compiled(work)

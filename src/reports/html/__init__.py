@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ... import BenchError, Row, Run, Verdict
 from ...toolkit.results import REPEAT_FILE, log_end, repeat_command, repeat_config
-from ..content import COST, SPEED, counted, heading, identity_columns, printable, remarks
+from ..content import counted, figure_columns, heading, printable, remarks
 from ..deploy import deploy_lines
+from ..headline import headline
 from ..incidents import incidents
 from ..sheets import Sheet, breakdown, diagnosis_sheets, sheet, sheet_of
+from ..tuning import searched, tuning_sheets
 from . import charts
 from .pictures import Gallery, Triptych
+from .trade_offs import time_against_quality
 
 _MOST_CASES_DRAWN = 12
 _MOST_LOGS = 50
@@ -34,6 +38,7 @@ class _Case:
     code: str
     charts: list[charts.Chart]
     pictures: list[Triptych]
+    is_noise: bool
 
 
 def render(run: Run) -> str:
@@ -41,7 +46,9 @@ def render(run: Run) -> str:
     by_case = run.by_case()
     gallery = Gallery(run)
     cases = [
-        _case(gallery, label, rows, verdict.cases.get(label, verdict), number < _MOST_CASES_DRAWN)
+        _case(
+            run, gallery, label, rows, verdict.cases.get(label, verdict), number < _MOST_CASES_DRAWN
+        )
         for number, (label, rows) in enumerate(by_case.items())
     ]
     winners = [[label, each.text] for label, each in verdict.cases.items()]
@@ -52,11 +59,13 @@ def render(run: Run) -> str:
         .get_template("page.html")
         .render(
             run=run,
+            headline=headline(run),
             verdict=printable(verdict.text),
+            tuning=run.tuning and _tuning(run, verdict),
             cases=cases,
             cases_drawn=min(len(cases), _MOST_CASES_DRAWN),
             winners=sheet("", {"case": False, "verdict": False}, winners),
-            scaling=charts.scaling(run.results),
+            scaling=[] if run.tuning else charts.scaling(run.results),
             failures=[
                 (text, _log_end(run, row) if number < _MOST_LOGS else "")
                 for number, (text, row) in enumerate(failures)
@@ -79,19 +88,30 @@ def render_chart(run: Run) -> str:
     return _templates().get_template("chart.svg").render(chart=chart, heading=heading(rows))
 
 
-def _case(gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool) -> _Case:
+def _case(
+    run: Run, gallery: Gallery, label: str, rows: list[Row], verdict: Verdict, is_drawn: bool
+) -> _Case:
     return _Case(
         label=printable(label),
         heading=heading(rows),
         verdict=printable(verdict.text),
-        table=sheet_of([*identity_columns(rows), *SPEED, *COST], rows),
+        table=sheet_of(figure_columns(rows), rows),
         breakdown=breakdown(rows),
         diagnosis=diagnosis_sheets(rows, _MOST_KERNELS),
         incidents=list(incidents(rows, _MOST_INCIDENTS)),
-        code=deploy_lines(verdict, rows) if is_drawn else "",
+        code=deploy_lines(run, verdict, rows) if is_drawn and not run.tuning else "",
         charts=charts.of_case(rows) if is_drawn else [],
         pictures=gallery.triptychs(rows) if is_drawn else [],
+        is_noise=any(row.model.get("random_weights") for row in rows),
     )
+
+
+def _tuning(run: Run, verdict: Verdict) -> dict[str, Any]:
+    return {
+        "code": deploy_lines(run, verdict, run.results),
+        "chart": time_against_quality(searched(run)),
+        "sheets": tuning_sheets(run),
+    }
 
 
 def _trouble(run: Run, warnings: int) -> str:

@@ -66,6 +66,8 @@ class Series:
     """Picks a colour, a marker and a dash together, so that colour alone tells nothing."""
     markers: list[Point]
     segments: list[tuple[Point, Point]] = field(default_factory=list)
+    captions: Sequence[str] = ()
+    """Beside its markers."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ def _scaling_plot(key: str, case: str, lines: _Lines, is_pipeline: bool) -> Plot
         series.append(Series(printable(label), style, [*filter(None, placed)], segments))
     note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
     what, unit = ("Generation", "s a generation") if is_pipeline else ("Step", "ms a step")
-    return _plot(f"{what} time over {key}", note, (key, unit), series, names)
+    return plot(f"{what} time over {key}", note, (key, unit), series, names)
 
 
 def _speed_against_compile_time(rows: Sequence[Row]) -> Plot:
@@ -196,7 +198,7 @@ def _speed_against_compile_time(rows: Sequence[Row]) -> Plot:
         if (speedup := row.pipeline_speedup if is_pipeline else row.speedup)
     ]
     axes = ("cold compile time, s", f"speed-up of a {'generation' if is_pipeline else 'step'}")
-    return _plot("Speed against compile time", "Higher and further left is better.", axes, series)
+    return plot("Speed against compile time", "Higher and further left is better.", axes, series)
 
 
 def _total_time(rows: Sequence[Row]) -> Plot:
@@ -215,7 +217,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
     unit = "videos" if any(row.video for row in rows) else "images" if is_pipeline else "calls"
     note = "Compiling included. A marker is where a backend overtakes its own worker's eager."
     axes = (unit, "total time, s")
-    return _plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
+    return plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
 
 
 def _plain_bars(
@@ -240,7 +242,7 @@ def _bars(title: str, note: str, values: Sequence[tuple[Row, Estimate, str]]) ->
     return Bars(title, note, bars)
 
 
-def _plot(
+def plot(
     title: str, note: str, axes: tuple[str, str], series: list[Series], names: Sequence[str] = ()
 ) -> Plot:
     """Both axes start at zero. With `names`, x counts them."""
@@ -258,7 +260,7 @@ def _plot(
 
     def placed(each: Series) -> Series:
         segments = [(at(start), at(end)) for start, end in each.segments]
-        return Series(each.label, each.style, [*map(at, each.markers)], segments)
+        return Series(each.label, each.style, [*map(at, each.markers)], segments, each.captions)
 
     is_count = all(x % 1 == 0 for x, _ in points)
     numbers = [(x, f"{x:,g}") for x in xs if not is_count or round(x, 9) % 1 == 0]

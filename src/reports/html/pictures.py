@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 
 from PIL import Image, ImageChops, ImageSequence
 
-from ... import Row, Run
+from ... import Quality, Row, Run
 from ...toolkit.results import file_of
 from ..content import PSNR, printable
 
@@ -81,6 +81,8 @@ class Gallery:
                 self._video_bytes += sum(map(len, found[-1].panels.values()))
             elif image := self._opened(row.image):
                 found.append(_triptych(row, eager_image, image, is_video=False))
+            if row.quality and (pair := self._opened(row.quality.worst_pair)):
+                found.append(_worst_pair(row.label, row.quality, pair.frames[0]))
         return found
 
     @property
@@ -109,6 +111,15 @@ def _triptych(row: Row, eager: _Clip | None, own: _Clip, is_video: bool) -> Trip
     title = printable(row.label) + f": {likeness}" * bool(PSNR.cell(row))
     title += " (still frames)" * bool(row.video and not is_video)
     return Triptych(title, is_video, {name: clip.url for name, clip in panels.items() if clip})
+
+
+def _worst_pair(label: str, quality: Quality, pair: Image.Image) -> Triptych:
+    half = pair.width // 2
+    eager, own = (_Clip([pair.crop((x, 0, x + half, pair.height))], [0], 1) for x in (0, half))
+    panels = {"eager": eager, "this backend": own, f"difference ×{_GAIN}": _difference(eager, own)}
+    prompt = f", “{quality.worst_prompt}”" * bool(quality.worst_prompt)
+    title = f"{label}: the worst of {quality.samples}, with seed {quality.worst_seed}{prompt}"
+    return Triptych(printable(title), False, {name: clip.url for name, clip in panels.items()})
 
 
 def _difference(first: _Clip, second: _Clip) -> _Clip:

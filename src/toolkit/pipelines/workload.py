@@ -114,6 +114,13 @@ class DiffusersWorkload(Workload):
     def generate_with_seed(self, seed: int) -> Any:
         return self._call(self._arguments, seed)
 
+    def generate_sample(self, prompt: str | None, seed: int) -> Any:
+        if prompt is None:
+            return self.generate_with_seed(seed)
+        changed = copy.copy(self)
+        changed.options = replace(self.options, prompt=prompt)
+        return self._call(changed.arguments(other=False), seed)
+
     def generate_other(self) -> Any:
         return self._generate_other(self.arguments(other=True))
 

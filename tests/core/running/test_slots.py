@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from bench_backends import BenchError, compare
+from bench_backends import BenchError, Run, compare
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.protocol import Gpu
@@ -47,7 +47,9 @@ def test_cases_run_side_by_side_each_on_one_kind_of_device(tmp_path, gpus, monke
         news.append(progress)
 
     caller = threading.current_thread()
-    run = Runner(plan, [LocalSlot(gpu) for gpu in gpus], Ledger(plan, out, "", {}), out, note).run()
+    ledger = Ledger(Run(results=[]), out)
+    ledger.add(plan)
+    run = Runner(plan, [LocalSlot(gpu) for gpu in gpus], ledger, tmp_path, note).run()
     assert [row.environment["gpu"] for row in run] == [gpu.uuid for gpu in gpus for _ in range(2)]
     assert [(out / row.log).read_text().splitlines()[0] for row in run.results[1:3]] == [
         "sees 5,7",

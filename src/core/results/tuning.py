@@ -1,0 +1,78 @@
+"""What a tune found, from its stored rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from .model import Row, Run
+from .ranking import against_eager, fastest_first
+from .standing import Standing
+
+GIB = 2**30
+
+
+def is_confirmed(row: Row, rows: Sequence[Row], max_memory_gib: float | None) -> bool:
+    """`rows` are the confirmations. Where eager does not fit, a stack need not be faster."""
+    eager = next((each for each in rows if each.is_baseline and each.status == "ok"), None)
+    if not eager or row.status != "ok" or not _fits(row, max_memory_gib):
+        return False
+    return not _fits(eager, max_memory_gib) or against_eager(row, rows) is Standing.FASTER
+
+
+def closeness(row: Row, metric: str | None) -> float | None:
+    """Its worst score, or with no metric its step's error."""
+    if metric is None:
+        return row.error
+    score = row.quality.scores.get(metric) if row.quality else None
+    return score.worst if score else None
+
+
+def best_trade_offs(rows: Sequence[Row], metric: str | None) -> list[Row]:
+    """Fastest first, of the rows that beat eager. None is both faster and closer than another."""
+    found: list[Row] = []
+    bar = -math.inf
+    for row in fastest_first([row for row in rows if row.status == "ok"]):
+        if row.is_baseline:
+            return [*found, row]
+        if (value := closeness(row, metric)) is None:
+            continue
+        is_higher_better = metric and row.quality and row.quality.scores[metric].higher_is_better
+        if (merit := value if is_higher_better else -value) > bar:
+            found.append(row)
+            bar = merit
+    return found
+
+
+def tuning_sentences(run: Run) -> Iterator[str]:
+    assert run.tuning
+    eager, *_ = run.results
+    tuning, winner, most_gib = run.tuning, run.winner, run.tuning.max_memory_gib
+    if winner and not winner.is_baseline:
+        yield f"Use {winner.label}."
+        yield _confirmed(winner)
+    elif winner:
+        yield f"Keep {winner.label}."
+        yield "No stack that was tried is clearly faster within the limits."
+    elif eager.status not in ("ok", "skipped", "interrupted"):
+        yield f"There is no recipe, since {eager.label} itself ended {eager.status}."
+    elif eager.step and not any(row.status == "ok" and _fits(row, most_gib) for row in run):
+        yield f"There is no recipe: nothing that was tried fits {most_gib:g} GiB."
+    else:
+        yield "There is no recipe yet: the search ended before a stack was confirmed."
+    if eager.model.get("random_weights"):
+        yield "On random weights, quality and a cache's gain mean nothing, so no cache was tried."
+    if tuning.untried and eager.status == "ok":
+        yield f"There was no time to try {', '.join(tuning.untried)}; --resume goes on from here."
+
+
+def _confirmed(row: Row) -> str:
+    speedup = row.pipeline_speedup or row.speedup
+    sentence = f"On inputs that the search did not use, it is {speedup:.2f}x as fast as eager"
+    scores = row.quality.scores if row.quality else {}
+    limited = [
+        f"{k} of {score.worst:.4g}" for k, score in scores.items() if score.limit is not None
+    ]
+    return sentence + f", with a worst {' and '.join(limited)}" * bool(limited) + "."
+
+
+def _fits(row: Row, max_memory_gib: float | None) -> bool:
+    return not max_memory_gib or (row.peak_memory_bytes or 0) <= max_memory_gib * GIB

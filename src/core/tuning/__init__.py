@@ -1,0 +1,1 @@
+"""`tune`: propose stacks to the runner, and read its rows, to find the fastest allowed one."""

@@ -1,0 +1,125 @@
+"""What there is to search: the stages, and the backend that a choice of them stands for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..config.settings import Config
+from ..config.spelling import folded
+from ..contract.specs import KINDS, BackendSpec, StackSpec
+from ..errors import ConfigError
+from ..planning.availability import missing_requirements
+from ..planning.backends import Definitions
+from ..planning.plan import BackendConfig, Plan
+from ..planning.stacks import Stack, names_in
+from ..progress import OnProgress, Progress
+from ..registry import Registry
+from ..results.model import Choice
+from .search import Candidate, Stage
+
+
+def with_stages_listed(config: Config, registry: Registry, on_progress: OnProgress) -> Config:
+    """Its backends become the stages to search: those that it names, or all that are installed."""
+    if config.sweep:
+        raise ConfigError.at(("sweep",), "tune takes one workload at one size; leave it out")
+    tables = {name: replace(table, sweep={}) for name, table in config.backends.items()}
+    config = replace(config, backends=tables)
+    definitions, run = Definitions(config, registry), config.run
+    named = [piece for text in run.backends or () for piece in names_in(text, registry)]
+    stages: dict[str, None] = {}
+    for name in named or _installed(registry):
+        try:
+            definition = definitions.resolve(name)
+        except ConfigError as error:  # one that needs options of the user's
+            if named:
+                raise
+            on_progress(Progress(message=f"{name} is left out: {error}"))
+            continue
+        if run.quality_limits or definition.unswept.stack.tolerance is None:
+            stages[definition.name] = None
+        elif named:
+            raise ConfigError.at(
+                ("run", "backends"), f"{name} is lossy, so it needs a limit such as --min-psnr"
+            )
+    return replace(config, run=replace(run, backends=list(stages)))
+
+
+def _installed(registry: Registry) -> Iterator[str]:
+    for name, spec in registry.backends.items():
+        own = spec.environment
+        is_here = not own or (
+            own.unless_importable and not missing_requirements(own.unless_importable)
+        )
+        if is_here and not isinstance(spec, StackSpec) and not missing_requirements(spec.requires):
+            yield name
+
+
+class Space:
+    def __init__(self, plan: Plan, registry: Registry) -> None:
+        """`plan` has a row for each stage, so their options are checked."""
+        self._definitions = Definitions(plan.config, registry)
+        self._has_limits = bool(plan.settings.quality_limits)
+        self.eager, *others = plan.backends
+        self._backends = {each.name: each for each in others if not each.unavailable}
+        self.stages = [self._stage(name) for name in self._backends]
+
+    def backend(self, candidate: Candidate) -> BackendConfig:
+        if not candidate:
+            return self.eager
+        choices = sorted(candidate, key=lambda each: KINDS.index(self._spec(each.name).kind))
+        joined = self._definitions.resolve("+".join(each.name for each in choices)).unswept
+        stack, labels = joined.stack, dict[str, Any]()
+        for choice in filter(self._options, choices):
+            options = self._options(choice)
+            stack = _with(stack, self._spec(choice.name), options)
+            labels |= {(f"{choice.name}.{k}" if k in labels else k): v for k, v in options.items()}
+        # A stage that has an environment of its own takes the others there.
+        home = max((self._backends[each.name] for each in choices), key=lambda b: bool(b.python))
+        return replace(joined, stack=stack, swept=labels, python=home.python, pins=home.pins)
+
+    def _stage(self, name: str) -> Stage:
+        stack = self._backends[name].stack
+        return Stage(
+            name=name,
+            kind=self._spec(name).kind,
+            is_lossy=stack.tolerance is not None,
+            compile_cost=stack.compile_cost,
+            strengths=len(self._allowed(name, self._spec(name).strengths)) or 1,
+            alternatives=len(self._allowed(name, self._spec(name).alternatives)),
+            conflicts=frozenset(k for k, b in self._backends.items() if _clash(stack, b.stack)),
+        )
+
+    def _spec(self, name: str) -> BackendSpec:
+        """Of a variant that is itself a stack, its last stage."""
+        return self._backends[name].stack.specs[-1]
+
+    def _options(self, choice: Choice) -> dict[str, Any]:
+        spec = self._spec(choice.name)
+        strengths = self._allowed(choice.name, spec.strengths) or [{}]
+        alternatives = self._allowed(choice.name, spec.alternatives)
+        chosen = [strengths[choice.strength], *(alternatives[n] for n in choice.alternatives)]
+        return {name: value for options in chosen for name, value in options.items()}
+
+    def _allowed(self, name: str, settings: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """Not those that override the user's own options, or that lose quality without a limit."""
+        stack = self._backends[name].stack
+        own = {option.path[0] for option in stack.stages[-1].given}
+        return [
+            options
+            for options in settings
+            if not own & options.keys()
+            if self._has_limits or _with(stack, self._spec(name), options).tolerance is None
+        ]
+
+
+def _with(stack: Stack, stage: BackendSpec, options: Mapping[str, Any]) -> Stack:
+    given = {folded(stage.name): options} if len(stack.stages) > 1 else options
+    return stack.with_options(given, stage.name)
+
+
+def _clash(first: Stack, second: Stack) -> bool:
+    try:
+        Stack.joined([first, second])
+    except ConfigError:
+        return True
+    return False

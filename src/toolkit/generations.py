@@ -1,0 +1,38 @@
+"""Tell one generation from the next, for a stage that keeps state between steps."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core.errors import Unsupported
+
+
+def require_schedule(pipeline: Any) -> None:
+    if not hasattr(getattr(pipeline, "scheduler", None), "timesteps"):
+        raise Unsupported("a cache needs a pipeline with a scheduler, to see a generation begin")
+
+
+def at_each_generation(
+    pipeline: Any, begin: Callable[[int], None], forward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`forward`, with `begin(steps)` before its first call in each generation.
+
+    A pipeline makes its timesteps anew each time, so this holds after one that was interrupted too.
+    """
+    latest = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def notice() -> None:
+        nonlocal latest
+        if (timesteps := pipeline.scheduler.timesteps) is not latest:
+            latest = timesteps
+            begin(len(timesteps))
+
+    @functools.wraps(forward, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        notice()
+        return forward(*args, **kwargs)
+
+    return call
