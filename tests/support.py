@@ -76,10 +76,6 @@ def doc_commands(page):
     return [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
 
 
-def figures_commands_with_torchao():
-    return [line for line in doc_commands("docs/figures.md") if "torchao" in line]
-
-
 def pip_install_beside(folder, *requirements):
     """A new virtual environment that borrows this one's libraries. Returns its `bin` folder."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)

@@ -194,7 +194,6 @@ def bench_register_backends() -> list[BackendSpec]:
             name="aoti-regional",
             description="AOTInductor, one package for each kind of block",
             defaults={"regional": True},
-            default=True,
         ),
         _FUSED,
         replace(

@@ -14,6 +14,12 @@ class Progress:
     status: str | None = None
     repeat: int = 1
     repeats: int = 1
+    done: int = 0
+    """Workers that have ended."""
+    total: int | None = None
+    """All that the run will have. A search does not know."""
+    left_s: float | None = None
+    """A rough estimate, once a worker has ended. For a search, what is left of its budget."""
 
 
 OnProgress = Callable[[Progress], None]

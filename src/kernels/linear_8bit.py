@@ -61,7 +61,7 @@ def scaled_linear(
 ) -> Tensor:
     """`x @ weight.T + bias`, in `dtype`."""
     if x.values.dtype == FP8:
-        operands = (x.values, weight.values.t(), x.scales, weight.scales.t(), bias)
+        operands = (x.values.contiguous(), weight.values.t(), x.scales, weight.scales.t(), bias)
         is_large = bool(x.values.shape[0] * weight.values.shape[0] >= _FEWEST_FAST_OUTPUTS)
         return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=is_large, out=out)
     rows, values = x.values.shape[0], x.values

@@ -63,6 +63,8 @@ def _paragraphs(run: Run, width: int, verbose: bool) -> Iterator[Styled]:
         if verbose:
             lines = [heading(rows), *_details(rows, width)]
         else:
+            if run.tuning:  # it tries every stage, though many cannot take the model
+                rows = [row for row in rows if row.status != "unavailable"] or rows
             table = laid_out(sheet_of(summary_columns(rows), rows), width)
             lines = [wrapped(heading(rows, is_brief=True)), *table]
         yield "\n".join([*lines, ""]), None

@@ -266,6 +266,18 @@ def test_short_and_long_rows_under_a_compiler(stage, compiler):
     assert 0 < error(bb.optimize(model, f"{stage}+{compiler}", example=x)(x), expected) < 0.07
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("stage", ["fp8-linear", "int8-linear"])
+def test_transposed_input_as_attention_over_a_feature_map_gives(stage, compiler, device):
+    if (stage, device) == ("fp8-linear", "cpu") and torch.__version__ < "2.13":
+        pytest.skip("needs the CPU fp8 matmul of torch 2.13")
+    x = torch.randn(1, 256, 48).to(device, torch.bfloat16).transpose(1, 2)
+    model = Blocks(nn.ModuleList([nn.Linear(256, 256)])).to(x).eval()
+    expected = model(x)
+    assert 0 < error(bb.optimize(model, f"{stage}+{compiler}")(x), expected) < 0.07
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("inputs", "outputs"), [(8960, 1536), (12288, 3072), (21504, 3072)])
 def test_fp8_with_few_tokens_and_long_sums(inputs, outputs):

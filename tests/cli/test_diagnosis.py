@@ -14,7 +14,13 @@ TROUBLED = ["--workload", f"{PLANTED}/troubled.py:build", "--device", "cpu", "--
 
 def troubled(folder, trouble, *arguments, **more):
     return bench(
-        folder, *TROUBLED, "--set", f"workload.arguments.trouble='{trouble}'", *arguments, **more
+        folder,
+        *TROUBLED,
+        "--verbose",
+        "--set",
+        f"workload.arguments.trouble='{trouble}'",
+        *arguments,
+        **more,
     )
 
 

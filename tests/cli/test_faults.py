@@ -74,7 +74,7 @@ def test_wrong_backends_never_win_and_lossy_ones_win_apart(run):
     assert not {fastest, *ties, *too_noisy} & {*FAULTS, "lossy"}
     assert verdict["lossy"] == {"fastest": "lossy", "ties": [], "too_noisy": []}
     assert run.ok("lossy")["error"] == pytest.approx(0.05, rel=1e-3)
-    assert run.stdout.partition("\n\nimport bench_backends")[0].splitlines()[-1] == verdict["text"]
+    assert verdict["text"] in [" ".join(each.split()) for each in run.stdout.split("\n\n")[-2:]]
 
 
 def test_slow_backend_is_slow_and_never_pays_off(run):

@@ -16,8 +16,7 @@ BUILT_IN = [
     name for name, origin in Registry().backends.origins.items() if origin == "bench-backends"
 ]
 GPU_ONLY = {"inductor-exhaustive", "fused", "fused-fp8", "fused-int8"}
-GPU_ONLY |= {"fast-attention", "int8-attention", "fp8-attention"}
-STAGES = {"fp8-linear", "int8-linear"}
+STAGES = {name for name, spec in Registry().backends.items() if spec.kind != "compiler"}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +36,7 @@ def test_built_in_backend_on_flux_at_batch_two(tmp_path, backend):
     transformer = row["targets"]["transformer"]
     assert transformer["inputs"]["hidden_states"] == "float32[2, 16, 64]"
     assert transformer["notes"]["regions"] == ("6 blocks" if "regional" in backend else "whole")
+    assert row["diagnosis"]["recompiles"] == []
     assert row["image_identical"] or row["psnr_db"] > 50
     assert Image.open(run.out / row["image"]).size == (128, 64)
     assert row["model"]["fingerprint"] == run.ok("eager")["model"]["fingerprint"]
@@ -47,7 +47,7 @@ def test_regional_backend_finds_hunyuans_two_kinds_of_block(tmp_path, backend):
     arguments = ["--workload", "hunyuan-dit-tiny", "--device", "cpu", "--samples", "3"]
     run = bench(tmp_path, *arguments, "--backends", backend, "--set", 'run.targets=["transformer"]')
     notes = run.ok(backend)["targets"]["transformer"]["notes"]
-    assert notes["regions"] == "6 blocks"
+    assert (notes["regions"], run.ok(backend)["diagnosis"]["recompiles"]) == ("6 blocks", [])
     assert notes.get("packages_compiled") == (2 if backend == "aoti-regional" else None)
 
 
@@ -69,7 +69,8 @@ def test_the_repositorys_configuration_picks_a_workload_and_says_why(tmp_path):
 
 def test_repeats_alternate_fresh_workers(tmp_path):
     config = 'backends.once = { use = "honest", repeats = 1 }'
-    run = bench(tmp_path, *TOY, "--backends", "honest,once", "--repeats", "2", config=config)
+    arguments = ["--backends", "honest,once", "--repeats", "2", "--verbose"]
+    run = bench(tmp_path, *TOY, *arguments, config=config)
     jobs = sorted(job.name for job in (run.out / "jobs").iterdir())
     assert jobs == ["01-eager", "02-honest", "03-once", "04-eager", "05-honest"]
     assert "repeats finished" not in run.stdout

@@ -74,7 +74,7 @@ def test_printed_lines_apply_the_stack(finished, name, draw, example_plugin, mon
     measured = bb.load_results(finished.out)[name]
     fields = {key: getattr(measured, key) for key in ("options", "model", "needs_example", "lossy")}
     run = run_of(pipeline_row("eager", 1000), pipeline_row(name, 500, 50, **fields))  # as if it won
-    lines = deploy_lines(run.verdict, run.results)
+    lines = deploy_lines(run, run.verdict, run.results)
     assert ("skip=['to_k']" in lines, "example=" in lines) == (True, name == WITH_PLUGIN)
     expected = draw(lambda pipe: bb.optimize(pipe, "int8-linear", skip=["to_k"]))
     assert not torch.equal(expected, draw(lambda pipe: None))

@@ -15,14 +15,19 @@ from bench_backends.core.config.settings import RunSettings, Variant, parse_conf
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.workloads import options as workload_options
-from support import ROOT, command, doc_blocks, doc_commands, figures_commands_with_torchao
+from support import ROOT, command, doc_blocks, doc_commands
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
-# test_packaging.py runs these.
-NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1], *figures_commands_with_torchao()}
+# test_packaging.py runs this.
+NEED_A_PLUGIN = {doc_commands("docs/plugins.md")[1]}
 RUN_COMMANDS = sorted(
-    {line for page in PAGES for line in doc_commands(page) if line.startswith("bench-backends --")}
+    {
+        line
+        for page in PAGES
+        for line in doc_commands(page)
+        if re.match("bench-backends (tune )?--", line)
+    }
     - NEED_A_PLUGIN
 )
 
@@ -52,7 +57,8 @@ def test_configuration_example_is_valid(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", RUN_COMMANDS)
 def test_command_that_starts_a_run_is_valid(line):
-    arguments = shlex.split(line.replace("--device cuda", "--device cpu"))[1:]
+    line = line.replace("--device cuda", "--device cpu").replace("prompts.txt", "LICENSE")
+    arguments = shlex.split(line.replace("--weights pretrained", ""))[1:]
     # The fused backends need a GPU or that interpreter.
     done = command(*arguments, "--dry-run", cwd=ROOT, TRITON_INTERPRET="1")
     assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr

@@ -1,6 +1,5 @@
 """The distribution and its plugins, installed with pip outside the checkout."""
 
-import shlex
 import subprocess
 import sys
 import zipfile
@@ -8,18 +7,17 @@ import zipfile
 import pytest
 
 from bench_backends import load_results
+from bench_backends.toolkit.results import repeat_config
 from support import (
     ROOT,
     bench,
     copy_of_sources,
     doc_commands,
-    figures_commands_with_torchao,
     pip_install_beside,
 )
 
 pytestmark = pytest.mark.slow
 
-RUNS_WITH_TORCHAO = ["flux-dev", "flux-dev-inductor"]
 
 QUICK = [
     "--workload",
@@ -80,15 +78,17 @@ class TestPlugins:
         run = bench(tmp_path, *arguments, "--samples=3", command=[with_plugins / "bench-backends"])
         assert run.ok("export")["targets"]["network"]["compiled"]
 
-    @pytest.mark.parametrize("name", RUNS_WITH_TORCHAO)
-    def test_figures_command_plans_the_stored_rows(self, with_plugins, tmp_path, name):
-        commands = dict(zip(RUNS_WITH_TORCHAO, figures_commands_with_torchao(), strict=True))
-        _, *arguments = shlex.split(commands[name])
-        arguments += ["--device", "cpu", "--dry-run"]
-        run = bench(tmp_path, *arguments, command=[with_plugins / "bench-backends"])
+    def test_a_stored_run_of_torchao_can_be_planned_again(self, with_plugins, tmp_path):
+        stored = load_results(ROOT / "tests/fixtures/schema-1-gpu.json")
+        run = bench(
+            tmp_path,
+            *("--device", "cpu", "--dry-run"),
+            config=repeat_config(stored),
+            command=[with_plugins / "bench-backends"],
+        )
         assert "Nothing was run" in run.stdout, run.stderr
         planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
-        assert planned == [row.backend for row in load_results(ROOT / "docs/figures" / name)]
+        assert planned == [row.backend for row in stored]
 
     @pytest.mark.parametrize("plugin", ["example", "torchao"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):

@@ -20,7 +20,7 @@ _DECIDE_THE_LINES = ("options", "model", "needs_example", "other_prompt_length")
 
 def lines_of(rows):
     run = run_of(*rows)
-    return deploy_lines(run.verdict, run.results)
+    return deploy_lines(run, run.verdict, run.results)
 
 
 def lines_for(*rows):
@@ -44,7 +44,7 @@ def test_nothing_is_recommended_on_a_tie_with_eager():
     assert lines_for(row("a", 99.5)) == ""
 
 
-@pytest.mark.parametrize("name", ["text", "html", "markdown", "csv", "json", "svg"])
+@pytest.mark.parametrize("name", ["text", "verbose", "html", "markdown", "csv", "json", "svg"])
 def test_report_renders_a_stored_run_without_torch(name):
     arguments = [
         sys.executable,

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from bench_backends import Diagnosis, Incident, load_results
+from bench_backends import Diagnosis, Incident, Quality, load_results
+from bench_backends.core.results.model import Contribution, Score, Tuning
 from bench_backends.reports import html
 from support import ROOT, pipeline_row, row, run_of
 
@@ -19,7 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not BROWSER, reason="needs Chromium"),
 ]
 
-GPU_RUN = ROOT / "docs/figures/flux-dev-inductor"
+GPU_RUN = ROOT / "tests/fixtures/schema-1-gpu.json"
 HOSTILE = "</pre></title></svg><script>document.title='x'</script><img src=x onerror=alert(1)>"
 
 
@@ -46,7 +47,8 @@ def opened(browser, tmp_path):
 def test_page_leads_with_the_verdict_and_draws_the_times_to_scale(opened):
     run = load_results(GPU_RUN)
     page = opened(run)
-    assert page.locator("main > *").first.inner_text() == run.verdict.text
+    headline, verdict = page.locator("main > *").all_inner_texts()[:2]
+    assert (headline, verdict) == ("fused is 1.27x as fast as eager.", run.verdict.text)
     assert page.locator("figcaption h3").all_inner_texts() == [
         "Time of a generation",
         "Speed against compile time",
@@ -97,6 +99,43 @@ def test_images_logs_and_hostile_text(opened, tmp_path):
         return canvas.getImageData(0, 0, 1, 1).data[0];
     })"""
     assert page.locator("img").evaluate_all(red_of_each) == [100, 110, 8 * 10]
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_pictures_of_random_weights_are_folded_away(opened, tmp_path, is_random):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    shared = {"image": "a.png", "model": {"random_weights": is_random}}
+    page = opened(run_of(row("eager", 100, **shared), row("a", 80, **shared), folder=tmp_path))
+    assert page.locator("img").first.is_visible() != is_random
+
+
+def test_page_of_a_tune_marks_the_best_trade_offs(opened):
+    def scored(name, ms, psnr, **fields):
+        quality = Quality(
+            scores={"psnr": Score(worst=psnr, mean=psnr, limit=30)}, samples=1, worst_seed=0
+        )
+        return pipeline_row(name, ms, quality=quality, lossy=True, **fields)
+
+    rows = [
+        pipeline_row("eager", 1000),
+        scored("fine", 800, 45),
+        scored("beaten", 700, 32),
+        scored(HOSTILE, 400, 35),
+        scored("coarse", 200, 20, status="inaccurate"),
+    ]
+    contribution = Contribution(stage="x", without="fine", added=HOSTILE)
+    run = run_of(*rows, tuning=Tuning(winner=HOSTILE, contributions=[contribution], recipe=HOSTILE))
+    page = opened(run, width=360)
+    assert page.locator("script, img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    best = page.locator("figure").first.locator("g.s0 > svg").all()
+    assert [(each.get_attribute("x"), each.get_attribute("y")) for each in best] == [
+        ("40.0%", "30.0%"),
+        ("80.0%", "10.0%"),
+    ]
+    trade_offs, contributions = (page.locator("tbody").nth(n) for n in (0, 1))
+    assert trade_offs.locator("th").all_inner_texts() == [f"1. {HOSTILE}", "2. fine", "3. eager"]
+    assert contributions.locator("td").all_inner_texts() == ["2.00x", "45.00 to 35.00", "fine"]
 
 
 def test_page_counts_rows_and_not_the_messages_that_they_share(opened):

@@ -13,9 +13,9 @@ from bench_backends.reports.content import speedup_text, time_text
 from support import pipeline_row, row, run_of, sampled, timing
 
 
-def shown(run, width):
+def shown(run, width, verbose=True):
     text = StringIO()
-    terminal.show(run, Console(file=text, width=width))
+    terminal.show(run, Console(file=text, width=width), verbose)
     return text.getvalue()
 
 
@@ -54,7 +54,7 @@ def test_lossy_row_is_not_held_against_the_16_bit_peak():
 
 def test_tables_fit_eighty_columns():
     text = shown(run_of(row("inductor-max-autotune", 136.04, eager_ms=185, **FULL)), 80)
-    tables = text.partition("Fastest")[0].splitlines()[1:]
+    tables = text.partition("The fastest")[0].splitlines()[1:]
     assert max(map(len, tables)) <= 80
 
 
@@ -100,6 +100,31 @@ def test_long_names_and_statuses_still_fit_eighty_columns():
     rows = [row("inductor", 136.04, swept=swept, lossy=True, status="inaccurate", **FULL)]
     tables = shown(run_of(*rows), 80).partition("No backend")[0].splitlines()[1:]
     assert max(map(len, tables)) <= 80
+
+
+def test_a_run_ends_with_one_table_the_verdict_and_one_line():
+    memory = {"peak_memory_bytes": 34 * 2**30, "needs_example": False}
+    rows = [
+        pipeline_row("eager", 1000, **memory),
+        pipeline_row("inductor-regional", 995, warnings=[*"abcde"], **memory),
+        pipeline_row("fused", 625, 60, **memory),
+        pipeline_row("fp8-linear+fp8-attention+inductor", 500, 45, lossy=True, **memory),
+        replace(row("aoti", 1, status="unavailable", reason="no"), step=None, speedup=None),
+    ]
+    notes, _, table, verdict, line = shown(run_of(*rows), 80, verbose=False).split("\n\n")
+    assert notes.splitlines()[0] == "aoti (unavailable): no."
+    assert notes.splitlines()[4:] == ["--verbose and the page show 2 warnings more."]
+    assert [each.split() for each in table.splitlines()[3:]] == [
+        ["eager", "1.00", "1.00x", "100", "-", "34.0", "ok"],
+        ["inductor-regional", "0.995", "1.01x", "tie", "100", "10.0", "34.0", "ok"],
+        ["fused", "0.625", "1.60x", "60.0", "10.0", "34.0", "ok"],
+        ["fp8-linear+fp8-attention+inductor"],
+        ["0.500", "2.00x", "45.0", "10.0", "34.0", "lossy", "0.01"],
+        ["aoti", "-", "-", "-", "10.0", "-", "unavailable"],
+    ]
+    assert max(map(len, f"{table}\n{verdict}".splitlines())) <= 80
+    assert verdict.startswith("The fastest lossless backend is fused")
+    assert line == "import bench_backends as bb; bb.optimize(pipe, 'fused')\n"
 
 
 def test_markdown_makes_no_link_mention_or_list_of_users_text():
@@ -160,7 +185,7 @@ def test_only_files_that_exist_are_pointed_to(tmp_path):
     assert str(tmp_path) not in terminal.render(run)
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.log").touch()
-    assert f"broke. Log: {tmp_path}/jobs/a.log\nReport, results" in terminal.render(run)
+    assert f"broke. Log: {tmp_path}/jobs/a.log\nAll figures" in terminal.render(run)
 
 
 def test_interval_that_says_nothing_is_not_spelt_out():

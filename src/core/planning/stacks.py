@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
 from itertools import permutations
 from typing import Any, NamedTuple, Self
 
@@ -168,7 +169,7 @@ class Stack:
         declared = [each for each in self._declared("tolerance") if each is not None]
         return math.hypot(*declared) if declared or self.has_cache else None
 
-    @property
+    @cached_property
     def compile_cost(self) -> float:
         return float(sum(self._declared("compile_cost")))
 

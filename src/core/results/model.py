@@ -245,6 +245,10 @@ class Row(Figures):
         return self.skipped_share is not None and bool(self.model.get("random_weights"))
 
     @property
+    def worker_s(self) -> float:
+        return sum(self.phases_s.values())
+
+    @property
     def applied_to(self) -> list[str]:
         """Its targets. A stack may have no compiler, and so compile none of them."""
         return [name for name, t in self.targets.items() if t.compiled or t.compile_s is not None]

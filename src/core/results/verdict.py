@@ -149,15 +149,14 @@ def _leader_sentences(
 ) -> Iterator[str]:
     best, eager = _named(ranking.fastest, rivals), eager_row(rows)
     speedup = best.pipeline_speedup if best.pipeline else best.speedup
-    facts = [_time(best), speedup and f"{speedup:.2f}x", f"compiled in {best.compile_s or 0:.0f} s"]
-    if best.skipped_share is not None:  # its error is that of a step that skips nothing
-        facts.append(f"skips {best.skipped_share:.0%}")
-    elif best.lossy and best.error is not None:
-        facts.append(f"error {best.error:.2g}")
-    for name, score in list(best.quality.scores.items())[:1] if best.quality else ():
-        facts.append(f"worst {name} {score.worst:.3g}")
+    gain = f", {speedup:.2f}x as fast as eager" if speedup else ""
     kind = "lossy" if best.lossy else "lossless"
-    yield f"Fastest {kind}: {best.label} ({', '.join(fact for fact in facts if fact)})."
+    yield (
+        f"The fastest {kind} backend is {best.label}: {_time(best)}{gain}, "
+        f"after {best.compile_s or 0:.0f} s of compiling."
+    )
+    if losses := list(_losses(best)) if best.lossy else []:
+        yield f"It {' and '.join(losses)}."
 
     others = [*rivals, eager] if eager and best.lossy else rivals
     if by_targets := [row.label for row in others if _wins_by_targets(best, row)]:
@@ -180,6 +179,15 @@ def _leader_sentences(
         yield f"{_joined([best.label, *_some(ties)], 'and')} are tied."
     if noisy:
         yield _too_noisy([best.label], noisy)
+
+
+def _losses(row: Row) -> Iterator[str]:
+    if row.skipped_share is not None:  # its error is that of a step that skips nothing
+        yield f"skips {row.skipped_share:.0%} of the work"
+    elif row.error is not None:
+        yield f"has an error of {row.error:.2g}"
+    for name, score in list(row.quality.scores.items())[:1] if row.quality else ():
+        yield f"has a worst {name} of {score.worst:.3g}"
 
 
 def _wins_by_targets(best: Row, other: Row) -> bool:

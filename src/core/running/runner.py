@@ -16,7 +16,7 @@ from ..results.model import Run
 from .attempts import Attempt, JobMetadata
 from .launch import Stopped
 from .ledger import Ledger, unwritable
-from .schedule import Turn, turns_of
+from .schedule import Turn, estimator, turns_of
 from .slots import JobRequest, Slot, SlotLost
 
 _POLL_S = 0.1
@@ -55,6 +55,8 @@ class Runner:
         self._quickest_s: dict[tuple[str, str], float] = {}
         self._losses: Counter[str] = Counter()
         self._deadline = math.inf
+        self._done = self._total = 0
+        self._end: float | None = None
         self._stop: Stopped | None = None
 
     @property
@@ -65,6 +67,7 @@ class Runner:
         """`deadline` is a reading of `time.monotonic`."""
         self._deadline = deadline
         self._put_overlong_last()
+        self._look_ahead()
         self._ledger.save()
         with ThreadPoolExecutor(len(self.slots) or 1) as pool:
             try:
@@ -172,6 +175,8 @@ class Runner:
             self._ledger.note_cut_short(turn.cell, time.monotonic() - start)
         del self._running[future]
         self._ledger.save()
+        self._done += 1
+        self._look_ahead()
         self._on_progress(self._about(turn, news))
 
     def _after_loss(self, turn: Turn, slot: Slot, reason: str) -> Progress:
@@ -193,7 +198,25 @@ class Runner:
 
     def _about(self, turn: Turn, news: Progress) -> Progress:
         repeats = turn.cell.backend.repeats(self._plan.settings.repeats)
-        return replace(news, backend=turn.cell.label, repeat=turn.repeat, repeats=repeats)
+        return replace(
+            news,
+            backend=turn.cell.label,
+            repeat=turn.repeat,
+            repeats=repeats,
+            done=self._done,
+            total=self._total,
+            left_s=self._end and max(0, min(self._end, self._deadline) - time.monotonic()),
+        )
+
+    def _look_ahead(self) -> None:
+        ledger, now = self._ledger, time.monotonic()
+        due = [cell for cell, repeat in self._waiting if ledger.is_due(cell, repeat)]
+        self._total = self._done + len(self._running) + len(due)
+        rows = ((cell, ledger.row(cell)) for cell in self._plan.cells)
+        if estimate := estimator([(cell, row) for cell, row in rows if row.status == "ok"]):
+            running = self._running.values()
+            work_s = sum(max(0, estimate(r.turn.cell) - (now - r.start)) for r in running)
+            self._end = now + (work_s + sum(map(estimate, due))) / max(1, len(self.slots))
 
     def _check(self) -> None:
         if self._stop:

@@ -1,10 +1,12 @@
 """The order in which rows take their turns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from statistics import median
 from typing import NamedTuple
 
 from ..planning.plan import Cell
+from ..results.model import Row
 
 
 class Turn(NamedTuple):
@@ -35,3 +37,18 @@ def _with_costs(case: Sequence[Cell]) -> list[tuple[float, Cell]]:
     return [
         (first if c.backend.stack.is_baseline else c.backend.stack.compile_cost, c) for c in case
     ]
+
+
+def estimator(measured: Sequence[tuple[Cell, Row]]) -> Callable[[Cell], float] | None:
+    """Of the life of a cell's worker, from the rows that ended well."""
+    if not measured:
+        return None
+    known_s = {cell.id: row.worker_s for cell, row in measured}
+    around_s = median(row.worker_s - (row.compile_s or 0) for _, row in measured)
+    scales = [(row.compile_s or 0) / cost for cell, row in measured if (cost := _cost(cell))]
+    scale = median(scales or [1])
+    return lambda cell: known_s.get(cell.id) or around_s + scale * _cost(cell)
+
+
+def _cost(cell: Cell) -> float:
+    return 0 if cell.backend.stack.is_baseline else cell.backend.stack.compile_cost

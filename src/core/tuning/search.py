@@ -84,9 +84,9 @@ class Search:
     def expected_s(self, candidate: Candidate) -> float:
         """The life of its worker."""
         if candidate in self._timed():
-            return _duration_s(self.rows[candidate])
+            return self.rows[candidate].worker_s
         timed = [self.rows[each] for each in self._timed()]
-        around_s = median(_duration_s(row) - (row.compile_s or 0) for row in timed)
+        around_s = median(row.worker_s - (row.compile_s or 0) for row in timed)
         compile_s = {
             choice.name: row.compile_s or 0
             for each, row in self.rows.items()
@@ -119,7 +119,7 @@ class Search:
         looks = {name: self._look_at(stage) for name, stage in self.stages.items()}
         for name, look in looks.items():
             stage = self.stages[name]
-            rivals[stage.kind, stage.is_lossy] += not look and not self._is_ruled_out(_alone(name))
+            rivals[stage.kind, stage.is_lossy] += not look
         for name, look in looks.items():
             stage = self.stages[name]
             is_quantiser = stage.kind == "compiler" and stage.is_lossy
@@ -283,7 +283,3 @@ def _includes(whole: Candidate, part: Candidate) -> bool:
         )
         for other in part
     )
-
-
-def _duration_s(row: Row) -> float:
-    return sum(row.phases_s.values())

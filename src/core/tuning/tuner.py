@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ class _Tuner:
         most_bytes = tuning.max_memory_gib and tuning.max_memory_gib * GIB
         self._search = Search(self._space.stages, most_bytes)
         self._confirmations: dict[Candidate, Row] = {}
+        session.on_progress = partial(self._report, session.on_progress)
 
     def run(self) -> None:
         self._take_up_earlier_rows()
@@ -72,6 +74,12 @@ class _Tuner:
             while not self._session.interrupted and (self._search_on() or self._confirm_best()):
                 pass
         self._conclude()
+
+    def _report(self, on_progress: OnProgress, news: Progress) -> None:
+        """The runner knows only of one batch."""
+        done = len(self._search.rows) + len(self._confirmations) + news.done
+        left_s = max(0, self._deadline - time.monotonic())
+        on_progress(replace(news, done=done, total=None, left_s=left_s))
 
     def _take_up_earlier_rows(self) -> None:
         earlier = (self._session.stored and self._session.stored.tuning) or Tuning()

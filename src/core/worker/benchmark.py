@@ -162,7 +162,7 @@ def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outc
 
 @contextmanager
 def _diagnosing(compilation: Compilation, job: Job, outcome: Outcome) -> Iterator[None]:
-    log = CompilerLog()
+    log = CompilerLog(lambda: compilation.is_in_first_call)
     try:
         yield
     except Exception as error:

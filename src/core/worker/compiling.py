@@ -35,6 +35,7 @@ class Compilation:
         self.left_eager: dict[str, str] = {}
         self.notes: dict[str, dict[str, Any]] = {}
         self.graphs = 0
+        self.is_in_first_call = False
         self.skipped_share: float | None = None
         self.eager_shares: dict[str, float | None] = {}
         self.warnings: list[str] = []
@@ -63,7 +64,13 @@ class Compilation:
         outer = {part.name for part in self.compiled}
         calls = generation.record.calls
         generation.parts[:] = [p for p in generation.parts if calls[p.name][0].within not in outer]
-        findings = self._followed = follow(generation, limits, may_raise=optional)
+
+        def begin_call(_: str, call: RecordedCall) -> bool:
+            self.is_in_first_call = call.index == 0
+            return True
+
+        findings = self._followed = follow(generation, limits, begin_call, may_raise=optional)
+        self.is_in_first_call = False
         for name, error in findings.raised.items():
             self._leave_eager(name, error, undo[name])
         if not findings.raised:

@@ -3,7 +3,7 @@
 import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..models.torch_private import compiler_activity, listen_to_compilers
@@ -16,16 +16,20 @@ _GUARD = re.compile(
     r"^\s*- (?:\d+/\d+(?:_\d+)?: )?(.+?)(?:\s{2,}# .*?(\S+\.py):(\d+) in .*)?$", re.M
 )
 _KEPT_OUT = re.compile(r"(compiler|_dynamo)\.disable\(\)")
+_ANOTHER_BLOCK = re.compile(
+    r"forward: (tensor '.+' (size|stride) mismatch|KeyError on self\.|___check_type_id\(self|"
+    r".+ is (not )?None)"
+)
 _LONGEST_REASON = 300
 
 
 class CompilerLog:
     """Listens from its creation on. Only compiling writes to these logs, so timing is untouched."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_in_first_call: Callable[[], bool]) -> None:
         self._messages: list[tuple[str, str]] = []
-        self._before = compiler_activity()
-        listen_to_compilers(lambda topic, message: self._messages.append((topic, message)))
+        self._before, self._is_in_first_call = compiler_activity(), is_in_first_call
+        listen_to_compilers(self._hear)
 
     def diagnose(self) -> Diagnosis:
         now = compiler_activity()
@@ -42,6 +46,12 @@ class CompilerLog:
             recompiles=tallied(map(_recompile, self._about("recompiles"))),
             cuda_graph_skips=tallied(skips),
         )
+
+    def _hear(self, topic: str, message: str) -> None:
+        """A regional compiler always needs a graph for each kind of block, and of its input."""
+        is_inherent = topic == "recompiles" and self._is_in_first_call()
+        if not (is_inherent and _ANOTHER_BLOCK.match(_recompile(message).reason)):
+            self._messages.append((topic, message))
 
     def _about(self, topic: str) -> Iterator[str]:
         return (message for about, message in self._messages if about == topic)

@@ -90,7 +90,7 @@ def test_the_repositorys_file_leaves_the_choice_to_the_machine(plan, gpu, worklo
     assert parse_config(tables).run == RunSettings()
     made = plan(tables, gpu)
     assert (made.cells[0].case.workload.spec.name, made.cells[0].case.dtype) == (workload, dtype)
-    stock = ["eager", "inductor-regional", "aoti-regional"]
+    stock = ["eager", "inductor-regional"]
     assert [c.name for c in made.backends] == stock + ["fused"] * bool(gpu)
 
 

@@ -26,7 +26,10 @@ def test_a_faster_step_loses_to_a_faster_generation():
     quick_step = pipeline_row("a", 900, step_ms=10, inside={"unet": 40})
     verdict = decide([EAGER, quick_step, pipeline_row("b", 800, step_ms=90, inside={"unet": 360})])
     assert verdict.lossless == Ranking(fastest="b", ties=[])
-    assert verdict.text == "Fastest lossless: b (0.8 s a generation, 1.25x, compiled in 10 s)."
+    assert verdict.text == (
+        "The fastest lossless backend is b: 0.8 s a generation, 1.25x as fast as eager, "
+        "after 10 s of compiling."
+    )
 
 
 def test_targets_that_both_rows_have_decide_a_tie():
@@ -70,7 +73,7 @@ def test_targets_do_not_decide_between_generations_that_are_too_noisy():
 
 def test_eager_is_not_called_unbeaten_because_the_quickest_row_is_noisy():
     rows = [EAGER, pipeline_row("a", timing(700, half_width=0.6)), pipeline_row("b", 800)]
-    assert decide(rows).text.startswith("Fastest lossless: a")
+    assert decide(rows).text.startswith("The fastest lossless backend is a")
     assert decide(rows).text.endswith("too noisy to say whether a is faster than b or eager.")
 
 

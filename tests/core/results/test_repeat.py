@@ -79,7 +79,7 @@ def test_command_takes_env_from_the_shell(tmp_path):
     assert "f0r-your" not in repeat_config(planned) + repeat_command(planned)
     Path("bench.toml").write_text("workload.steps = 1")
     Path("echo.py").write_text(
-        "import json, bench_backends.cli.run as cli, bench_backends.cli\n"
+        "import json, bench_backends.reports.terminal as cli, bench_backends.cli\n"
         "cli.render_plan = lambda run, _: json.dumps([run.config, [row.id for row in run]])\n"
         "bench_backends.cli.main()"
     )

@@ -20,8 +20,9 @@ def test_fastest_correct_lossless_backend_wins():
     )
     assert verdict.lossless == Ranking(fastest="good", ties=[])
     assert verdict.text == (
-        "Fastest lossless: good (80 ms a step, 1.25x, compiled in 10 s). "
-        "Fastest lossy: fp8 (50 ms a step, 2.00x, compiled in 10 s, error 0.06)."
+        "The fastest lossless backend is good: 80 ms a step, 1.25x as fast as eager, after 10 s of "
+        "compiling. The fastest lossy backend is fp8: 50 ms a step, 2.00x as fast as eager, after "
+        "10 s of compiling. It has an error of 0.06."
     )
 
 
@@ -157,3 +158,13 @@ def test_verdict_from_a_disturbed_machine_says_so(eager_ms, is_doubted):
     assert ("was 300.0 times as slow in one worker" in decide(rows()).text) == is_doubted
     sweep = run_of(*rows(batch=1), row("eager", 5, eager_ms=5, case={"batch": 2}))
     assert ("Do not rely on 1 of them" in sweep.verdict.text) == is_doubted
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_cache_is_recommended_only_on_trained_weights(is_random):
+    model = {"random_weights": is_random}
+    cached = row("cache", 30, lossy=True, skipped_share=0.7, model=model)
+    verdict = decide([row("eager", 100), cached, row("fp8", 60, lossy=True, model=model)])
+    assert verdict.lossy.fastest == ("fp8" if is_random else "cache")
+    assert ("a cache's gain mean nothing" in verdict.text) == is_random
+    assert ("It skips 70% of the work." in verdict.text) != is_random
