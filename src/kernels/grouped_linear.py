@@ -17,7 +17,7 @@ _ELEMENTS_A_LOAD = 8  # in int8 too: with more than the input has, the tile woul
 
 
 class GroupedLinear:
-    """It reads the weights where they lie: merging them would leave holes in memory.
+    """It does not copy the weights: merging them would leave holes in memory.
 
     Reading them is all its time, so with `int8` it reads a rounded copy of half the size instead.
     """
