@@ -64,10 +64,13 @@ def optimize(
     manifest = export.manifest if export else None
     if recipe and (backend or saved or options):
         raise ConfigError("a recipe brings its own backend and options; change them in the file")
-    stack = _choose_stack(backend, options, manifest, recipe)
+    stack, tuned_in = _choose_stack(backend, options, manifest, recipe)
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
     choice, step = stack.targets, all_parts[0].name
     _require_fit(holder, choose_parts(all_parts, choice), stack)
+    dtypes = {weight.dtype for weight in all_parts[0].module(holder).parameters()}
+    if tuned_in and getattr(torch, tuned_in) not in dtypes:
+        warnings.warn(f"{recipe} was measured in {tuned_in}, and {step} is not in it", stacklevel=2)
 
     with torch.no_grad(), temporary_variables(stack.env):
         stages = StackedBackend.from_recipes(stack.recipes)
@@ -130,16 +133,17 @@ def _choose_stack(
     options: Mapping[str, Any],
     manifest: Manifest | None,
     recipe: str | os.PathLike[str] | None,
-) -> Stack:
+) -> tuple[Stack, str | None]:
+    """With the dtype that a recipe was found in."""
     from ..core.planning.availability import missing_requirements
     from ..core.planning.stacks import Stack
     from ..core.registry import Registry
 
-    registry = Registry()
+    registry, dtype = Registry(), None
     if recipe:
         from ..core.tuning.recipe import load_recipe
 
-        stack = load_recipe(Path(recipe), registry)
+        stack, dtype = load_recipe(Path(recipe), registry)
     elif manifest:
         stack = Stack.named(manifest.backend, registry)
         if options or (name and Stack.named(name, registry).name != stack.name):
@@ -151,7 +155,7 @@ def _choose_stack(
         stack = Stack.named(name, registry)
     if missing := missing_requirements(stack.requires):
         raise Unsupported(f"{stack.name} {missing}")
-    return stack.with_options(options, "options")
+    return stack.with_options(options, "options"), dtype
 
 
 def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:

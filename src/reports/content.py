@@ -111,10 +111,10 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
             warned.setdefault(warning, []).append(row)
     for (status, reason, _), rows in faults.items():
         yield printable(f"{_names(rows)} ({status}): {reason}"), rows[0]
-    for warning, rows in warned.items():
-        yield printable(f"Warning ({_names(rows)}): {warning}"), None
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
+    for warning, rows in warned.items():
+        yield printable(f"Warning ({_names(rows)}): {warning}"), None
 
 
 def counted(number: int, thing: str) -> str:
@@ -213,10 +213,13 @@ def _median(timing: Timing | None, unit_ms: float) -> str | None:
 
 
 def _accuracy(row: Row) -> str:
+    psnr = row.quality.scores.get("psnr") if row.quality else None
+    if psnr and psnr.worst < (psnr.limit or 0):
+        return f"fails {psnr.worst:.1f} dB"
     if row.status != "ok" or not row.lossy:
         return row.status
-    if row.quality and "psnr" in row.quality.scores:
-        return f"lossy {row.quality.scores['psnr'].worst:.1f} dB"
+    if psnr:
+        return f"lossy {psnr.worst:.1f} dB"
     return "lossy" if row.skipped_share is not None else f"lossy {row.error or 0:.2g}"
 
 

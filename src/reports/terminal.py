@@ -83,12 +83,12 @@ def _notes(run: Run, verbose: bool) -> Iterator[Styled]:
     warnings = 0
     for remark, row in remarks(run):
         warnings += not row
-        is_expected = run.tuning and not (row and (row.is_baseline or row.status == "failed"))
-        if verbose or not (is_expected or (not row and warnings > _MOST_WARNINGS)):
+        is_routine = run.tuning and row and not row.is_baseline and row.status != "failed"
+        if verbose or not (is_routine or (not row and warnings > _MOST_WARNINGS)):
             log = _pointer_to_log(run, row) if row else ""
             stop = "" if remark.endswith((".", "?")) else "."
             yield remark + stop + log, "red" if row else "yellow"
-    if not verbose and (hidden := warnings - (0 if run.tuning else _MOST_WARNINGS)) > 0:
+    if not verbose and (hidden := warnings - _MOST_WARNINGS) > 0:
         yield f"--verbose and the page show {counted(hidden, 'warning')} more.", "yellow"
     if run.folder and file_of(run, JOBS_FOLDER):
         yield printable(f"All figures, pictures and logs: {run.folder / PAGE_FILE}"), None

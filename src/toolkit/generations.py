@@ -1,6 +1,7 @@
 """Tell one generation from the next, for a stage that keeps state between steps."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,16 @@ from ..core.errors import Unsupported
 def require_schedule(pipeline: Any) -> None:
     if not hasattr(getattr(pipeline, "scheduler", None), "timesteps"):
         raise Unsupported("a cache needs a pipeline with a scheduler, to see a generation begin")
+
+
+def calling_pipeline(default: Any) -> Any:
+    """The one whose call is under way. `from_pipe` makes others that share the same denoiser."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+        if hasattr(type(caller), "components") and hasattr(caller, "scheduler"):
+            return caller
+    return default
 
 
 def at_each_generation(
@@ -26,7 +37,7 @@ def at_each_generation(
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def notice() -> None:
         nonlocal latest
-        if (timesteps := pipeline.scheduler.timesteps) is not latest:
+        if (timesteps := calling_pipeline(pipeline).scheduler.timesteps) is not latest:
             latest = timesteps
             begin(len(timesteps))
 

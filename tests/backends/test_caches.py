@@ -1,6 +1,8 @@
 """diffusers' step caches as stages."""
 
+import copy
 from dataclasses import fields
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -13,6 +15,7 @@ from bench_backends.core.models.evidence import LayerCounter
 from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.registry import Registry
+from support import doc_blocks
 
 SMALL = {"depth": 2, "height": 32, "width": 32, "steps": 8}
 BOLD = {
@@ -59,6 +62,29 @@ def test_it_skips_work_and_no_generation_depends_on_an_earlier_one(build, name):
     with pytest.raises(Stop):
         draw(workload, seed=2, callback_on_step_end=stop_midway)
     assert torch.equal(draw(workload), first)
+
+
+@pytest.mark.parametrize("name", ["magcache", "pyramid-attention"])
+def test_it_follows_another_pipeline_that_shares_the_denoiser(build, name):
+    expected, workload = draw(cached(build, name)), cached(build, name)
+    draw(workload, seed=1, num_inference_steps=3)
+    first = workload.pipeline
+    workload.pipeline = type(first).from_pipe(first, scheduler=copy.deepcopy(first.scheduler))
+    assert torch.equal(draw(workload), expected)
+
+
+def test_the_manuals_cache_keeps_both_halves_of_guidance(build):
+    [source], names = doc_blocks("docs/plugins.md", "py"), {}
+    exec(source, names)
+    workload = build("qwen-image-tiny", **SMALL | {"steps": 3})
+    model, seen = workload.pipeline.transformer, []
+    stage, target = names["EveryOtherStep"](None), SimpleNamespace(method="forward")
+    stage.check(workload.pipeline, [])
+    target.forward = model.forward
+    model.forward = stage.compile(target)
+    model.register_forward_hook(lambda *hooked: seen.append(hooked[-1][0].sum().item()))
+    assert torch.equal(draw(workload), draw(workload))
+    assert (seen[2:4], len(set(seen))) == (seen[:2], 4)
 
 
 def test_it_does_what_diffusers_own_switch_does(build):

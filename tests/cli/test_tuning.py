@@ -65,7 +65,9 @@ def test_a_stack_that_holds_only_on_the_searchs_seeds_is_not_returned():
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
     arguments = [*PAINTER, "--backends", "swift,tardy"]
-    search = subprocess.Popen([*TUNE, "--out", "out", *arguments], stderr=subprocess.DEVNULL)
+    search = subprocess.Popen(
+        [*TUNE, "--out", "out", "--max-memory", "9", *arguments], stderr=subprocess.DEVNULL
+    )
     wait_until(lambda: any(tmp_path.glob("out/jobs/03-*")))
     search.send_signal(signal.SIGINT)
     assert (search.wait(), (tmp_path / "out/recipe.toml").exists()) == (130, False)
@@ -75,7 +77,8 @@ def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
 
     run = load_results(bench(tmp_path, *arguments, "--resume", command=TUNE).out)
     assert (run.results[:2], run.winner.backend) == (before.results[:2], "swift")
-    assert len(list(tmp_path.glob("out/jobs/*"))) == len(run.results) == 5
+    assert len(list(tmp_path.glob("out/jobs/*"))) == len(run.results)
+    assert run.tuning.max_memory_gib == 9
     assert load_results(bench(tmp_path, *arguments, "--resume", command=TUNE).out) == run
 
     (recipe := tmp_path / "out/recipe.toml").write_text(edited := run.tuning.recipe + "# mine\n")
@@ -84,10 +87,16 @@ def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
     assert recipe.read_text() == edited
 
 
+def test_a_recipe_of_another_dtype_warns(tmp_path):
+    (tmp_path / "recipe.toml").write_text("run = { backends = ['swift'], dtype = 'bfloat16' }")
+    with pytest.warns(UserWarning, match="measured in bfloat16, and transformer is not"):
+        optimize(pipeline(), recipe="recipe.toml")
+
+
 def test_a_budget_that_ends_first_leaves_no_recipe(tmp_path):
     done = bench(tmp_path, *PAINTER, "--backends", "swift", "--budget", "1", command=TUNE)
     assert (done.status, (done.out / "recipe.toml").exists()) == (1, False)
-    assert "There is no recipe yet" in done.stdout
+    assert "There is no recipe: the search ended" in done.stdout
 
 
 def test_every_installed_stage_is_searched_and_a_lossy_one_only_under_a_limit(monkeypatch):

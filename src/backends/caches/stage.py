@@ -8,7 +8,7 @@ from typing import Any
 from diffusers import hooks
 
 from ... import ALL_CHANGES, Backend, Target, Unsupported
-from ...toolkit.generations import at_each_generation, require_schedule
+from ...toolkit.generations import at_each_generation, calling_pipeline, require_schedule
 from ...toolkit.hooks import hooks_of
 from ...toolkit.options import summarise
 from . import CacheOptions, MagCacheOptions, SeaCacheOptions
@@ -66,7 +66,7 @@ class StepCache(Backend):
                 raise Unsupported(
                     f"{type(pipeline).__name__} does not tell this cache its timestep"
                 )
-            given["current_timestep_callback"] = lambda: pipeline.current_timestep
+            given["current_timestep_callback"] = partial(_current_timestep, pipeline)
         if isinstance(self.options, MagCacheOptions):
             given["num_inference_steps"] = steps
             if "mag_ratios" not in given:
@@ -93,6 +93,12 @@ def _takes_a_cache(target: Target) -> bool:
     """A ControlNet has the method too, but no pipeline tells it when a step begins."""
     is_denoiser = target.method == "forward" and "ControlNet" not in type(target.module).__name__
     return is_denoiser and hasattr(target.module, "enable_cache")
+
+
+def _current_timestep(pipeline: Any) -> Any:
+    if not hasattr(type(caller := calling_pipeline(pipeline)), "current_timestep"):
+        raise Unsupported(f"{type(caller).__name__} does not tell this cache its timestep")
+    return caller.current_timestep
 
 
 def _is_known_to_seacache(model: Any) -> bool:

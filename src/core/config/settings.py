@@ -71,8 +71,9 @@ class RunSettings:
             self, "warmup_generations", "repeats", "max_tolerance", "timeout", "budget"
         )
         require_positive(self, "min_psnr", "min_ssim")
-        if (self.min_ssim or 0) > 1:
-            raise ValueError(f"min_ssim must be at most 1, got {self.min_ssim}")
+        for name, most in (("min_psnr", 100), ("min_ssim", 1)):
+            if (getattr(self, name) or 0) > most:
+                raise ValueError(f"{name} must be at most {most}, got {getattr(self, name)}")
         require_counts_in_limits(self)
         require_choice("executor", self.executor, ("local", "ray"))
         if self.resume and not self.out:

@@ -70,8 +70,11 @@ class BackendSpec(RunnableSpec):
     """
     default: bool | Callable[[str, str], bool] = False
     """Whether it runs when no backends are named; a function gets the workload and device type."""
-    compile_cost: float | Callable[[Any], float] = 100
-    """Roughly its cold compile time in seconds on a large model. `--budget` orders rows by it."""
+    compile_cost: float | Callable[[Any], float] | None = None
+    """Roughly its cold compile time in seconds on a large model. `--budget` orders rows by it.
+
+    Unset, it is 100 for a compiler and 1 for any other stage.
+    """
     strengths: Sequence[Mapping[str, Any]] = ()
     """Options from the gentlest to the boldest. `tune` goes as far as the quality limits allow."""
     alternatives: Sequence[Mapping[str, Any]] = ()

@@ -49,6 +49,8 @@ class Workload(ABC):
     """Whether it takes a text whose length may change the targets' shapes."""
     has_random_weights = False
     """Its pictures are then noise, and neither their quality nor a cache's gain means anything."""
+    pictures_across = 1
+    """How many stand side by side in its `image` and `frames`. Each is judged on its own."""
     is_pipeline: ClassVar[bool] = True
     """False when `generate` is just one step, so that there is no generation to time."""
 

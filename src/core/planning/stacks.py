@@ -171,7 +171,9 @@ class Stack:
 
     @cached_property
     def compile_cost(self) -> float:
-        return float(sum(self._declared("compile_cost")))
+        usual = (100 if spec.kind == "compiler" else 1 for spec in self.specs)
+        costs = zip(self._declared("compile_cost"), usual, strict=True)
+        return float(sum(default if cost is None else cost for cost, default in costs))
 
     def _declared(self, field: str) -> list[Any]:
         """A spec gives a value, or a function of its options."""

@@ -14,6 +14,7 @@ BUILT_FOR_FILE = "built-for.json"
 RECIPE_FILE = "recipe.toml"
 
 Status = Literal["ok", "inaccurate", "unavailable", "failed", "timeout", "skipped", "interrupted"]
+CUT_SHORT: tuple[Status, ...] = ("skipped", "interrupted")
 Timer = Literal["do_bench", "wall", "generation"]
 """`generation` times the calls that a pipeline itself makes: by CUDA events, on a GPU."""
 TIMER_NAMES: dict[Timer, str] = {
@@ -356,6 +357,6 @@ class Run:
 
     @property
     def succeeded(self) -> bool:
-        if self.tuning and self.folder:  # rows that fail are part of a search
-            return self.winner is not None
+        if self.tuning:  # rows that fail are part of a search, and a dry run has no folder
+            return self.winner is not None or not self.folder
         return all(row.status in ("ok", "skipped") for row in self.results)

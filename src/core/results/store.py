@@ -168,10 +168,14 @@ def pick_row(run: Run, name: str) -> Row:
     """By its id, or by its name where that is enough."""
     rows = [row for row in run if row.is_called(name)]
     rows = rows or [row for row in run if row.backend == name]
+    if run.winner and name == run.winner.backend:
+        return run.winner
+    if run.tuning:  # a confirmation comes after its row in the search
+        rows = [row for row in rows if row.case == rows[-1].case]
     if not rows:
         raise ConfigError(unknown("row", name, {row.label for row in run}))
     if len(rows) > 1:
-        some = "; ".join(f"{row.id} for {labelled(name, row.swept | row.case)}" for row in rows[:4])
+        some = "; ".join(f"{r.id} for {labelled(r.backend, r.swept | r.case)}" for r in rows[:4])
         raise ConfigError(f"{len(rows)} rows are called {name}; give an id, such as {some}")
     return rows[0]
 

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from .model import Row, Run
-from .ranking import against_eager, fastest_first
+from .model import CUT_SHORT, Row, Run
+from .ranking import against_eager, eager_row, fastest_first
 from .standing import Standing
 
 GIB = 2**30
 
 
-def is_confirmed(row: Row, rows: Sequence[Row], max_memory_gib: float | None) -> bool:
-    """`rows` are the confirmations. Where eager does not fit, a stack need not be faster."""
-    eager = next((each for each in rows if each.is_baseline and each.status == "ok"), None)
-    if not eager or row.status != "ok" or not _fits(row, max_memory_gib):
-        return False
-    return not _fits(eager, max_memory_gib) or against_eager(row, rows) is Standing.FASTER
+def confirmation(row: Row, rows: Sequence[Row], max_memory_gib: float | None) -> Standing | None:
+    """Of a row against the eager of its case. None if either has no time, or it misses a limit.
+
+    Where eager does not fit, a stack need not be faster.
+    """
+    if not (eager := eager_row(rows)) or row.status != "ok" or not fits(row, max_memory_gib):
+        return None
+    return against_eager(row, rows) if fits(eager, max_memory_gib) else Standing.FASTER
 
 
 def closeness(row: Row, metric: str | None) -> float | None:
@@ -52,16 +54,26 @@ def tuning_sentences(run: Run) -> Iterator[str]:
     elif winner:
         yield f"Keep {winner.label}."
         yield "No stack that was tried is clearly faster within the limits."
-    elif eager.status not in ("ok", "skipped", "interrupted"):
-        yield f"There is no recipe, since {eager.label} itself ended {eager.status}."
-    elif eager.step and not any(row.status == "ok" and _fits(row, most_gib) for row in run):
-        yield f"There is no recipe: nothing that was tried fits {most_gib:g} GiB."
     else:
-        yield "There is no recipe yet: the search ended before a stack was confirmed."
+        yield f"There is no recipe: {_why_none(run, most_gib)}."
     if eager.model.get("random_weights"):
         yield "On random weights, quality and a cache's gain mean nothing, so no cache was tried."
     if tuning.untried and eager.status == "ok":
         yield f"There was no time to try {', '.join(tuning.untried)}; --resume goes on from here."
+
+
+def _why_none(run: Run, most_gib: float | None) -> str:
+    (eager, *searched), *confirmations = run.by_case().values()
+    if eager.status not in ("ok", *CUT_SHORT):
+        return f"{eager.label} itself ended {eager.status}"
+    if eager.step and not any(row.status == "ok" and fits(row, most_gib) for row in run):
+        return f"nothing that was tried fits {most_gib:g} GiB"
+    if any(row.status == "failed" for row in searched) and not any(row.step for row in searched):
+        return "every stack that could run failed"
+    latest = confirmations[-1] if confirmations else []
+    if latest[1:] and confirmation(latest[-1], latest, most_gib) is Standing.TOO_NOISY:
+        return f"it is too noisy to say whether {latest[-1].label} beats eager; quiet the machine"
+    return "the search ended before a stack was confirmed"
 
 
 def _confirmed(row: Row) -> str:
@@ -74,5 +86,5 @@ def _confirmed(row: Row) -> str:
     return sentence + f", with a worst {' and '.join(limited)}" * bool(limited) + "."
 
 
-def _fits(row: Row, max_memory_gib: float | None) -> bool:
+def fits(row: Row, max_memory_gib: float | None) -> bool:
     return not max_memory_gib or (row.peak_memory_bytes or 0) <= max_memory_gib * GIB

@@ -57,7 +57,8 @@ def require_replaceable(folder: Path) -> None:
         raise ConfigError(f"this run would overwrite {file}; move it, or choose another --out")
 
 
-def load_recipe(file: Path, registry: Registry) -> Stack:
+def load_recipe(file: Path, registry: Registry) -> tuple[Stack, str | None]:
+    """With the dtype that it was found in."""
     tables = read_file(file)
     with naming_lines([tables]):
         config = parse_config(tables)
@@ -70,4 +71,4 @@ def load_recipe(file: Path, registry: Registry) -> Stack:
             f"{file} sets {', '.join(rows[0].variant.env)}, which optimize cannot do in time; "
             "set that before Python starts, and remove env from the file"
         )
-    return (rows[0] if rows else eager.unswept).stack
+    return (rows[0] if rows else eager.unswept).stack, config.run.dtype

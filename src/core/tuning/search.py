@@ -13,7 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ..contract.specs import KINDS, Kind
-from ..results.model import Choice, Row
+from ..results.model import CUT_SHORT, Choice, Row
 
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
@@ -24,7 +24,6 @@ _SHOWN_BY_A_COMPILER = ("weights", "attention")
 """Their gain is another where a compiler has fused their casts."""
 _MARGIN = 1.03
 """What each stage or changed option must gain. Identical workers differ by almost as much."""
-_CUT = ("skipped", "interrupted")
 _FIRST_SCALE = 0.1
 """Of the declared compile costs, which are a large model's, until one has been measured."""
 
@@ -58,18 +57,23 @@ class Search:
         self.rows: dict[Candidate, Row] = {}
         self._most_bytes = most_bytes or math.inf
         self._faults: list[Candidate] = []
+        """No stack that includes one of these is proposed."""
+        self._rejected: set[Candidate] = set()
 
     def record(self, candidate: Candidate, row: Row) -> None:
         self.rows[candidate] = row
-        if row.status == "inaccurate":
-            self._faults.append(candidate)
-        elif row.status != "ok":  # a gentler strength would fare no better
-            self._faults.append(frozenset(each._replace(strength=0) for each in candidate))
+        if row.status in ("ok", *CUT_SHORT):
+            return
+        gentlest = frozenset(each._replace(strength=0) for each in candidate)
+        is_by_strength = row.status == "inaccurate" or self._has_passed(gentlest)
+        self._faults.append(candidate if is_by_strength else gentlest)
 
     def reject(self, candidate: Candidate, row: Row) -> None:
         """It failed its confirmation. Under another compiler, it would lose as much quality."""
-        lossy = self._lossy_part(candidate) if row.status == "inaccurate" else EAGER
-        self._faults.append(lossy or candidate)
+        self._rejected.add(candidate)
+        if row.status == "inaccurate":
+            self._faults.append(fault := self._lossy_part(candidate) or candidate)
+            self._rejected.update(each for each in self.rows if _includes(each, fault))
 
     def best(self) -> Candidate | None:
         return self.fastest(self.rows)
@@ -103,7 +107,9 @@ class Search:
         return max(around_s, 1) + sum(costs)
 
     def untried(self) -> list[str]:
-        tried = {c.name for each, row in self.rows.items() if row.status not in _CUT for c in each}
+        tried = {
+            c.name for each, row in self.rows.items() if row.status not in CUT_SHORT for c in each
+        }
         return [name for name in self.stages if name not in tried]
 
     def without(self, choice: Choice, within: Candidate) -> tuple[Row, Row] | None:
@@ -208,26 +214,25 @@ class Search:
 
     def _bisect(self, gentlest_first: Sequence[Candidate]) -> Candidate | None:
         """The middle one of those whose quality does not follow from any row's."""
-        passed = [each for each, row in self.rows.items() if row.status == "ok"]
-        unknown = [
-            each
-            for each in gentlest_first
-            if self._is_open(each) and not any(_includes(other, each) for other in passed)
-        ]
+        unknown = [c for c in gentlest_first if self._is_open(c) and not self._has_passed(c)]
         return unknown[len(unknown) // 2] if unknown else None
 
-    def fastest(self, candidates: Iterable[Candidate]) -> Candidate | None:
-        def handicapped_ms(candidate: Candidate) -> float:
-            parts = sum(1 + len(each.alternatives) for each in candidate)
-            return self._ms(candidate) * _MARGIN**parts
+    def _has_passed(self, part: Candidate) -> bool:
+        return any(row.status == "ok" and _includes(each, part) for each, row in self.rows.items())
 
+    def fastest(self, candidates: Iterable[Candidate]) -> Candidate | None:
         allowed = [
             each
             for each in candidates
-            if not self._is_ruled_out(each)
+            if self.rows[each].status == "ok"
+            and each not in self._rejected
             and (self.rows[each].peak_memory_bytes or 0) <= self._most_bytes
         ]
-        return min(allowed, key=handicapped_ms, default=None)
+        return min(allowed, key=self.handicapped_ms, default=None)
+
+    def handicapped_ms(self, candidate: Candidate) -> float:
+        parts = sum(1 + len(each.alternatives) for each in candidate)
+        return self._ms(candidate) * _MARGIN**parts
 
     def _is_open(self, candidate: Candidate) -> bool:
         stages = [self.stages[each.name] for each in candidate]

@@ -85,7 +85,7 @@ class Space:
             is_lossy=stack.tolerance is not None,
             compile_cost=stack.compile_cost,
             strengths=len(self._allowed(name, self._spec(name).strengths)) or 1,
-            alternatives=len(self._allowed(name, self._spec(name).alternatives)),
+            alternatives=len(self._alternatives(name)),
             conflicts=frozenset(k for k, b in self._backends.items() if _clash(stack, b.stack)),
         )
 
@@ -96,20 +96,28 @@ class Space:
     def _options(self, choice: Choice) -> dict[str, Any]:
         spec = self._spec(choice.name)
         strengths = self._allowed(choice.name, spec.strengths) or [{}]
-        alternatives = self._allowed(choice.name, spec.alternatives)
+        alternatives = self._alternatives(choice.name)
         chosen = [strengths[choice.strength], *(alternatives[n] for n in choice.alternatives)]
         return {name: value for options in chosen for name, value in options.items()}
 
     def _allowed(self, name: str, settings: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """Not those that override the user's own options, or that lose quality without a limit."""
         stack = self._backends[name].stack
-        own = {option.path[0] for option in stack.stages[-1].given}
+        stage = stack.stages[-1]
+        own = {option.path[0] for option in stage.given}
+        tried = [(options, _with(stack, stage.spec, options)) for options in settings]
         return [
             options
-            for options in settings
-            if not own & options.keys()
-            if self._has_limits or _with(stack, self._spec(name), options).tolerance is None
+            for options, changed in tried
+            if all(changed.stages[-1].options[key] == stage.options[key] for key in own)
+            if self._has_limits or changed.tolerance is None
         ]
+
+    def _alternatives(self, name: str) -> list[Mapping[str, Any]]:
+        """Without those that its preset has already."""
+        has = self._backends[name].stack.stages[-1].options.items()
+        allowed = self._allowed(name, self._spec(name).alternatives)
+        return [options for options in allowed if not all(item in has for item in options.items())]
 
 
 def _with(stack: Stack, stage: BackendSpec, options: Mapping[str, Any]) -> Stack:

@@ -1,11 +1,12 @@
 """A tune from its configuration to its recipe: search, confirm, and keep within the budget."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.settings import Config
 from ..errors import BenchError, ConfigError
@@ -13,8 +14,9 @@ from ..planning.plan import Cell, Plan
 from ..planning.quality import split_for_confirmation
 from ..progress import OnProgress, Progress
 from ..registry import Registry
-from ..results.model import Contribution, Row, Run, Tuning
-from ..results.tuning import GIB, is_confirmed
+from ..results.model import CUT_SHORT, Contribution, Row, Run, Tuning
+from ..results.standing import Standing
+from ..results.tuning import GIB, confirmation, fits
 from ..running.comparison import Session, configured, run_session
 from .recipe import recipe_of, require_replaceable, save_recipe
 from .search import EAGER, Candidate, Search
@@ -28,15 +30,15 @@ _CONFIRMING_GENERATIONS = 5
 _CONFIRMING_FACTOR = 1.5
 """A confirmation's time over a search row's: it has more generations, prompts and checks."""
 _PAGE_S = 5
-_NO_FAULT = ("ok", "skipped", "interrupted")
 
 
 def search_and_confirm(
     layers: Sequence[Mapping[str, Any]], max_memory_gib: float | None, on_progress: OnProgress
 ) -> tuple[Run, bool]:
     """The run, and whether it was interrupted."""
-    if max_memory_gib is not None and not 0 < max_memory_gib < float("inf"):
-        raise ConfigError(f"max_memory must be a number of GiB above 0, got {max_memory_gib}")
+    is_number = isinstance(max_memory_gib, int | float) and 0 < max_memory_gib < math.inf
+    if max_memory_gib is not None and not is_number:
+        raise ConfigError(f"max_memory must be a number of GiB above 0, got {max_memory_gib!r}")
     registry = Registry()
     with configured(layers, on_progress) as config:
         config = with_stages_listed(_with_budget(config), registry, on_progress)
@@ -52,23 +54,31 @@ def _with_budget(config: Config) -> Config:
     return replace(config, run=replace(config.run, budget=config.run.budget or DEFAULT_BUDGET_S))
 
 
+class _Round(NamedTuple):
+    plan: Plan
+    rows: dict[Candidate, Row]
+
+
 class _Tuner:
     def __init__(self, session: Session, registry: Registry) -> None:
         self._session, self._ledger = session, session.ledger
         self._space = Space(session.plan, registry)
         self._deadline = session.deadline - _PAGE_S
-        tuning = self._ledger.run.tuning
-        assert tuning
-        self._tuning = tuning
-        self._searching, self._confirming = _two_plans(session.plan)
+        assert self._ledger.run.tuning
+        tuning = self._tuning = self._ledger.run.tuning
+        self._earlier = (session.stored and session.stored.tuning) or Tuning()
+        tuning.max_memory_gib = tuning.max_memory_gib or self._earlier.max_memory_gib
+        tuning.recipe = self._earlier.recipe
         most_bytes = tuning.max_memory_gib and tuning.max_memory_gib * GIB
         self._search = Search(self._space.stages, most_bytes)
-        self._confirmations: dict[Candidate, Row] = {}
+        self._searching = _Round(_search_plan(session.plan), self._search.rows)
+        self._confirmations = [_Round(_confirmation_plan(session.plan, n), {}) for n in (1, 2, 3)]
+        """A stack goes on to the next only if its time was too noisy."""
         session.on_progress = partial(self._report, session.on_progress)
 
     def run(self) -> None:
         self._take_up_earlier_rows()
-        self._measure([EAGER], self._deadline)
+        self._measure([EAGER], self._deadline, self._searching)
         if self._search.rows[EAGER].status == "ok":
             self._fit_to(self._search.rows[EAGER])
             while not self._session.interrupted and (self._search_on() or self._confirm_best()):
@@ -77,24 +87,23 @@ class _Tuner:
 
     def _report(self, on_progress: OnProgress, news: Progress) -> None:
         """The runner knows only of one batch."""
-        done = len(self._search.rows) + len(self._confirmations) + news.done
+        done = sum(len(each.rows) for each in (self._searching, *self._confirmations)) + news.done
         left_s = max(0, self._deadline - time.monotonic())
         on_progress(replace(news, done=done, total=None, left_s=left_s))
 
     def _take_up_earlier_rows(self) -> None:
-        earlier = (self._session.stored and self._session.stored.tuning) or Tuning()
-        self._tuning.recipe = earlier.recipe
-        candidates = list(dict.fromkeys(map(frozenset, earlier.tried.values())))
-        plans = [self._plan_of(candidates, each) for each in (self._searching, self._confirming)]
+        candidates = list(dict.fromkeys(map(frozenset, self._earlier.tried.values())))
+        rounds = [self._searching, *self._confirmations]
+        plans = [self._plan_of(candidates, each) for each in rounds]
         self._session.take_up(*plans)
-        for plan in plans:
+        for each, plan in zip(rounds, plans, strict=True):
             for cell, candidate in zip(plan.cells, candidates, strict=True):
                 if not self._ledger.forget_if_unmeasured(cell):
-                    self._note(cell, candidate)
+                    self._note(cell, candidate, each)
 
     def _fit_to(self, eager: Row) -> None:
         stages = self._search.stages
-        if self._searching.settings.quality_limits and not eager.image:
+        if self._session.plan.settings.quality_limits and not eager.image:
             raise BenchError(f"{eager.workload} makes no picture, so it can have no quality limit")
         if self._tuning.max_memory_gib and not eager.peak_memory_bytes:
             raise BenchError("memory cannot be measured on this machine; leave max_memory out")
@@ -114,52 +123,61 @@ class _Tuner:
         )
         batch = [each for each in search.proposals() if search.expected_s(each) < most_s]
         if batch := batch[: len(self._session.slots)]:
-            self._measure(batch, time.monotonic() + most_s)
+            self._measure(batch, time.monotonic() + most_s, self._searching)
         return bool(batch)
 
     def _confirm_best(self) -> bool:
-        """Returns whether it failed, so that the search goes on."""
+        """Returns whether it was rejected, so that the search goes on."""
         if not (best := self._search.best()):
             return False
-        if best not in self._confirmations:
-            label = self._search.rows[best].label
-            message = f"Confirming {label} on other prompts and seeds."
-            self._session.on_progress(Progress(message=message))
-            self._measure([EAGER, best], self._deadline, self._confirming)
-        has_eager = self._confirmations[EAGER].status == "ok"
-        return has_eager and self._confirmations[best].status not in _NO_FAULT
+        for each in self._confirmations:
+            if best not in each.rows:
+                message = f"Confirming {self._search.rows[best].label} on other prompts and seeds."
+                self._session.on_progress(Progress(message=message))
+                self._measure([EAGER, best], self._deadline, each)
+            if self._session.interrupted or self._standing(best) is not Standing.TOO_NOISY:
+                break
+        return self._search.best() != best
+
+    def _standing(self, candidate: Candidate | None) -> Standing | None:
+        """In its latest confirmation."""
+        for rows in (each.rows for each in reversed(self._confirmations)):
+            if candidate and candidate in rows:
+                return confirmation(rows[candidate], [*rows.values()], self._tuning.max_memory_gib)
+        return None
 
     def _confirming_s(self, candidate: Candidate) -> float:
-        if candidate in self._confirmations:
+        if candidate in self._confirmations[0].rows:
             return 0
         return _CONFIRMING_FACTOR * self._search.expected_s(candidate)
 
-    def _measure(self, batch: list[Candidate], deadline: float, like: Plan | None = None) -> None:
-        plan = self._plan_of(batch, like or self._searching)
+    def _measure(self, batch: list[Candidate], deadline: float, within: _Round) -> None:
+        plan = self._plan_of(batch, within)
         pairs = list(zip(plan.cells, batch, strict=True))
         self._tuning.tried |= {cell.id: sorted(candidate) for cell, candidate in pairs}
         self._session.measure(plan, deadline)
         for cell, candidate in pairs:
-            self._note(cell, candidate)
+            self._note(cell, candidate, within)
 
-    def _plan_of(self, batch: Sequence[Candidate], like: Plan) -> Plan:
-        return replace(like, cells=[Cell(like.cases[0], self._space.backend(c)) for c in batch])
+    def _plan_of(self, batch: Sequence[Candidate], within: _Round) -> Plan:
+        [case] = within.plan.cases
+        return replace(within.plan, cells=[Cell(case, self._space.backend(c)) for c in batch])
 
-    def _note(self, cell: Cell, candidate: Candidate) -> None:
+    def _note(self, cell: Cell, candidate: Candidate, within: _Round) -> None:
         self._tuning.tried[cell.id] = sorted(candidate)
-        row = self._ledger.row(cell)
-        if cell.case is self._searching.cases[0]:
+        row = within.rows[candidate] = self._ledger.row(cell)
+        is_allowed = row.status == "ok" and fits(row, self._tuning.max_memory_gib)
+        if within is self._searching:
             self._search.record(candidate, row)
-            return
-        self._confirmations[candidate] = row
-        if candidate and row.status not in _NO_FAULT:
+        elif candidate and not is_allowed and row.status not in CUT_SHORT:
             self._search.reject(candidate, row)
 
     def _conclude(self) -> None:
         tuning, search = self._tuning, self._search
         tuning.untried, tuning.recipe = search.untried(), None
         if (winner := self._winner()) is not None:
-            row = self._confirmations[winner] if winner else search.rows[EAGER]
+            rounds = [self._searching, *(self._confirmations if winner else ())]
+            row = [each.rows[winner] for each in rounds if winner in each.rows][-1]
             pairs = {each.name: search.without(each, winner) for each in winner}
             tuning.contributions = [
                 Contribution(stage=name, without=pair[0].id, added=pair[1].id)
@@ -172,41 +190,39 @@ class _Tuner:
         save_recipe(tuning.recipe, self._ledger.out)
 
     def _winner(self) -> Candidate | None:
-        """None if the budget, a fault or Ctrl-C left the question open."""
-        search, rows = self._search, list(self._confirmations.values())
-        confirmed = [
-            each
-            for each, row in self._confirmations.items()
-            if each and is_confirmed(row, rows, self._tuning.max_memory_gib)
-        ]
-        if (winner := search.fastest(confirmed)) is not None:
-            return winner
-        if (best := search.best()) is None or self._session.interrupted:
-            return None
-        pair = [self._confirmations.get(each) for each in (EAGER, best)]
-        is_settled = best == EAGER or all(row and row.status == "ok" for row in pair)
-        return search.fastest([EAGER]) if is_settled else None
+        """None if the budget, faults, noise or Ctrl-C left the question open."""
+        search = self._search
+        if confirmed := [each for each in search.rows if self._standing(each) is Standing.FASTER]:
+            return min(confirmed, key=search.handicapped_ms)
+        others = [row for each, row in search.rows.items() if each]
+        has_learnt = any(row.step for row in others) or not (
+            search.untried() or any(row.status == "failed" for row in others)
+        )
+        best = search.best()
+        is_settled = best == EAGER or self._standing(best) in (Standing.TIED, Standing.SLOWER)
+        is_eagers = has_learnt and is_settled and not self._session.interrupted
+        return search.fastest([EAGER]) if is_eagers else None
 
 
-def _two_plans(plan: Plan) -> tuple[Plan, Plan]:
-    """For the search, and for confirmations, which are a case of their own with another seed."""
-    [case], settings = plan.cases, plan.settings
-    searched, held_out = split_for_confirmation(settings, plan.quality)
-    brief = replace(settings, repeats=1, warm_start=False, profile=False, resolutions=[])
-    searching = replace(
+def _search_plan(plan: Plan) -> Plan:
+    once = replace(plan.settings, repeats=1, warm_start=False, keep_compiled=False)
+    return replace(
         plan,
-        config=replace(plan.config, run=replace(brief, keep_compiled=False)),
-        quality=searched,
+        config=replace(plan.config, run=replace(once, profile=False, resolutions=[])),
+        quality=split_for_confirmation(plan.settings, plan.quality)[0],
         tries_other_prompt_length=False,
     )
-    seed = case.workload.options["seed"] + _SEED_OFFSET
+
+
+def _confirmation_plan(plan: Plan, number: int) -> Plan:
+    """A case of its own, with another seed."""
+    [case], settings = plan.cases, plan.settings
+    seed = case.workload.options["seed"] + number * _SEED_OFFSET
     workload = replace(case.workload, options=case.workload.options | {"seed": seed})
-    other = replace(case, workload=workload, swept={"seed": seed})
-    thorough = replace(settings, generations=settings.generations or _CONFIRMING_GENERATIONS)
-    confirming = replace(
+    generations = number * (settings.generations or _CONFIRMING_GENERATIONS)
+    return replace(
         plan,
-        config=replace(plan.config, run=thorough),
-        cells=[Cell(other, plan.backends[0])],
-        quality=held_out,
+        config=replace(plan.config, run=replace(settings, generations=generations)),
+        cells=[Cell(replace(case, workload=workload, swept={"seed": seed}), plan.backends[0])],
+        quality=split_for_confirmation(settings, plan.quality)[1],
     )
-    return searching, confirming

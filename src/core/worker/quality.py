@@ -67,7 +67,16 @@ class QualityCheck:
         if any(got is None or got.shape != sample.original.shape for sample, got in pairs):
             outcome.reject("inaccurate", "its pictures have another size than eager's")
             return
-        self._judge([(sample, got) for sample, got in pairs if got is not None], outcome, folder)
+        count = workload.pictures_across
+        singly = [
+            (sample._replace(original=original), picture)
+            for sample, got in pairs
+            if got is not None
+            for original, picture in zip(
+                sample.original.chunk(count, dim=2), got.chunk(count, dim=2), strict=True
+            )
+        ]
+        self._judge(singly, outcome, folder)
         if self._has_cache:
             again = pixels_of(workload, workload.generate())
             if own is None or again is None or (psnr_db(again, own) or 0) < _REPEATS_ITSELF_DB:

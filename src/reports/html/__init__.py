@@ -81,8 +81,8 @@ def render(run: Run) -> str:
 
 
 def render_chart(run: Run) -> str:
-    """The times of the first case, as SVG."""
-    rows = next(iter(run.by_case().values()))
+    """The times of the first case, or of a tune's confirmation, as SVG."""
+    rows = run.by_case()[(run.winner or run.results[0]).case_label]
     if not (chart := charts.latency(rows)).bars:
         raise BenchError("this run has no time to draw")
     return _templates().get_template("chart.svg").render(chart=chart, heading=heading(rows))

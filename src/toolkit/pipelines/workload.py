@@ -67,6 +67,7 @@ class DiffusersWorkload(Workload):
         self._parameters = parameters_of(self.pipeline)
         # Made once, so that making them is no part of a timed generation.
         self._arguments = self.arguments(other=False)
+        self.pictures_across = options.batch
         self.has_prompt = "prompt" in self._parameters and not options.embeddings
 
     @abstractmethod

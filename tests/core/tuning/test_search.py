@@ -154,6 +154,15 @@ def test_a_cache_that_cannot_run_costs_one_row():
     assert len(world.search().rows) == 2
 
 
+@pytest.mark.parametrize("status", ["skipped", "interrupted", "failed", "timeout", "inaccurate"])
+def test_no_other_rows_end_takes_the_win_from_a_stack_that_passed(status):
+    world = World(a=Planted("compiler", [(2, 0)]), k=Planted("cache", [(1.5, 0.1), (2, 0.2)]))
+    search, good = world.search(), frozenset({Choice("a"), Choice("k", 1)})
+    for other in ({Choice("k", 2)}, {Choice("k", 1)}, {Choice("a")}):
+        search.record(frozenset(other), pipeline_row("other", 1, status=status))
+    assert search.best() == good
+
+
 def test_cheap_compilers_come_first():
     world = World({f"c{s}": Planted("compiler", [(1.5, 0)], (), s) for s in (900, 10, 90)})
     assert [each.backend for each in world.search().rows.values()] == [

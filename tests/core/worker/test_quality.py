@@ -128,6 +128,17 @@ def test_a_video_under_a_cache_needs_24_db(measured, monkeypatch, noise, status)
     assert (outcome.status, outcome.quality.scores["psnr"].limit) == (status, 24)
 
 
+def test_one_bad_picture_of_a_batch_misses_the_limit(measured, monkeypatch):
+    def spoils_a_quarter(_, target):
+        return lambda x: target.forward(x) + 0.05 * (torch.arange(16) < 4)
+
+    monkeypatch.setattr("planted_bench.tuning.Hurries.compile", spoils_a_quarter)
+    monkeypatch.setattr("planted_bench.tuning.Painter.pictures_across", 4)
+    outcome = measured(min_psnr=30)
+    assert outcome.quality.scores["psnr"].worst == pytest.approx(26, abs=0.2)
+    assert (outcome.status, outcome.quality.samples) == ("inaccurate", 16)
+
+
 def test_a_limit_binds_lossless_rows_too(measured):
     assert measured("swift").quality is None
     assert measured("swift", min_psnr=50).quality.scores["psnr"].worst == 100

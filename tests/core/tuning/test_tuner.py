@@ -1,0 +1,75 @@
+"""What a tune concludes from each way in which its rows can end. The rows here are made up."""
+
+import pytest
+
+from bench_backends import load_results, tune
+from bench_backends.core.protocol import Outcome
+from bench_backends.core.results.model import Figures
+from bench_backends.core.results.store import pick_row
+from bench_backends.core.running.attempts import Attempt
+from bench_backends.core.running.slots import LocalSlot
+from support import PLANTED, timing
+
+GIB = 2**30
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """`ending` gets a row's name and the number of its confirmation, and changes its figures."""
+    monkeypatch.syspath_prepend(PLANTED)
+
+    def search(ending, **arguments):
+        def run(_, request, *__):
+            number = request.job.workload.options["seed"] // 10_000
+            usual = {"ms": {"eager": 100, "brisk": 70, "swift": 50}[request.backend.name]}
+            end = usual | {"width": 0.001, "gib": 1, "status": "ok"}
+            end |= ending(request.backend.name, number) or {}
+
+            def figures(ms):
+                time = timing(ms, end["width"])
+                return Figures(step=time, pipeline=time, peak_memory_bytes=end["gib"] * GIB)
+
+            outcome = Outcome(status=end["status"], compile_s=0)
+            if end["status"] != "failed":
+                outcome.baseline, outcome.measured = figures(100), figures(end["ms"])
+            request.metadata.place["kind"] = slot_kind
+            return [Attempt(request.metadata, outcome, request.folder, {"all": end.get("s", 1)})]
+
+        slot_kind = LocalSlot(None).kind
+        monkeypatch.setattr(LocalSlot, "run", run)
+        return tune("painter", backends="brisk,swift", device="cpu", out=tmp_path, **arguments)
+
+    return search
+
+
+@pytest.mark.parametrize("fault", [{"status": "inaccurate"}, {"status": "failed"}, {"gib": 3}])
+def test_the_next_best_gets_its_turn_after_a_failed_confirmation(tuned, fault):
+    run = tuned(lambda name, number: name == "swift" and number and fault, max_memory=2)
+    assert (run.winner.backend, run.winner.case) == ("brisk", {"seed": 10_000})
+    assert pick_row(load_results(run.folder), "brisk") == run.winner
+
+
+def test_a_noisy_confirmation_is_repeated(tuned):
+    run = tuned(lambda _, number: number == 1 and {"width": 0.9})
+    assert (run.winner.backend, run.winner.case) == ("swift", {"seed": 20_000})
+
+
+def test_a_gain_that_the_confirmation_does_not_show_leaves_eager(tuned):
+    run = tuned(lambda _, number: number and {"ms": 100})
+    assert (run.winner.backend, run.succeeded) == ("eager", True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "arguments", "words"),
+    [
+        (lambda _, number: number and {"width": 0.9}, {}, "too noisy to say whether swift beats"),
+        (lambda name, _: name != "eager" and {"status": "failed"}, {}, "that could run failed"),
+        (lambda *_: {"status": "failed"}, {}, "eager itself ended failed"),
+        (lambda *_: {"gib": 3}, {"max_memory": 2}, "nothing that was tried fits 2 GiB"),
+        (lambda *_: {"s": 50}, {"budget": 100}, "no time to try brisk, swift"),
+    ],
+)
+def test_a_question_that_stays_open_gives_no_recipe(tuned, tmp_path, ending, arguments, words):
+    run = tuned(ending, **arguments)
+    assert (run.winner, run.succeeded, (tmp_path / "recipe.toml").exists()) == (None, False, False)
+    assert words in run.verdict.text
