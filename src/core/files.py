@@ -47,6 +47,16 @@ def draft_of(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """A place beside this folder that does not exist yet, and is removed afterwards."""
+    shutil.rmtree(scratch := _partial(folder), ignore_errors=True)  # a killed process's
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def remove_folder(folder: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(_partial(folder)), ignore_errors=True)

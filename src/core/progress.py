@@ -1,7 +1,7 @@
 """What a run tells its caller while it works."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +14,11 @@ class Progress:
     status: str | None = None
     repeat: int = 1
     repeats: int = 1
-    done: int = 0
+    done: int = field(default=0, compare=False)
     """Workers that have ended."""
-    total: int | None = None
+    total: int | None = field(default=None, compare=False)
     """All that the run will have. A search does not know."""
-    left_s: float | None = None
+    left_s: float | None = field(default=None, compare=False)
     """A rough estimate, once a worker has ended. For a search, what is left of its budget."""
 
 

@@ -57,7 +57,18 @@ def heading(rows: Sequence[Row], is_brief: bool = False) -> str:
     ]
     software = "" if _differs(rows, "torch") else f", torch {environment.get('torch')}"
     place = f" {environment.get('device')}{software}." if environment else ""
+    if is_brief:  # its table has no room for them
+        place += "".join(_other_versions(rows))
     return printable(f"{row.case_label}: {', '.join(str(fact) for fact in facts if fact)}.{place}")
+
+
+def _other_versions(rows: Sequence[Row]) -> Iterator[str]:
+    packages = [package for package in _PACKAGES if _differs(rows, package)]
+    sharing: dict[str, list[str]] = {}
+    for row in (row for row in rows if row.environment and packages):
+        versions = ", ".join(f"{name} {row.environment.get(name)}" for name in packages)
+        sharing.setdefault(versions, []).append(row.label)
+    return (f" {listed(labels)}: {versions}." for versions, labels in sharing.items())
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:

@@ -18,7 +18,7 @@ from .tuning import tuning_sheets
 
 _MOST_KERNELS = 3
 _MOST_INCIDENTS = 3
-_MOST_WARNINGS = 3
+_MOST_WARNINGS = 5
 
 Styled = tuple[str, str | None]
 

@@ -1,7 +1,6 @@
 """What a report format may want beyond a `Run`'s own fields. Imports no torch."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from ..core.errors import BenchError
@@ -52,8 +51,6 @@ __all__ = [
     "winner",
 ]
 
-_registry = cache(Registry)
-
 
 def log_end(run: Run, row: Row) -> str:
     """The end of a row's log, without secrets. Empty if the run's folder does not hold it."""
@@ -67,6 +64,6 @@ def optimize_options(row: Row) -> Mapping[str, Any]:
     All are given for a plugin that is not installed here, whose defaults are unknown.
     """
     try:
-        return Stack.named(row.use, _registry()).with_options(row.options, row.use).arguments
+        return Stack.named(row.use, Registry()).with_options(row.options, row.use).arguments
     except BenchError:
         return {name: value for name, value in row.options.items() if value is not None}

@@ -1,6 +1,5 @@
 """`tune` with real workers, on planted stages. tests/core/tuning has the search itself."""
 
-import signal
 import subprocess
 import tomllib
 from types import SimpleNamespace
@@ -69,7 +68,7 @@ def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
         [*TUNE, "--out", "out", "--max-memory", "9", *arguments], stderr=subprocess.DEVNULL
     )
     wait_until(lambda: any(tmp_path.glob("out/jobs/03-*")))
-    search.send_signal(signal.SIGINT)
+    search.terminate()  # as Ctrl-C, which a shell's background job ignores
     assert (search.wait(), (tmp_path / "out/recipe.toml").exists()) == (130, False)
     before = load_results(tmp_path / "out")
     assert [row.status for row in before] == ["ok", "ok", "interrupted"]

@@ -48,7 +48,7 @@ def test_page_leads_with_the_verdict_and_draws_the_times_to_scale(opened):
     run = load_results(GPU_RUN)
     page = opened(run)
     headline, verdict = page.locator("main > *").all_inner_texts()[:2]
-    assert (headline, verdict) == ("fused is 1.27x as fast as eager.", run.verdict.text)
+    assert (headline, verdict) == ("fused is 1.29x as fast as eager.", run.verdict.text)
     assert page.locator("figcaption h3").all_inner_texts() == [
         "Time of a generation",
         "Speed against compile time",

@@ -106,14 +106,14 @@ def test_a_run_ends_with_one_table_the_verdict_and_one_line():
     memory = {"peak_memory_bytes": 34 * 2**30, "needs_example": False}
     rows = [
         pipeline_row("eager", 1000, **memory),
-        pipeline_row("inductor-regional", 995, warnings=[*"abcde"], **memory),
+        pipeline_row("inductor-regional", 995, warnings=[*"abcdefg"], **memory),
         pipeline_row("fused", 625, 60, **memory),
         pipeline_row("fp8-linear+fp8-attention+inductor", 500, 45, lossy=True, **memory),
         replace(row("aoti", 1, status="unavailable", reason="no"), step=None, speedup=None),
     ]
     notes, _, table, verdict, line = shown(run_of(*rows), 80, verbose=False).split("\n\n")
     assert notes.splitlines()[0] == "aoti (unavailable): no."
-    assert notes.splitlines()[4:] == ["--verbose and the page show 2 warnings more."]
+    assert notes.splitlines()[6:] == ["--verbose and the page show 2 warnings more."]
     assert [each.split() for each in table.splitlines()[3:]] == [
         ["eager", "1.00", "1.00x", "100", "-", "34.0", "ok"],
         ["inductor-regional", "0.995", "1.01x", "tie", "100", "10.0", "34.0", "ok"],

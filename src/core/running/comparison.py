@@ -13,7 +13,7 @@ from typing import Any
 from ..config.settings import Config, parse_config
 from ..config.sources import FileTables, naming_lines
 from ..errors import ConfigError
-from ..files import draft_of, remove_partials, write_text
+from ..files import scratch_for, write_text
 from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..progress import OnProgress, Progress
@@ -118,8 +118,7 @@ def run_session(
             if not save_repeat_config(run, folder, stored):
                 note = f"{folder / REPEAT_FILE} is left alone; this run's is shown in {PAGE_FILE}."
                 on_progress(Progress(message=note))
-            remove_partials(folder / JOBS_FOLDER, _RECORDS_FOLDER.__eq__)  # a killed run's
-            with draft_of(folder / JOBS_FOLDER / _RECORDS_FOLDER) as records:
+            with scratch_for(folder / JOBS_FOLDER / _RECORDS_FOLDER) as records:
                 ledger = Ledger(run, folder)
                 session = Session(plan, slots, ledger, records, stored, deadline, on_progress)
                 work(session)

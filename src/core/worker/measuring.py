@@ -63,9 +63,9 @@ class Meter:
         for name in result.calls_ms:
             _reconcile(generation, name, result)
         step = result.figures.step = result.figures.targets[generation.workload.step].time
-        if step and (width := step.estimate.relative_half_width) > _WIDE_INTERVAL:
+        if step and step.estimate.relative_half_width > _WIDE_INTERVAL:
             result.warnings.append(
-                f"the step's time is known only to ±{width:.0%}; "
+                f"the step's time is uncertain by more than {_WIDE_INTERVAL:.0%}; "
                 "quiet the machine, or raise --samples"
             )
         if self.telemetry.has_other_processes():

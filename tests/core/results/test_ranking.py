@@ -80,7 +80,7 @@ def test_eager_is_not_called_unbeaten_because_the_quickest_row_is_noisy():
 @pytest.mark.parametrize(
     ("generation", "unet_ms", "wins", "ending"),
     [
-        (800, 200, True, "0.01)."),
+        (800, 200, True, "It has an error of 0.01."),
         (995, 380, True, "less time in the targets."),
         (995, 399, False, " a and eager are tied."),
         (timing(800, half_width=0.5), 200, False, "whether a is faster than eager."),

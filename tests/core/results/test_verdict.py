@@ -29,7 +29,7 @@ def test_fastest_correct_lossless_backend_wins():
 def test_under_two_percent_is_a_tie_however_tight_the_intervals():
     verdict = decide([EAGER, row("a", 81), row("b", 80), row("c", 82)])
     assert verdict.lossless == Ranking(fastest="b", ties=["a"])
-    assert verdict.text.endswith("compiled in 10 s). b and a are tied.")
+    assert verdict.text.endswith("after 10 s of compiling. b and a are tied.")
 
 
 def test_repeats_can_separate_one_percent():
@@ -64,7 +64,7 @@ def test_lead_in_both_time_and_speed_up_survives_drift():
 def test_win_that_is_only_another_torchs_says_so():
     other = row("a", 80, eager_ms=77, environment={"torch": "2.4.0"})
     assert decide([EAGER, other]).text.endswith(
-        "0.96x, compiled in 10 s). It is no faster than eager in its own worker."
+        "after 10 s of compiling. It is no faster than eager in its own worker."
     )
 
 
@@ -146,7 +146,8 @@ def test_break_even_counts_whole_generations():
 
 def test_peak_is_never_guessed():
     assert peak_tflops("NVIDIA H200", "bfloat16") == 989
-    assert peak_tflops("NVIDIA H200 NVL", "bfloat16") is None
+    assert peak_tflops("NVIDIA H200 MIG 1g.18gb", "bfloat16") is None
+    assert peak_tflops("NVIDIA H200 NVL", "bfloat16") == 836
     assert peak_tflops("NVIDIA H200", "float32") is None
 
 
