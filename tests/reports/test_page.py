@@ -160,3 +160,18 @@ def test_page_draws_where_a_generations_time_goes_to_scale(opened):
     starts_ms = [1000 * x / frame["width"] for x in boxes]
     assert starts_ms == pytest.approx([0, 200, 300, 0, 400, 500], abs=1)
     assert page.locator(".stacks .bar span").all_inner_texts()[2:] == ["eager", "50% in targets"]
+
+
+def test_long_name_is_whole_on_a_phone(opened):
+    page = opened(run_of(row("eager", 100), row("fp8-linear+fp8-attention+" * 2, 80)), width=360)
+    is_cut = "cells => cells.some(cell => cell.scrollWidth > cell.clientWidth)"
+    names = page.locator("tbody").first.locator("th")
+    assert (names.evaluate_all(is_cut), names.last.bounding_box()["width"] < 180) == (False, True)
+
+
+@pytest.mark.parametrize("status", ["failed", "unavailable"])
+def test_only_a_faults_log_is_unfolded(opened, tmp_path, status):
+    (tmp_path / "log").write_text("Traceback")
+    other = replace(row("a", 1, status=status, reason="no", log="log"), step=None)
+    page = opened(run_of(row("eager", 100), other, folder=tmp_path))
+    assert page.get_by_text("Traceback").is_visible() == (status == "failed")

@@ -151,9 +151,10 @@ def _leader_sentences(
     speedup = best.pipeline_speedup if best.pipeline else best.speedup
     gain = f", {speedup:.2f}x as fast as eager" if speedup else ""
     kind = "lossy" if best.lossy else "lossless"
+    cost = f"{best.compile_s:.0f} s" if best.compile_s and best.compile_s >= 1 else "under a second"
     yield (
         f"The fastest {kind} backend is {best.label}: {_time(best)}{gain}, "
-        f"after {best.compile_s or 0:.0f} s of compiling."
+        f"after {cost} of compiling."
     )
     if losses := list(_losses(best)) if best.lossy else []:
         yield f"It {' and '.join(losses)}."

@@ -67,7 +67,7 @@ def render(run: Run) -> str:
             winners=sheet("", {"case": False, "verdict": False}, winners),
             scaling=[] if run.tuning else charts.scaling(run.results),
             failures=[
-                (text, _log_end(run, row) if number < _MOST_LOGS else "")
+                (text, row.status, _log_end(run, row) if number < _MOST_LOGS else "")
                 for number, (text, row) in enumerate(failures)
             ],
             warnings=[text for text, row in notes if not row],
