@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .. import Row, Run, Timing
+from .. import Figures, Row, Run, Timing
 from ..toolkit.results import (
     Estimate,
     Standing,
@@ -19,6 +19,7 @@ from ..toolkit.results import (
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8
+_VISIBLE = 0.02
 _LOPSIDED = 0.1
 _FARTHEST = 1000  # two samples can give an interval of any width
 _PACKAGES = ("torch", "diffusers", "transformers")
@@ -69,6 +70,24 @@ def _other_versions(rows: Sequence[Row]) -> Iterator[str]:
         versions = ", ".join(f"{name} {row.environment.get(name)}" for name in packages)
         sharing.setdefault(versions, []).append(row.label)
     return (f" {listed(labels)}: {versions}." for versions, labels in sharing.items())
+
+
+def other_eagers(rows: Sequence[Row]) -> str:
+    """Without this, a row's speed-up would not follow from the times in its table."""
+    if not (shown := next((_main_time(row) for row in rows if row.is_baseline), None)):
+        return ""
+    sharing: dict[str, list[str]] = {}
+    for row in rows:
+        own = _main_time(row.baseline) if row.baseline and row.step else None
+        if own and abs(own.median_ms / shown.median_ms - 1) > _VISIBLE:
+            time = f"{_median(own, 1000)} s" if row.pipeline else f"{_median(own, 1)} ms"
+            sharing.setdefault(time, []).append(row.label)
+    times = "; ".join(f"{time} for {listed(labels)}" for time, labels in sharing.items())
+    return printable(f"A speed-up is over eager as it ran beside that row: {times}.") * bool(times)
+
+
+def _main_time(figures: Figures) -> Timing | None:
+    return figures.pipeline or figures.step
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:

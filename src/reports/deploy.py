@@ -30,7 +30,7 @@ def deploy_lines(run: Run, verdict: Verdict, rows: Sequence[Row]) -> str:
         return ""
     first, *others = recommended
     lines = [_IMPORT, *_preconditions(first)]
-    lines += [f"# Lossy, with {_loss(first)}."] * first.lossy
+    lines += [f"# Lossy, with {_loss(first)}."] * (first.lossy and not run.tuning)
     lines += [*_limit(first, rows), *_call(run, first)]
     for lossy in others:
         lines.append(f"# Or faster and lossy, with {_loss(lossy)}:")

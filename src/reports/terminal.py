@@ -9,7 +9,15 @@ from rich.console import Console
 
 from .. import Row, Run
 from ..toolkit.results import JOBS_FOLDER, PAGE_FILE, file_of
-from .content import counted, figure_columns, heading, printable, remarks, summary_columns
+from .content import (
+    counted,
+    figure_columns,
+    heading,
+    other_eagers,
+    printable,
+    remarks,
+    summary_columns,
+)
 from .deploy import deploy_line, deploy_lines
 from .grid import laid_out
 from .incidents import incidents
@@ -67,6 +75,8 @@ def _paragraphs(run: Run, width: int, verbose: bool) -> Iterator[Styled]:
                 rows = [row for row in rows if row.status != "unavailable"] or rows
             table = laid_out(sheet_of(summary_columns(rows), rows), width)
             lines = [wrapped(heading(rows, is_brief=True)), *table]
+        if note := other_eagers(rows):
+            lines.append(wrapped(note))
         yield "\n".join([*lines, ""]), None
         if label in verdicts:
             yield wrapped(printable(verdicts[label].text)) + "\n", "bold"

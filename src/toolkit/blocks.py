@@ -12,6 +12,7 @@ from torch import nn
 
 from ..core.contract.backend import Call, Target
 from ..core.errors import ConfigError, Unsupported
+from .generations import outside_generations
 from .models import copied, observing, shapes_in, tensors_in, weights_in
 
 _SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|time_emb|embedder|lora_")
@@ -47,7 +48,7 @@ def repeated_blocks(target: Target) -> list[Block]:
         return []
     if declared := getattr(root, "_repeated_blocks", None):
         named = _outermost(root, lambda _, child: type(child).__name__ in declared)
-        # Running a denoiser outside its pipeline would upset a step cache.
+        # Running a denoiser outside its pipeline would upset a step cache of the user's own.
         is_whole = target.method == "forward"
         if blocks := [*map(Block, dict.fromkeys(named))] if is_whole else _called(target, named):
             return blocks
@@ -107,7 +108,7 @@ def run_examples(target: Target) -> None:
     """Call it before anything is installed in place of the target's method."""
     for args, kwargs in copied([*target.calls]):
         inference = any(tensor.is_inference() for tensor in tensors_in((args, kwargs)))
-        with torch.inference_mode(inference), torch.no_grad():
+        with torch.inference_mode(inference), torch.no_grad(), outside_generations():
             getattr(target.module, target.method)(*args, **kwargs)
 
 

@@ -2,12 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from ..core.errors import Unsupported
+
+_is_outside = ContextVar("is_outside", default=False)
 
 
 def require_schedule(pipeline: Any) -> None:
@@ -25,6 +29,16 @@ def calling_pipeline(default: Any) -> Any:
     return default
 
 
+@contextmanager
+def outside_generations() -> Iterator[None]:
+    """Each call in here begins a generation, so that no cache skips it, or builds on it later."""
+    token = _is_outside.set(True)
+    try:
+        yield
+    finally:
+        _is_outside.reset(token)
+
+
 def at_each_generation(
     pipeline: Any, begin: Callable[[int], None], forward: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -37,8 +51,9 @@ def at_each_generation(
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def notice() -> None:
         nonlocal latest
-        if (timesteps := calling_pipeline(pipeline).scheduler.timesteps) is not latest:
-            latest = timesteps
+        timesteps, is_outside = calling_pipeline(pipeline).scheduler.timesteps, _is_outside.get()
+        if is_outside or timesteps is not latest:
+            latest = None if is_outside else timesteps
             begin(len(timesteps))
 
     @functools.wraps(forward, updated=())

@@ -15,6 +15,7 @@ from bench_backends.core.models.evidence import LayerCounter
 from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.registry import Registry
+from bench_backends.toolkit.blocks import repeated_blocks
 from support import doc_blocks
 
 SMALL = {"depth": 2, "height": 32, "width": 32, "steps": 8}
@@ -85,6 +86,22 @@ def test_the_manuals_cache_keeps_both_halves_of_guidance(build):
     model.register_forward_hook(lambda *hooked: seen.append(hooked[-1][0].sum().item()))
     assert torch.equal(draw(workload), draw(workload))
     assert (seen[2:4], len(set(seen))) == (seen[:2], 4)
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_compiler_finds_the_blocks_whatever_state_a_cache_is_in(build, target_of, steps):
+    [source], names = doc_blocks("docs/plugins.md", "py"), {}
+    exec(source, names)
+    workload, calls = build("flux-tiny", **SMALL | {"steps": steps}), []
+    model, stage = workload.pipeline.transformer, names["EveryOtherStep"](None)
+    model._repeated_blocks = None  # so that only running it shows them
+    model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    stage.check(workload.pipeline, [])
+    model.forward = stage.compile(target_of(model))
+    expected = draw(workload)
+    target = target_of(model, **calls[0][1])
+    assert [len(repeated_blocks(target)) for _ in range(2)] == [6, 6]
+    assert torch.equal(draw(workload), expected)
 
 
 def test_it_does_what_diffusers_own_switch_does(build):

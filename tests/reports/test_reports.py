@@ -8,7 +8,7 @@ from rich.console import Console
 from bench_backends import Diagnosis
 from bench_backends.core.results.model import Incident, TargetFigures
 from bench_backends.core.running.rows import break_even
-from bench_backends.reports import markdown, spreadsheet, terminal
+from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.reports.content import speedup_text, time_text
 from support import pipeline_row, row, run_of, sampled, timing
 
@@ -125,6 +125,14 @@ def test_a_run_ends_with_one_table_the_verdict_and_one_line():
     assert max(map(len, f"{table}\n{verdict}".splitlines())) <= 80
     assert verdict.startswith("The fastest lossless backend is fused")
     assert line == "import bench_backends as bb; bb.optimize(pipe, 'fused')\n"
+
+
+@pytest.mark.parametrize("form", [markdown.render, html.render, lambda run: shown(run, 200, False)])
+def test_a_speed_up_over_another_eager_names_that_time(form):
+    eager, steady = pipeline_row("eager", 1000), pipeline_row("steady", 800, eager=1010)
+    drifted = pipeline_row("drifted", 500, eager=500)
+    assert "that row: 0.500 s for drifted." in form(run_of(eager, steady, drifted))
+    assert "that row" not in form(run_of(eager, steady))
 
 
 def test_markdown_makes_no_link_mention_or_list_of_users_text():

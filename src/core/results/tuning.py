@@ -50,7 +50,7 @@ def tuning_sentences(run: Run) -> Iterator[str]:
     tuning, winner, most_gib = run.tuning, run.winner, run.tuning.max_memory_gib
     if winner and not winner.is_baseline:
         yield f"Use {winner.label}."
-        yield _confirmed(winner)
+        yield _confirmed(run, winner)
     elif winner:
         yield f"Keep {winner.label}."
         yield "No stack that was tried is clearly faster within the limits."
@@ -76,13 +76,18 @@ def _why_none(run: Run, most_gib: float | None) -> str:
     return "the search ended before a stack was confirmed"
 
 
-def _confirmed(row: Row) -> str:
-    speedup = row.pipeline_speedup or row.speedup
+def _confirmed(run: Run, winner: Row) -> str:
+    """The time is that of its last confirmation, and the quality the worst of them all."""
+    speedup = winner.pipeline_speedup or winner.speedup
     sentence = f"On inputs that the search did not use, it is {speedup:.2f}x as fast as eager"
-    scores = row.quality.scores if row.quality else {}
-    limited = [
-        f"{k} of {score.worst:.4g}" for k, score in scores.items() if score.limit is not None
-    ]
+    _, *confirmations = run.by_case().values()
+    tries = [row for rows in confirmations for row in rows if row.label == winner.label]
+    limited = []
+    for name, score in winner.quality.scores.items() if winner.quality else ():
+        if score.limit is not None:
+            values = [each for row in tries if (each := closeness(row, name)) is not None]
+            worst = (min if score.higher_is_better else max)([score.worst, *values])
+            limited.append(f"{name} of {worst:.4g}")
     return sentence + f", with a worst {' and '.join(limited)}" * bool(limited) + "."
 
 

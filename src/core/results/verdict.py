@@ -29,7 +29,7 @@ def judge(run: Run) -> None:
     cases = run.by_case()
     if run.tuning:
         run.verdict = Verdict(text=" ".join(tuning_sentences(run)))
-        run.warnings = [warning for rows in cases.values() for warning in run_warnings(rows)]
+        run.warnings = _warnings_by_case(cases)
         return
     if len(cases) == 1:
         run.verdict, run.warnings = decide(run.results), run_warnings(run.results)
@@ -39,7 +39,7 @@ def judge(run: Run) -> None:
     if disturbed := sum(_eager_range(rows) > _DISTURBED for rows in cases.values()):
         text += f" Do not rely on {disturbed} of them: eager's own step varied too much."
     run.verdict = Verdict(text=text, cases=verdicts)
-    run.warnings = [f"{label}: {w}" for label, rows in cases.items() for w in run_warnings(rows)]
+    run.warnings = _warnings_by_case(cases)
 
 
 def decide(rows: Sequence[Row]) -> Verdict:
@@ -79,6 +79,10 @@ def run_warnings(rows: Sequence[Row]) -> list[str]:
     if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
         warnings.append("the workers built different weights, so their errors and images differ")
     return warnings
+
+
+def _warnings_by_case(cases: Mapping[str, Sequence[Row]]) -> list[str]:
+    return [f"{label}: {each}" for label, rows in cases.items() for each in run_warnings(rows)]
 
 
 def _tally(cases: Mapping[str, Sequence[Row]], verdicts: Mapping[str, Verdict]) -> str | None:
@@ -148,6 +152,9 @@ def _leader_sentences(
     ranking: Ranking, rivals: Sequence[Row], rows: Sequence[Row]
 ) -> Iterator[str]:
     best, eager = _named(ranking.fastest, rivals), eager_row(rows)
+    if best.lossy and eager and compare_rows(best, eager) is Standing.SLOWER:
+        yield f"The fastest lossy backend, {best.label}, is slower than {eager.label}."
+        return
     speedup = best.pipeline_speedup if best.pipeline else best.speedup
     gain = f", {speedup:.2f}x as fast as eager" if speedup else ""
     kind = "lossy" if best.lossy else "lossless"
@@ -188,7 +195,7 @@ def _losses(row: Row) -> Iterator[str]:
     elif row.error is not None:
         yield f"has an error of {row.error:.2g}"
     for name, score in list(row.quality.scores.items())[:1] if row.quality else ():
-        yield f"has a worst {name} of {score.worst:.3g}"
+        yield f"reaches a worst {name} of {score.worst:.3g}"
 
 
 def _wins_by_targets(best: Row, other: Row) -> bool:

@@ -13,7 +13,8 @@ from statistics import median
 from typing import NamedTuple
 
 from ..contract.specs import KINDS, Kind
-from ..results.model import CUT_SHORT, Choice, Row
+from ..results.model import CUT_SHORT, Choice, Figures, Row
+from ..results.standing import software
 
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
@@ -254,15 +255,23 @@ class Search:
         return [each - {choice} for each in timed if choice in each and each - {choice} in timed]
 
     def _ms(self, candidate: Candidate) -> float:
-        timing = self.rows[candidate].pipeline or self.rows[candidate].step
-        assert timing
-        return timing.median_ms
+        """Net of the machine's drift since eager's row, as the reported speed-ups are."""
+        row, eager = self.rows[candidate], self.rows[EAGER]
+        if row.baseline and software(row) == software(eager):
+            return _time_ms(row) * _time_ms(eager) / _time_ms(row.baseline)
+        return _time_ms(row)
 
     def _is_compiled(self, candidate: Candidate) -> bool:
         return any(self.stages[each.name].kind == "compiler" for each in candidate)
 
     def _lossy_part(self, candidate: Candidate) -> Candidate:
         return frozenset(each for each in candidate if self.stages[each.name].is_lossy)
+
+
+def _time_ms(figures: Figures) -> float:
+    timing = figures.pipeline or figures.step
+    assert timing
+    return timing.median_ms
 
 
 def _alone(name: str, strength: int = 0) -> Candidate:

@@ -132,7 +132,9 @@ class _Tuner:
             return False
         for each in self._confirmations:
             if best not in each.rows:
-                message = f"Confirming {self._search.rows[best].label} on other prompts and seeds."
+                is_first = each is self._confirmations[0]
+                how = "on other prompts and seeds" if is_first else "again, as that was too noisy"
+                message = f"Confirming {self._search.rows[best].label} {how}."
                 self._session.on_progress(Progress(message=message))
                 self._measure([EAGER, best], self._deadline, each)
             if self._session.interrupted or self._standing(best) is not Standing.TOO_NOISY:

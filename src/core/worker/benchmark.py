@@ -66,7 +66,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
     if job.is_baseline:
         outcome.compile_s, outcome.diagnosis = 0.0, Diagnosis(graphs=compiler_activity().graphs)
     else:
-        outcome.warnings += [w if w == SHARED_GPU else f"eager: {w}" for w in eager.warnings]
+        outcome.warnings += [w if w == SHARED_GPU else f"under eager, {w}" for w in eager.warnings]
         eager.output = None
         compilation = Compilation(baseline)
         with _diagnosing(compilation, job, outcome):

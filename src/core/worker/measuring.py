@@ -182,7 +182,8 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
         figures.time = within
     elif _disagree(alone, within, generation.workload.device):
         repeats_itself = type(generation.workload).generate_with_seed is Workload.generate_with_seed
-        if repeats_itself and alone.median_ms > _REMEMBERED * within.median_ms:
+        # The quickest, since one pause of the machine can move the median of a few samples.
+        if repeats_itself and min(alone.samples_ms) > _REMEMBERED * within.median_ms:
             raise BenchError(
                 f"{name} takes {alone.median_ms:.4g} ms on new inputs and {within.median_ms:.4g} "
                 "ms on those that every generation of this workload repeats, as if it remembered "

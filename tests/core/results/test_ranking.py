@@ -84,7 +84,7 @@ def test_eager_is_not_called_unbeaten_because_the_quickest_row_is_noisy():
         (995, 380, True, "less time in the targets."),
         (995, 399, False, " a and eager are tied."),
         (timing(800, half_width=0.5), 200, False, "whether a is faster than eager."),
-        (1200, 200, False, "It is slower than eager."),
+        (1200, 200, False, "The fastest lossy backend, a, is slower than eager."),
     ],
 )
 def test_a_lossy_row_must_beat_eager_too(generation, unet_ms, wins, ending):

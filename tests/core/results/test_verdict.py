@@ -1,10 +1,10 @@
 import pytest
 
-from bench_backends.core.results.model import Ranking
+from bench_backends.core.results.model import Quality, Ranking, Score, Tuning
 from bench_backends.core.results.peaks import peak_tflops
 from bench_backends.core.results.verdict import decide, run_warnings
 from bench_backends.core.running.rows import break_even
-from support import row, run_of, timing
+from support import pipeline_row, row, run_of, timing
 
 EAGER = row("eager", 100)
 
@@ -169,3 +169,15 @@ def test_a_cache_is_recommended_only_on_trained_weights(is_random):
     assert verdict.lossy.fastest == ("fp8" if is_random else "cache")
     assert ("a cache's gain mean nothing" in verdict.text) == is_random
     assert ("It skips 70% of the work." in verdict.text) != is_random
+
+
+def test_a_tune_gives_the_worst_quality_of_all_its_confirmations():
+    def case(psnr, **seed):
+        score = Score(worst=psnr, mean=40, limit=30)
+        quality = Quality(scores={"psnr": score}, samples=1, worst_seed=0)
+        lossy = pipeline_row("a", 500, quality=quality, lossy=True, case=seed)
+        return pipeline_row("eager", 1000, case=seed), lossy
+
+    rows = [*case(30.5), *case(31, seed=1), *case(33, seed=2)]
+    run = run_of(*rows, tuning=Tuning(winner=rows[-1].id))
+    assert run.verdict.text.endswith("with a worst psnr of 31.")

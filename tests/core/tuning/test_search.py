@@ -218,3 +218,12 @@ def test_a_slow_machine_raises_the_expected_time_of_compilers_not_yet_tried():
     for stack in (EAGER, frozenset({Choice("a")})):
         search.record(stack, world.row(stack))
     assert search.expected_s(frozenset({Choice("b")})) == 30 + 300
+
+
+def test_a_machine_that_speeds_up_earns_no_stage_its_place():
+    search = Search([Stage(name="cache", kind="cache"), Stage(name="idle", kind="weights")])
+    cache = frozenset({Choice("cache")})
+    search.record(EAGER, pipeline_row("eager", 1000))
+    search.record(cache, pipeline_row("cache", 600))
+    search.record(cache | {Choice("idle")}, pipeline_row("idle+cache", 300, eager=500))
+    assert search.best() == cache
