@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -16,7 +18,9 @@ os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
 
 import torch
 
+import warm_workers
 from bench_backends import Call, Target
+from support import HAS_WARM_WORKERS, ROOT
 
 # Triton chooses between its compiler and its interpreter as it is imported, which torch may do.
 if not torch.cuda.is_available():
@@ -28,6 +32,25 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm_workers():
+    with warm_workers.server() if HAS_WARM_WORKERS else nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shared_builds(tmp_path_factory):
+    run = tmp_path_factory.getbasetemp()
+    folder = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "builds"
+    folder.mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as variables:
+        if compiler := shutil.which("g++"):
+            variables.setenv("REAL_GXX", compiler)
+            variables.setenv("SHARED_BUILDS", str(folder))
+            variables.setenv("PATH", str(ROOT / "tests/bin"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from bench_backends.core.results.combine import add_pipeline_speedup
 from bench_backends.core.results.model import Figures, Row, Run, TargetFigures, Timing
@@ -22,6 +23,9 @@ from bench_backends.core.results.verdict import judge
 ROOT = Path(__file__).parent.parent
 PLANTED = ROOT / "tests" / "planted"
 COMMAND = [sys.executable, "-m", "bench_backends"]
+# A process that has looked for a GPU cannot fork one that uses it.
+HAS_WARM_WORKERS = not torch.cuda.is_available()
+WARM_COMMAND = [sys.executable, "-P", ROOT / "tests/warm_workers.py"] * HAS_WARM_WORKERS or COMMAND
 
 
 def planted_environment(**variables):
@@ -52,7 +56,7 @@ class Finished:
         return row
 
 
-def bench(folder, *arguments, config=None, command=COMMAND, **variables):
+def bench(folder, *arguments, config=None, command=WARM_COMMAND, **variables):
     """Run the real command in `folder`, with the planted plugin installed."""
     if config is not None:
         (folder / "bench.toml").write_text(config)
@@ -209,7 +213,7 @@ def command(*arguments, cwd=None, **variables):
     """Run a subcommand."""
     environment = planted_environment(**variables)
     done = subprocess.run(
-        [*COMMAND, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+        [*WARM_COMMAND, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done

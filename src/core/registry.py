@@ -53,19 +53,20 @@ class Registry:
         self._plugins: list[tuple[str, pluggy.PluginManager]] = []
         found = entry_points(group=hooks.PROJECT) if points is None else points
         # Built-ins go first, so that a stranger cannot take their names.
-        for point in sorted(found, key=lambda p: (_origin(p) != DISTRIBUTION, _origin(p), p.name)):
+        named = [(_origin(point), point) for point in found]
+        for origin, point in sorted(named, key=lambda p: (p[0] != DISTRIBUTION, p[0], p[1].name)):
             try:
-                self._load(point)
+                self._load(point, origin)
             except (Exception, SystemExit) as error:
-                self.problems.append(f"{_origin(point)}: {summarise(error)}")
+                self.problems.append(f"{origin}: {summarise(error)}")
 
-    def _load(self, point: EntryPoint) -> None:
+    def _load(self, point: EntryPoint, origin: str) -> None:
         # One manager for each plugin keeps a fault, and the blame for it, with that plugin.
         manager = pluggy.PluginManager(hooks.PROJECT)
         manager.add_hookspecs(hooks)
         manager.register(point.load(), name=point.name)
         manager.check_pending()
-        self._plugins.append((_origin(point), manager))
+        self._plugins.append((origin, manager))
         offers: list[tuple[Catalogue[Any], pluggy.HookCaller]] = [
             (self.backends, manager.hook.bench_register_backends),
             (self.workloads, manager.hook.bench_register_workloads),
@@ -76,9 +77,9 @@ class Registry:
         for catalogue, hook in offers:
             for spec in (spec for specs in hook() for spec in specs):
                 try:
-                    catalogue.add(spec, _origin(point))
+                    catalogue.add(spec, origin)
                 except BenchError as error:
-                    self.problems.append(f"{_origin(point)}: {error}")
+                    self.problems.append(f"{origin}: {error}")
 
     def workload(self, name: str) -> WorkloadSpec:
         """A registered workload, or one that a plugin makes out of the name."""

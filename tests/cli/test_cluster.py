@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 
 from support import COMMAND, PLANTED, Finished, bench, is_running, planted_environment, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.installs]
 
 SMALL_NODE = {"num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
 SWEEP = f"""

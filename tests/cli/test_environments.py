@@ -10,7 +10,7 @@ from PIL import Image
 from bench_backends.core.worker.images import pixels, psnr_db
 from support import COMMAND, bench, doc_blocks, example, planted_environment
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.installs]
 
 [TWO_VERSIONS] = doc_blocks("docs/environments.md", "toml")
 TOY = ["--workload", "toy", "--device", "cpu", "--samples", "2"]

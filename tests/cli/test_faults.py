@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench_backends.core.results.store import load_run
-from support import bench
+from support import COMMAND, bench
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 
@@ -42,7 +42,7 @@ env = { TORCHDYNAMO_DISABLE = "1", API_TOKEN = "hunter2-secret" }
 def run(tmp_path_factory):
     backends = ", ".join([*FAULTS, *SOUND])
     arguments = ["--workload", "toy", "--device", "cpu", "--samples", "7", "--backends", backends]
-    return bench(tmp_path_factory.mktemp("faults"), *arguments, config=CONFIG)
+    return bench(tmp_path_factory.mktemp("faults"), *arguments, config=CONFIG, command=COMMAND)
 
 
 @pytest.mark.parametrize("backend", FAULTS)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from bench_backends.core.registry import Registry
-from support import ROOT, bench
+from support import COMMAND, ROOT, bench
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ def test_repeats_alternate_fresh_workers(tmp_path):
 def test_each_worker_compiles_cold_and_a_warm_start_does_not(tmp_path, vectorised):
     shared = tmp_path / "shared-cache"
     arguments = [*TOY, "--backends", "aoti-regional", "--warm-start"]
-    run = bench(tmp_path, *arguments, TORCHINDUCTOR_CACHE_DIR=str(shared))
+    run = bench(tmp_path, *arguments, command=COMMAND, TORCHINDUCTOR_CACHE_DIR=str(shared))
     row = run.ok("aoti-regional")
     assert not shared.exists()
     assert row["targets"]["model"]["notes"]["packages_compiled"] == 1

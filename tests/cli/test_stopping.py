@@ -19,7 +19,9 @@ def assert_all_end(pid_file):
 
 @pytest.mark.slow
 def test_hang_costs_only_its_own_row(tmp_path):
-    run = bench(tmp_path, *HANGING, "--timeout", "25", PLANTED_PIDS=str(tmp_path / "pids"))
+    run = bench(
+        tmp_path, *HANGING, "--timeout", "25", command=COMMAND, PLANTED_PIDS=str(tmp_path / "pids")
+    )
     assert [row["status"] for row in run.rows.values()] == ["ok", "timeout", "ok"]
     assert "compile after 25 s" in run.rows["hangs"]["reason"]
     assert run.status == 1

@@ -8,9 +8,9 @@ import pytest
 
 from bench_backends import ConfigError, compare, load_results, optimize, tune
 from bench_backends.reports import html, markdown
-from support import COMMAND, PLANTED, bench, command, planted_environment, wait_until
+from support import PLANTED, WARM_COMMAND, bench, command, planted_environment, wait_until
 
-TUNE = [*COMMAND, "tune"]
+TUNE = [*WARM_COMMAND, "tune"]
 PAINTER = ["--workload", "painter", "--device", "cpu", "--set", "run.samples=5"]
 
 

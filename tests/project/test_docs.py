@@ -60,7 +60,8 @@ def test_command_that_starts_a_run_is_valid(line):
     line = line.replace("--device cuda", "--device cpu").replace("prompts.txt", "LICENSE")
     arguments = shlex.split(line.replace("--weights pretrained", ""))[1:]
     # The fused backends need a GPU or that interpreter.
-    done = command(*arguments, "--dry-run", cwd=ROOT, TRITON_INTERPRET="1")
+    variables = {"TRITON_INTERPRET": "1"} if re.search("fused|--config", line) else {}
+    done = command(*arguments, "--dry-run", cwd=ROOT, **variables)
     assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr
 
 

@@ -49,6 +49,7 @@ def test_lumiere(tmp_path, lumiere_path):
     assert "auto_repeat_tensors_for_time" in kept_out
 
 
+@pytest.mark.installs
 def test_flux_regression(tmp_path):
     shapes = {"prompt_embeds": (1, 16, 48), "pooled_prompt_embeds": (1, 32)}
     arguments = [

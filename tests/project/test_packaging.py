@@ -16,7 +16,7 @@ from support import (
     pip_install_beside,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.installs]
 
 
 QUICK = [

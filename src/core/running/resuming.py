@@ -59,7 +59,7 @@ def _required_libraries(plan: Plan) -> set[str]:
         stack = cell.backend.stack
         modules.update(cell.case.workload.spec.requires, stack.requires)
         modules.update(stack.environment.unless_importable if stack.environment else ())
-    providers = packages_distributions()
+    providers = packages_distributions() if modules else {}  # it reads every installed package
     return {name for module in modules for name in providers.get(module.split(".")[0], ())}
 
 
