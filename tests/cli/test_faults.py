@@ -42,7 +42,7 @@ env = { TORCHDYNAMO_DISABLE = "1", API_TOKEN = "hunter2-secret" }
 def run(tmp_path_factory):
     backends = ", ".join([*FAULTS, *SOUND])
     arguments = ["--workload", "toy", "--device", "cpu", "--samples", "7", "--backends", backends]
-    return bench(tmp_path_factory.mktemp("faults"), *arguments, config=CONFIG, command=COMMAND)
+    return bench(tmp_path_factory.mktemp("faults"), *arguments, config=CONFIG)
 
 
 @pytest.mark.parametrize("backend", FAULTS)
@@ -55,6 +55,14 @@ def test_fault_is_reported_with_its_cause(run, backend):
     if status != "inaccurate":
         figures = ("step", "speedup", "compile_s", "error", "peak_memory_bytes")
         assert [row[key] for key in figures] == [None] * len(figures)
+
+
+def test_death_of_a_worker_that_was_not_forked(tmp_path):
+    arguments = "--workload toy --device cpu --samples 2 --backends exits,crashes,killed"
+    run = bench(tmp_path, *arguments.split(), command=COMMAND)
+    for backend in ("exits", "crashes", "killed"):
+        assert FAULTS[backend][1] in run.rows[backend]["reason"]
+    assert "planted_bench/backends.py" in (run.out / run.rows["crashes"]["log"]).read_text()
 
 
 def test_other_rows_survive_and_the_exit_status_says_that_some_failed(run):

@@ -6,7 +6,15 @@ import subprocess
 
 import pytest
 
-from support import COMMAND, PLANTED, bench, command, is_running, planted_environment, wait_until
+from support import (
+    PLANTED,
+    WARM_COMMAND,
+    bench,
+    command,
+    is_running,
+    planted_environment,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +42,7 @@ def test_sweep_killed_at_several_points_measures_each_row_once(tmp_path):
     kept = {}
 
     def kill_when(condition):
-        arguments = [*COMMAND, "--out", "out", "--resume"]
+        arguments = [*WARM_COMMAND, "--out", "out", "--resume"]
         variables = planted_environment(PLANTED_TALLY=str(tally), TMPDIR=str(tmp_path))
         with subprocess.Popen(arguments, cwd=tmp_path, env=variables) as parent:
             wait_until(condition)
@@ -108,7 +116,7 @@ def test_budget_ends_a_worker_and_says_what_it_left_out(tmp_path):
     stored, hangs = run.results, run.rows["hangs"]["id"]
     assert 0 < stored["cut_short_s"][hangs] < 31
     (run.out / "results.json").write_text(json.dumps(stored | {"cut_short_s": {hangs: 600}}))
-    resumed = [*COMMAND, *arguments, "--out", "out", "--budget", "600", "--resume"]
+    resumed = [*WARM_COMMAND, *arguments, "--out", "out", "--budget", "600", "--resume"]
     variables = planted_environment(PLANTED_PIDS=str(tmp_path / "pids"))
     with subprocess.Popen(resumed, cwd=tmp_path, env=variables, stderr=subprocess.PIPE) as parent:
         try:
