@@ -51,9 +51,13 @@ def tuning_sentences(run: Run) -> Iterator[str]:
     if winner and not winner.is_baseline:
         yield f"Use {winner.label}."
         yield _confirmed(run, winner)
+        if winner.label in _too_noisy(run):
+            yield "That time is too noisy to be sure of, but in the search it was clearly faster."
     elif winner:
         yield f"Keep {winner.label}."
         yield "No stack that was tried is clearly faster within the limits."
+        if noisy := _too_noisy(run):
+            yield f"It is too noisy to say whether {noisy[-1]} beats it; quiet the machine."
     else:
         yield f"There is no recipe: {_why_none(run, most_gib)}."
     if eager.model.get("random_weights"):
@@ -63,17 +67,27 @@ def tuning_sentences(run: Run) -> Iterator[str]:
 
 
 def _why_none(run: Run, most_gib: float | None) -> str:
-    (eager, *searched), *confirmations = run.by_case().values()
+    (eager, *searched), *_ = run.by_case().values()
     if eager.status not in ("ok", *CUT_SHORT):
         return f"{eager.label} itself ended {eager.status}"
     if eager.step and not any(row.status == "ok" and fits(row, most_gib) for row in run):
         return f"nothing that was tried fits {most_gib:g} GiB"
     if any(row.status == "failed" for row in searched) and not any(row.step for row in searched):
         return "every stack that could run failed"
-    latest = confirmations[-1] if confirmations else []
-    if latest[1:] and confirmation(latest[-1], latest, most_gib) is Standing.TOO_NOISY:
-        return f"it is too noisy to say whether {latest[-1].label} beats eager; quiet the machine"
     return "the search ended before a stack was confirmed"
+
+
+def _too_noisy(run: Run) -> list[str]:
+    """The stacks whose latest confirmation was."""
+    assert run.tuning
+    _, *confirmations = run.by_case().values()
+    standings = {
+        row.label: confirmation(row, rows, run.tuning.max_memory_gib)
+        for rows in confirmations
+        for row in rows
+        if not row.is_baseline and row.status not in CUT_SHORT
+    }
+    return [label for label, standing in standings.items() if standing is Standing.TOO_NOISY]
 
 
 def _confirmed(run: Run, winner: Row) -> str:

@@ -15,6 +15,7 @@ from ..planning.quality import split_for_confirmation
 from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import CUT_SHORT, Contribution, Row, Run, Tuning
+from ..results.ranking import against_eager
 from ..results.standing import Standing
 from ..results.tuning import GIB, confirmation, fits
 from ..running.comparison import Session, configured, run_session
@@ -133,6 +134,8 @@ class _Tuner:
         for each in self._confirmations:
             if best not in each.rows:
                 is_first = each is self._confirmations[0]
+                if not is_first and not self._has_time_to_repeat(best):
+                    break
                 how = "on other prompts and seeds" if is_first else "again, as that was too noisy"
                 message = f"Confirming {self._search.rows[best].label} {how}."
                 self._session.on_progress(Progress(message=message))
@@ -143,10 +146,26 @@ class _Tuner:
 
     def _standing(self, candidate: Candidate | None) -> Standing | None:
         """In its latest confirmation."""
-        for rows in (each.rows for each in reversed(self._confirmations)):
-            if candidate and candidate in rows:
-                return confirmation(rows[candidate], [*rows.values()], self._tuning.max_memory_gib)
-        return None
+        if not (candidate and (finished := self._confirmations_of(candidate))):
+            return None
+        rows = finished[-1]
+        return confirmation(rows[candidate], [*rows.values()], self._tuning.max_memory_gib)
+
+    def _confirmations_of(self, candidate: Candidate) -> list[dict[Candidate, Row]]:
+        rounds = (each.rows for each in self._confirmations if candidate in each.rows)
+        return [rows for rows in rounds if rows[candidate].status not in CUT_SHORT]
+
+    def _has_time_to_repeat(self, candidate: Candidate) -> bool:
+        rows = self._confirmations_of(candidate)[-1]
+        took_s = rows[EAGER].worker_s + rows[candidate].worker_s
+        return time.monotonic() + took_s < self._deadline
+
+    def _is_always_ahead(self, candidate: Candidate) -> bool:
+        """Clearly in the search, and at least by its median in every confirmation."""
+        searched = self._search.rows
+        rows = [each[candidate] for each in self._confirmations_of(candidate)]
+        is_clear = against_eager(searched[candidate], [*searched.values()]) is Standing.FASTER
+        return is_clear and all((row.pipeline_speedup or row.speedup or 0) > 1 for row in rows)
 
     def _confirming_s(self, candidate: Candidate) -> float:
         if candidate in self._confirmations[0].rows:
@@ -178,8 +197,7 @@ class _Tuner:
         tuning, search = self._tuning, self._search
         tuning.untried, tuning.recipe = search.untried(), None
         if (winner := self._winner()) is not None:
-            rounds = [self._searching, *(self._confirmations if winner else ())]
-            row = [each.rows[winner] for each in rounds if winner in each.rows][-1]
+            row = (self._confirmations_of(winner)[-1] if winner else search.rows)[winner]
             pairs = {each.name: search.without(each, winner) for each in winner}
             tuning.contributions = [
                 Contribution(stage=name, without=pair[0].id, added=pair[1].id)
@@ -192,7 +210,7 @@ class _Tuner:
         save_recipe(tuning.recipe, self._ledger.out)
 
     def _winner(self) -> Candidate | None:
-        """None if the budget, faults, noise or Ctrl-C left the question open."""
+        """None if the budget, faults or Ctrl-C left the question open."""
         search = self._search
         if confirmed := [each for each in search.rows if self._standing(each) is Standing.FASTER]:
             return min(confirmed, key=search.handicapped_ms)
@@ -200,10 +218,12 @@ class _Tuner:
         has_learnt = any(row.step for row in others) or not (
             search.untried() or any(row.status == "failed" for row in others)
         )
-        best = search.best()
-        is_settled = best == EAGER or self._standing(best) in (Standing.TIED, Standing.SLOWER)
-        is_eagers = has_learnt and is_settled and not self._session.interrupted
-        return search.fastest([EAGER]) if is_eagers else None
+        standing = self._standing(best := search.best())
+        if self._session.interrupted or not has_learnt or not (best == EAGER or standing):
+            return None
+        if best and standing is Standing.TOO_NOISY and self._is_always_ahead(best):
+            return best
+        return search.fastest([EAGER])
 
 
 def _search_plan(plan: Plan) -> Plan:

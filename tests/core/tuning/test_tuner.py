@@ -8,6 +8,7 @@ from bench_backends.core.results.model import Figures
 from bench_backends.core.results.store import pick_row
 from bench_backends.core.running.attempts import Attempt
 from bench_backends.core.running.slots import LocalSlot
+from bench_backends.reports.headline import headline
 from support import PLANTED, timing
 
 GIB = 2**30
@@ -54,6 +55,34 @@ def test_a_noisy_confirmation_is_repeated(tuned):
     assert (run.winner.backend, run.winner.case) == ("swift", {"seed": 20_000})
 
 
+@pytest.mark.parametrize(
+    ("ending", "winner", "words"),
+    [
+        (lambda _, number: number and {"width": 0.9}, "swift", "too noisy to be sure of"),
+        (lambda _, number: number and {"width": 0.9, "ms": 98 + number}, "eager", "whether swift"),
+        (lambda *_: {"width": 0.9}, "eager", "too noisy to say whether swift beats it"),
+    ],
+)
+def test_in_lasting_noise_a_stack_wins_only_if_always_ahead(tuned, ending, winner, words):
+    run = tuned(ending)
+    assert (run.winner.backend, run.succeeded, words in run.verdict.text) == (winner, True, True)
+    assert headline(run).endswith("probably faster than eager.") == (winner == "swift")
+
+
+def test_a_confirmation_is_not_repeated_without_the_time(tuned):
+    run = tuned(lambda _, number: number and {"width": 0.9, "s": 60}, budget=100)
+    assert (run.winner.backend, run.winner.case) == ("swift", {"seed": 10_000})
+    assert len(run.by_case()) == 2
+
+
+def test_a_repeat_that_is_cut_short_leaves_the_one_before(tuned):
+    def ending(name, number):
+        return number and {"width": 0.9, "status": "skipped" if number > 1 else "ok"}
+
+    run = tuned(ending)
+    assert (run.winner.backend, run.winner.case) == ("swift", {"seed": 10_000})
+
+
 def test_a_gain_that_the_confirmation_does_not_show_leaves_eager(tuned):
     run = tuned(lambda _, number: number and {"ms": 100})
     assert (run.winner.backend, run.succeeded) == ("eager", True)
@@ -62,7 +91,6 @@ def test_a_gain_that_the_confirmation_does_not_show_leaves_eager(tuned):
 @pytest.mark.parametrize(
     ("ending", "arguments", "words"),
     [
-        (lambda _, number: number and {"width": 0.9}, {}, "too noisy to say whether swift beats"),
         (lambda name, _: name != "eager" and {"status": "failed"}, {}, "that could run failed"),
         (lambda *_: {"status": "failed"}, {}, "eager itself ended failed"),
         (lambda *_: {"gib": 3}, {"max_memory": 2}, "nothing that was tried fits 2 GiB"),
