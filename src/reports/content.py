@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .. import Figures, Row, Run, Timing
+from .. import Row, Run, Timing
 from ..toolkit.results import (
     Estimate,
     Standing,
@@ -19,7 +19,7 @@ from ..toolkit.results import (
 
 NOT_MEASURED = "-"
 _MOST_NAMED = 8
-_VISIBLE = 0.02
+_VISIBLE_DRIFT = 0.02
 _LOPSIDED = 0.1
 _FARTHEST = 1000  # two samples can give an interval of any width
 _PACKAGES = ("torch", "diffusers", "transformers")
@@ -74,20 +74,16 @@ def _other_versions(rows: Sequence[Row]) -> Iterator[str]:
 
 def other_eagers(rows: Sequence[Row]) -> str:
     """Without this, a row's speed-up would not follow from the times in its table."""
-    if not (shown := next((_main_time(row) for row in rows if row.is_baseline), None)):
+    if not (shown := next((row.overall_time for row in rows if row.is_baseline), None)):
         return ""
     sharing: dict[str, list[str]] = {}
     for row in rows:
-        own = _main_time(row.baseline) if row.baseline and row.step else None
-        if own and abs(own.median_ms / shown.median_ms - 1) > _VISIBLE:
+        own = row.baseline.overall_time if row.baseline and row.step else None
+        if own and abs(own.median_ms / shown.median_ms - 1) > _VISIBLE_DRIFT:
             time = f"{_median(own, 1000)} s" if row.pipeline else f"{_median(own, 1)} ms"
             sharing.setdefault(time, []).append(row.label)
     times = "; ".join(f"{time} for {listed(labels)}" for time, labels in sharing.items())
     return printable(f"A speed-up is over eager as it ran beside that row: {times}.") * bool(times)
-
-
-def _main_time(figures: Figures) -> Timing | None:
-    return figures.pipeline or figures.step
 
 
 def identity_columns(rows: Sequence[Row]) -> list[Column]:

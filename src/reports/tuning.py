@@ -45,7 +45,7 @@ def _contributions(run: Run) -> Sheet:
     lines = []
     for each in run.tuning.contributions:
         before, after = rows[each.without], rows[each.added]
-        first, second = (row.pipeline or row.step for row in (before, after))
+        first, second = before.overall_time, after.overall_time
         assert first
         assert second
         ends = (figure(closeness(row, metric), 4) or "exact" for row in (before, after))

@@ -89,6 +89,11 @@ class Figures:
     power_w: float | None = None
     energy_j: float | None = None
 
+    @property
+    def overall_time(self) -> Timing | None:
+        """Of a generation, or of the step for a plain module, which has none."""
+        return self.pipeline or self.step
+
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:

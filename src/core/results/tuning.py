@@ -78,7 +78,7 @@ def _why_none(run: Run, most_gib: float | None) -> str:
 
 
 def _too_noisy(run: Run) -> list[str]:
-    """The stacks whose latest confirmation was."""
+    """The labels of the stacks whose latest confirmation was too noisy to judge."""
     assert run.tuning
     _, *confirmations = run.by_case().values()
     standings = {

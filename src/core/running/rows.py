@@ -94,7 +94,7 @@ def break_even(row: Row) -> int | None:
     """Generations until compiling has paid for itself; None if it saves no measurable time."""
     if row.baseline is None or row.compile_s is None:
         return None
-    before, after = row.baseline.pipeline or row.baseline.step, row.pipeline or row.step
+    before, after = row.baseline.overall_time, row.overall_time
     if before is None or after is None or after.median_ms >= before.median_ms:
         return None
     if own_generation(row) is not Standing.FASTER:

@@ -269,7 +269,7 @@ class Search:
 
 
 def _time_ms(figures: Figures) -> float:
-    timing = figures.pipeline or figures.step
+    timing = figures.overall_time
     assert timing
     return timing.median_ms
 

@@ -105,7 +105,7 @@ class Compilation:
         if figures.outside_targets_ms is not None:
             outside = Lap(self._followed.outside_s, 1)
             total_s += start_up_s([outside], figures.outside_targets_ms / 1000)
-        steady = figures.pipeline or figures.step
+        steady = figures.overall_time
         assert steady
         for lap, has_compiled in self._generations:
             excess_s = max(0, lap.seconds - steady.median_ms / 1000)

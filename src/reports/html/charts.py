@@ -208,7 +208,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
     most = _ticks(1.5 * max(evens, default=0) or _IMAGES_WITHOUT_BREAK_EVEN)[-1]
     series = []
     for style, (row, batch, even) in enumerate(zip(rows, each, evens, strict=True)):
-        timing, start = row.pipeline or row.step, row.compile_s or 0
+        timing, start = row.overall_time, row.compile_s or 0
         assert timing
         slope = timing.median_ms / 1000 / batch
         markers: list[Point] = [(even, start + slope * even)] if even else []
