@@ -1,13 +1,15 @@
 """Replay a whole callable as one CUDA graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..core.contract.backend import Target
 from ..core.errors import Unsupported
+from ..core.models.torch_private import clear_cublas_workspaces
 from .models import tensors_in
 from .signature import Signature, split, split_call
 
@@ -29,6 +31,19 @@ def require_capturable(name: str, inputs: Any) -> None:
             f"CUDA graphs need every input on a GPU, and {name} gets a CPU tensor; "
             "set cuda_graphs = false"
         )
+
+
+@contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Around a capture, so that cuBLAS takes its workspace from the graph's pool.
+
+    torch frees the usual one under a graph that still writes to it, as when Inductor captures.
+    """
+    clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        clear_cublas_workspaces()
 
 
 class CudaGraphed:
@@ -79,7 +94,7 @@ class _Graph:
             for _ in range(_WARM_UP_CALLS):
                 run()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
+        with own_cublas_workspace(), torch.cuda.graph(self._graph, stream=stream):
             self._output_signature, self._outputs = split(run())
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from bench_backends import Target, Unsupported, measure
+from bench_backends.backends.fused.block_graphs import BlockGraphs
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter
@@ -95,6 +97,22 @@ def test_graph_captured_in_inference_mode_replays_outside_it():
     with torch.inference_mode():
         graphed(torch.ones(2, device=GPU))
     assert graphed(torch.full((2,), 3.0, device=GPU)).tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("of_blocks", [False, True])
+def test_graph_outlives_the_cublas_workspaces(of_blocks, target_of):
+    """Few rows and long sums, for which cuBLAS keeps partial sums in its workspace."""
+    layer = torch.nn.Linear(2**16, 256, device=GPU, dtype=torch.bfloat16)
+    x = torch.randn(16, 2**16, device=GPU, dtype=torch.bfloat16)
+    target = target_of(layer, x)
+    run = partial(BlockGraphs(target).run, layer) if of_blocks else CudaGraphed(target, layer)
+    call = partial(run, {"input": x}) if of_blocks else partial(run, x)
+    expected = call()
+    torch._C._cuda_clearCublasWorkspaces()  # as Inductor does around each capture of its own
+    torch.cuda.empty_cache()
+    neighbour = torch.zeros(2**25, device=GPU, dtype=torch.uint8)
+    assert torch.equal(call(), expected)
+    assert not neighbour.any()
 
 
 def test_reference_does_not_use_tf32():

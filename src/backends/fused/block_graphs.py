@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import Target
-from ...toolkit.cuda_graphs import require_capturable
+from ...toolkit.cuda_graphs import own_cublas_workspace, require_capturable
 from ...toolkit.signature import Signature, split
 
 _MOST_SIGNATURES = 12
@@ -66,12 +66,13 @@ class BlockGraphs:
             output, tensors = split(call())  # compiling and cuBLAS's set-up cannot be captured
             with torch.cuda.stream(caller):
                 outputs = shape.outputs.setdefault(output, _slots_like(tensors))
-            graph.capture_begin(pool)
-            try:
-                for slot, tensor in zip(outputs, split(call())[1], strict=True):
-                    slot.copy_(tensor)
-            finally:
-                graph.capture_end()
+            with own_cublas_workspace():
+                graph.capture_begin(pool)
+                try:
+                    for slot, tensor in zip(outputs, split(call())[1], strict=True):
+                        slot.copy_(tensor)
+                finally:
+                    graph.capture_end()
         caller.wait_stream(self._stream)
         return _Graph(graph, output, outputs)
 

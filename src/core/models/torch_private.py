@@ -140,3 +140,7 @@ def is_traced_from(layer: torch.nn.Module, function: Any) -> bool:
     home = getattr(function, "__globals__", {}).get("__name__", "")
     original = getattr(function, "_torchdynamo_orig_callable", None)
     return home.startswith("torch._dynamo") and getattr(original, "__self__", None) is layer
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
