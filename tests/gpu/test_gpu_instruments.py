@@ -101,17 +101,27 @@ def test_graph_captured_in_inference_mode_replays_outside_it():
 
 @pytest.mark.parametrize("of_blocks", [False, True])
 def test_graph_outlives_the_cublas_workspaces(of_blocks, target_of):
-    """Few rows and long sums, for which cuBLAS keeps partial sums in its workspace."""
-    layer = torch.nn.Linear(2**16, 256, device=GPU, dtype=torch.bfloat16)
-    x = torch.randn(16, 2**16, device=GPU, dtype=torch.bfloat16)
-    target = target_of(layer, x)
-    run = partial(BlockGraphs(target).run, layer) if of_blocks else CudaGraphed(target, layer)
-    call = partial(run, {"input": x}) if of_blocks else partial(run, x)
+    """cuBLAS uses its workspace only for some sizes, such as few rows with long sums."""
+    sizes = [(64, 2**16, 64), (1, 3072, 3072), (512, 7680, 3072), (4096, 3072, 128)]
+    pairs = [
+        [torch.randn(rows, k, device=GPU, dtype=dtype) for rows in (m, n)]
+        for m, k, n in sizes
+        for dtype in (torch.bfloat16, torch.float32)
+    ]
+
+    def products(pairs):
+        return [x @ weight.T for x, weight in pairs]
+
+    target = target_of(torch.nn.Linear(1, 1, device=GPU))
+    if of_blocks:
+        call = partial(BlockGraphs(target).run, products, {"pairs": pairs})
+    else:
+        call = partial(CudaGraphed(target, products), pairs)
     expected = call()
     torch._C._cuda_clearCublasWorkspaces()  # as Inductor does around each capture of its own
     torch.cuda.empty_cache()
     neighbour = torch.zeros(2**25, device=GPU, dtype=torch.uint8)
-    assert torch.equal(call(), expected)
+    assert all(map(torch.equal, call(), expected))
     assert not neighbour.any()
 
 
