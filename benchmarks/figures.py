@@ -70,7 +70,8 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
         yield f"### {run.results[0].workload}"
         targets = dict.fromkeys(name for row in run for name in row.applied_to)
         repeats = max(row.repeats for row in run)
-        facts = f" Compiled: {', '.join(targets)}. Up to {repeats} workers for each row."
+        workers = f"Up to {repeats} workers" if repeats > 1 else "One worker"
+        facts = f" Compiled: {', '.join(targets)}. {workers} for each row."
         yield markdown.escaped(heading(run.results) + facts)
         yield markdown.table(sheet_of(columns, run.results))
         yield markdown.bullets(text for text, _ in remarks(run))
