@@ -86,10 +86,18 @@ def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
     assert recipe.read_text() == edited
 
 
-def test_a_recipe_of_another_dtype_warns(tmp_path):
-    (tmp_path / "recipe.toml").write_text("run = { backends = ['swift'], dtype = 'bfloat16' }")
-    with pytest.warns(UserWarning, match="measured in bfloat16, and transformer is not"):
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("run.dtype = 'bfloat16'", "measured in bfloat16, and transformer is not"),
+        ("backends.swift.packages = ['torch==2.11.0']", "its own python or packages"),
+    ],
+)
+def test_a_recipe_that_was_measured_otherwise_warns(tmp_path, setting, words):
+    (tmp_path / "recipe.toml").write_text(f"run.backends = ['swift']\n{setting}")
+    with pytest.warns(UserWarning, match=words) as warned:
         optimize(pipeline(), recipe="recipe.toml")
+    assert warned[0].filename == __file__
 
 
 def test_a_budget_that_ends_first_leaves_no_recipe(tmp_path):

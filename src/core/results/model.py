@@ -314,7 +314,7 @@ class Tuning:
     tried: dict[str, list[Choice]] = field(default_factory=dict)
     """By row id."""
     untried: list[str] = field(default_factory=list)
-    """The stages that the budget left no time for."""
+    """The stages, and the next stack, that the budget left no time for."""
     winner: str | None = None
     """A row's id."""
     contributions: list[Contribution] = field(default_factory=list)

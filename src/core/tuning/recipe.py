@@ -1,6 +1,7 @@
 """`recipe.toml`: a `bench.toml` that lists one backend."""
 
 import os
+import warnings
 from pathlib import Path
 
 from ..config.settings import parse_config
@@ -71,4 +72,7 @@ def load_recipe(file: Path, registry: Registry) -> tuple[Stack, str | None]:
             f"{file} sets {', '.join(rows[0].variant.env)}, which optimize cannot do in time; "
             "set that before Python starts, and remove env from the file"
         )
+    if rows and (rows[0].variant.python or rows[0].variant.packages):
+        message = f"{file} was measured with its own python or packages; optimize uses this process"
+        warnings.warn(message, stacklevel=4)
     return (rows[0] if rows else eager.unswept).stack, config.run.dtype

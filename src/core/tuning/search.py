@@ -108,10 +108,14 @@ class Search:
         return max(around_s, 1) + sum(costs)
 
     def untried(self) -> list[str]:
-        tried = {
-            c.name for each, row in self.rows.items() if row.status not in CUT_SHORT for c in each
-        }
-        return [name for name in self.stages if name not in tried]
+        """The stages that no row has, and the most promising stack of which none was run."""
+        tried = [
+            self._names(each) for each, row in self.rows.items() if row.status not in CUT_SHORT
+        ]
+        stages = [name for name in self.stages if not any(name in names for names in tried)]
+        proposed = map(self._names, self.proposals()) if EAGER in self._timed() else ()
+        stacks = ["+".join(names) for names in proposed if len(names) > 1 and names not in tried]
+        return stages + stacks[:1]
 
     def without(self, choice: Choice, within: Candidate) -> tuple[Row, Row] | None:
         """Two rows that differ only in this stage, as like that stack as any. The second has it."""
@@ -245,6 +249,10 @@ class Search:
 
     def _is_ruled_out(self, candidate: Candidate) -> bool:
         return any(_includes(candidate, fault) for fault in self._faults)
+
+    def _names(self, candidate: Candidate) -> list[str]:
+        names = (each.name for each in candidate)
+        return sorted(names, key=lambda name: KINDS.index(self.stages[name].kind))
 
     def _timed(self) -> list[Candidate]:
         return [candidate for candidate, row in self.rows.items() if row.step]

@@ -163,6 +163,14 @@ def test_no_other_rows_end_takes_the_win_from_a_stack_that_passed(status):
     assert search.best() == good
 
 
+def test_a_search_that_ends_early_names_the_stack_that_was_next():
+    world = World(a=Planted("compiler", [(2, 0)]), k=Planted("cache", [(1.5, 0.1)]))
+    search = world.search()
+    assert search.untried() == []
+    del search.rows[search.best()]
+    assert search.untried() == ["k+a"]
+
+
 def test_cheap_compilers_come_first():
     world = World({f"c{s}": Planted("compiler", [(1.5, 0)], (), s) for s in (900, 10, 90)})
     assert [each.backend for each in world.search().rows.values()] == [
