@@ -90,7 +90,8 @@ def test_ctrl_c_keeps_the_rows_and_resuming_measures_none_again(tmp_path):
     ("setting", "words"),
     [
         ("run.dtype = 'bfloat16'", "measured in bfloat16, and transformer is not"),
-        ("backends.swift.packages = ['torch==2.11.0']", "its own python or packages"),
+        ("backends.swift.packages = ['torch==2.11.0']", "measured with torch==2.11.0, and"),
+        ("backends.swift.python = '3.12'", "measured with python 3.12, and"),
     ],
 )
 def test_a_recipe_that_was_measured_otherwise_warns(tmp_path, setting, words):
@@ -98,6 +99,14 @@ def test_a_recipe_that_was_measured_otherwise_warns(tmp_path, setting, words):
     with pytest.warns(UserWarning, match=words) as warned:
         optimize(pipeline(), recipe="recipe.toml")
     assert warned[0].filename == __file__
+
+
+@pytest.mark.parametrize("backend", ["swift", "eager"])
+def test_a_recipe_with_variables_is_refused(tmp_path, backend):
+    text = f"run.backends = ['{backend}']\nbackends.{backend}.env.COLOUR = 'red'"
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(ConfigError, match="sets COLOUR, which optimize cannot do in time"):
+        optimize(pipeline(), recipe="recipe.toml")
 
 
 def test_a_budget_that_ends_first_leaves_no_recipe(tmp_path):

@@ -67,12 +67,17 @@ def load_recipe(file: Path, registry: Registry) -> tuple[Stack, str | None]:
         rows = [row for definition in others for row in definition.rows]
         if len(rows) > 1 or not config.run.backends:
             raise ConfigError(f"{file} is no recipe: it has {len(rows)} backends, and needs one")
-    if rows and rows[0].variant.env:
+    backend = rows[0] if rows else eager.unswept
+    if backend.variant.env:
         raise ConfigError(
-            f"{file} sets {', '.join(rows[0].variant.env)}, which optimize cannot do in time; "
+            f"{file} sets {', '.join(backend.variant.env)}, which optimize cannot do in time; "
             "set that before Python starts, and remove env from the file"
         )
-    if rows and (rows[0].variant.python or rows[0].variant.packages):
-        message = f"{file} was measured with its own python or packages; optimize uses this process"
-        warnings.warn(message, stacklevel=4)
-    return (rows[0] if rows else eager.unswept).stack, config.run.dtype
+    python = [f"python {backend.variant.python}"] * bool(backend.variant.python)
+    if measured_with := python + Secrets().hidden_in_data(list(backend.packages)):
+        warnings.warn(
+            f"{file} was measured with {', '.join(measured_with)}, and optimize uses what this "
+            "process has; once that is the same, remove python and packages from the file",
+            stacklevel=4,
+        )
+    return backend.stack, config.run.dtype
