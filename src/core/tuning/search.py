@@ -113,9 +113,16 @@ class Search:
             self._names(each) for each, row in self.rows.items() if row.status not in CUT_SHORT
         ]
         stages = [name for name in self.stages if not any(name in names for names in tried)]
-        proposed = map(self._names, self.proposals()) if EAGER in self._timed() else ()
-        stacks = ["+".join(names) for names in proposed if len(names) > 1 and names not in tried]
+        pending = map(self._names, self.pending())
+        stacks = ["+".join(names) for names in pending if len(names) > 1 and names not in tried]
         return stages + stacks[:1]
+
+    def pending(self) -> list[Candidate]:
+        """What a resumed search would measure: the rows that were cut short, then the proposals."""
+        if EAGER not in self._timed():
+            return []
+        cut_short = [each for each, row in self.rows.items() if row.status in CUT_SHORT]
+        return cut_short + self.proposals()
 
     def without(self, choice: Choice, within: Candidate) -> tuple[Row, Row] | None:
         """Two rows that differ only in this stage, as like that stack as any. The second has it."""

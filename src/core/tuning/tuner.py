@@ -31,6 +31,8 @@ _CONFIRMING_GENERATIONS = 5
 _CONFIRMING_FACTOR = 1.5
 """A confirmation's time over a search row's: it has more generations, prompts and checks."""
 _PAGE_S = 5
+_BUDGET_MARGIN = 1.2
+"""On the budget that is advised, since the same start-up and workers vary in time."""
 
 
 def search_and_confirm(
@@ -65,6 +67,8 @@ class _Tuner:
         self._session, self._ledger = session, session.ledger
         self._space = Space(session.plan, registry)
         self._deadline = session.deadline - _PAGE_S
+        left_s = self._deadline - time.monotonic()
+        self._overhead_s = (session.plan.settings.budget or DEFAULT_BUDGET_S) - left_s
         assert self._ledger.run.tuning
         tuning = self._tuning = self._ledger.run.tuning
         self._earlier = (session.stored and session.stored.tuning) or Tuning()
@@ -115,17 +119,30 @@ class _Tuner:
 
     def _search_on(self) -> bool:
         """Returns whether anything was worth the time. What wins must still be confirmed."""
-        search, best = self._search, self._search.best()
+        search = self._search
         left_s = self._deadline - time.monotonic() - self._confirming_s(EAGER)
-        # A lossy stack may fail its confirmation, and the next one needs its own.
-        tries = 0 if not best else 1 + search.rows[best].lossy
-        most_s = min(
-            left_s - tries * self._confirming_s(best or EAGER), left_s / (1 + _CONFIRMING_FACTOR)
-        )
+        most_s = min(left_s - self._reserved_s(), left_s / (1 + _CONFIRMING_FACTOR))
         batch = [each for each in search.proposals() if search.expected_s(each) < most_s]
         if batch := batch[: len(self._session.slots)]:
             self._measure(batch, time.monotonic() + most_s, self._searching)
         return bool(batch)
+
+    def _reserved_s(self) -> float:
+        """To confirm the best so far. A lossy stack may fail, and the next one needs its own."""
+        if not (best := self._search.best()):
+            return 0
+        return (1 + self._search.rows[best].lossy) * self._confirming_s(best)
+
+    def _budget_to_go_on(self) -> int | None:
+        """With which `_search_on` would start the next stack after a resume."""
+        if not (pending := self._search.pending()):
+            return None
+        row_s = self._search.expected_s(pending[0])
+        if cut_short := self._search.rows.get(pending[0]):
+            row_s = max(row_s, self._ledger.run.cut_short_s.get(cut_short.id, 0))
+        row_s += max(self._reserved_s(), row_s * _CONFIRMING_FACTOR)
+        needed_s = self._overhead_s + self._confirming_s(EAGER) + row_s
+        return 10 * math.ceil(_BUDGET_MARGIN * needed_s / 10)
 
     def _confirm_best(self) -> bool:
         """Returns whether it was rejected, so that the search goes on."""
@@ -196,6 +213,7 @@ class _Tuner:
     def _conclude(self) -> None:
         tuning, search = self._tuning, self._search
         tuning.untried, tuning.recipe = search.untried(), None
+        tuning.budget_to_go_on = self._budget_to_go_on()
         if (winner := self._winner()) is not None:
             row = (self._confirmations_of(winner)[-1] if winner else search.rows)[winner]
             pairs = {each.name: search.without(each, winner) for each in winner}

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 
 import pytest
@@ -167,7 +167,9 @@ def test_a_search_that_ends_early_names_the_stack_that_was_next():
     world = World(a=Planted("compiler", [(2, 0)]), k=Planted("cache", [(1.5, 0.1)]))
     search = world.search()
     assert search.untried() == []
-    del search.rows[search.best()]
+    row = search.rows.pop(best := search.best())
+    assert search.untried() == ["k+a"]
+    search.record(best, replace(row, status="skipped", step=None))
     assert search.untried() == ["k+a"]
 
 

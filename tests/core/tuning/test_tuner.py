@@ -19,7 +19,7 @@ def tuned(tmp_path, monkeypatch):
     """`ending` gets a row's name and the number of its confirmation, and changes its figures."""
     monkeypatch.syspath_prepend(PLANTED)
 
-    def search(ending, **arguments):
+    def search(ending, out=tmp_path, **arguments):
         def run(_, request, *__):
             number = request.job.workload.options["seed"] // 10_000
             usual = {"ms": {"eager": 100, "brisk": 70, "swift": 50}[request.backend.name]}
@@ -38,7 +38,7 @@ def tuned(tmp_path, monkeypatch):
 
         slot_kind = LocalSlot(None).kind
         monkeypatch.setattr(LocalSlot, "run", run)
-        return tune("painter", backends="brisk,swift", device="cpu", out=tmp_path, **arguments)
+        return tune("painter", backends="brisk,swift", device="cpu", out=out, **arguments)
 
     return search
 
@@ -101,3 +101,14 @@ def test_a_question_that_stays_open_gives_no_recipe(tuned, tmp_path, ending, arg
     run = tuned(ending, **arguments)
     assert (run.winner, run.succeeded, (tmp_path / "recipe.toml").exists()) == (None, False, False)
     assert words in run.verdict.text
+
+
+def test_the_budget_that_a_tune_advises_is_enough_to_go_on(tuned, tmp_path):
+    def ending(*_):
+        return {"s": 50}
+
+    run = tuned(ending, tmp_path / "short", budget=100)
+    # 50 s for a row, and 75 s each to confirm it and eager
+    assert 200 < (budget := run.tuning.budget_to_go_on) < 300
+    assert f"--resume --budget {budget} goes on" in run.verdict.text
+    assert tuned(ending, tmp_path / "advised", budget=budget).winner.backend == "swift"
