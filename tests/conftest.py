@@ -49,6 +49,7 @@ def _shared_builds(tmp_path_factory):
         if compiler := shutil.which("g++"):
             variables.setenv("REAL_GXX", compiler)
             variables.setenv("SHARED_BUILDS", str(folder))
+            variables.setenv("QUICK_BUILDS", "1")
             variables.setenv("PATH", str(ROOT / "tests/bin"), prepend=os.pathsep)
         yield
 
@@ -83,8 +84,9 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def vectorised(monkeypatch):
-    """Workers generate the same C++ as a user's."""
+    """Workers generate the same C++ as a user's, and build it with the same flags."""
     monkeypatch.delenv("TORCHINDUCTOR_VEC_ISA_OK")
+    monkeypatch.delenv("QUICK_BUILDS")
 
 
 @pytest.fixture

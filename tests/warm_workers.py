@@ -40,6 +40,9 @@ _READ_AT_IMPORT = re.compile(
 )
 _MOST_BYTES = 2**17
 
+# At its usual rate, the collector takes a fifth of the time of importing torch.
+gc.set_threshold(100_000, 20, 20)
+
 
 @contextmanager
 def server():
@@ -144,7 +147,7 @@ def _work(arguments, env, folder, stdin, stdout):
     import_module("torch").seed()  # or workers that forgot to seed would agree all the same
     import_module("numpy").random.seed()
     # A CPU that runs two tests seldom settles, and no test asserts a speed.
-    import_module(f"{WORKER_MODULE}.timing")._LONGEST_WARM_UP_S["cpu"] = 0.2
+    import_module(f"{WORKER_MODULE}.timing")._LONGEST_WARM_UP_S["cpu"] = 0.02
     runpy.run_module(WORKER_MODULE, run_name="__main__")
 
 

@@ -53,7 +53,7 @@ def test_regional_backend_finds_hunyuans_two_kinds_of_block(tmp_path, backend):
 
 def test_pretrained_pipeline_from_the_hub(tmp_path):
     arguments = "--workload google/ddpm-cifar10-32 --device cpu --steps 3 --backends inductor"
-    run = bench(tmp_path, *arguments.split())
+    run = bench(tmp_path, *arguments.split(), "--samples", "3")
     unet = run.ok("inductor")["targets"]["unet"]
     assert (unet["compiled"], unet["calls_per_generation"]) == (True, 3)
     assert unet["inputs"]["sample"] == "float32[1, 3, 32, 32]"
@@ -62,7 +62,8 @@ def test_pretrained_pipeline_from_the_hub(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would get flux-dev")
 def test_the_repositorys_configuration_picks_a_workload_and_says_why(tmp_path):
-    run = bench(tmp_path, "--backends", "eager", config=(ROOT / "bench.toml").read_text())
+    config = (ROOT / "bench.toml").read_text()
+    run = bench(tmp_path, "--backends", "eager", "--samples", "3", config=config)
     assert run.ok("eager")["workload"] == "flux-tiny"
     assert "flux-tiny runs: flux-dev needs 40 GiB of GPU memory" in run.stderr
 

@@ -24,7 +24,9 @@ def test_plain_triton_kernels_of_whole_models(tmp_path):
     assert [name for name, (_, for_second_shape) in models.items() if for_second_shape] == []
 
 
-@pytest.mark.parametrize("release", ["installed", "3.6.0"])
+@pytest.mark.parametrize(
+    "release", ["installed", pytest.param("3.6.0", marks=pytest.mark.installs)]
+)
 def test_gluon_kernels(release, tmp_path):
     if release != "installed":
         install = ["install", "-q", "--no-deps", "--target", tmp_path, f"triton=={release}"]
