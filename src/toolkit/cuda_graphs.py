@@ -37,7 +37,7 @@ def require_capturable(name: str, inputs: Any) -> None:
 def own_cublas_workspace() -> Iterator[None]:
     """Around a capture, so that cuBLAS takes its workspace from the graph's pool.
 
-    torch frees the usual one under a graph that still writes to it, as when Inductor captures.
+    Otherwise the graph writes to torch's shared workspace, which Inductor's captures free.
     """
     clear_cublas_workspaces()
     try:

@@ -315,8 +315,8 @@ class Tuning:
     """By row id."""
     untried: list[str] = field(default_factory=list)
     """The stages, and the next stack, that the budget left no time for."""
-    budget_to_go_on: int | None = None
-    """In seconds: what a resumed tune needs for the next stack and its confirmation."""
+    resume_budget_s: int | None = None
+    """What a resumed tune needs for the next stack and its confirmation."""
     winner: str | None = None
     """A row's id."""
     contributions: list[Contribution] = field(default_factory=list)

@@ -63,7 +63,7 @@ def tuning_sentences(run: Run) -> Iterator[str]:
     if eager.model.get("random_weights"):
         yield "On random weights, quality and a cache's gain mean nothing, so no cache was tried."
     if tuning.untried and eager.status == "ok":
-        how = "--resume" + f" --budget {tuning.budget_to_go_on}" * bool(tuning.budget_to_go_on)
+        how = "--resume" + f" --budget {tuning.resume_budget_s}" * bool(tuning.resume_budget_s)
         yield f"There was no time to try {', '.join(tuning.untried)}; {how} goes on from here."
 
 

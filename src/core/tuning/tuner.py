@@ -32,7 +32,7 @@ _CONFIRMING_FACTOR = 1.5
 """A confirmation's time over a search row's: it has more generations, prompts and checks."""
 _PAGE_S = 5
 _BUDGET_MARGIN = 1.2
-"""On the budget that is advised, since the same start-up and workers vary in time."""
+"""A factor on the advised budget, since start-up and workers vary in time."""
 
 
 def search_and_confirm(
@@ -128,13 +128,13 @@ class _Tuner:
         return bool(batch)
 
     def _reserved_s(self) -> float:
-        """To confirm the best so far. A lossy stack may fail, and the next one needs its own."""
+        """Time to confirm the best stack, and also the next best if the first is lossy."""
         if not (best := self._search.best()):
             return 0
         return (1 + self._search.rows[best].lossy) * self._confirming_s(best)
 
-    def _budget_to_go_on(self) -> int | None:
-        """With which `_search_on` would start the next stack after a resume."""
+    def _resume_budget_s(self) -> int | None:
+        """A budget under which a resumed tune would start the next stack. See `_search_on`."""
         if not (pending := self._search.pending()):
             return None
         row_s = self._search.expected_s(pending[0])
@@ -213,7 +213,7 @@ class _Tuner:
     def _conclude(self) -> None:
         tuning, search = self._tuning, self._search
         tuning.untried, tuning.recipe = search.untried(), None
-        tuning.budget_to_go_on = self._budget_to_go_on()
+        tuning.resume_budget_s = self._resume_budget_s()
         if (winner := self._winner()) is not None:
             row = (self._confirmations_of(winner)[-1] if winner else search.rows)[winner]
             pairs = {each.name: search.without(each, winner) for each in winner}

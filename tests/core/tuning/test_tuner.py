@@ -109,6 +109,6 @@ def test_the_budget_that_a_tune_advises_is_enough_to_go_on(tuned, tmp_path):
 
     run = tuned(ending, tmp_path / "short", budget=100)
     # 50 s for a row, and 75 s each to confirm it and eager
-    assert 200 < (budget := run.tuning.budget_to_go_on) < 300
+    assert 200 < (budget := run.tuning.resume_budget_s) < 300
     assert f"--resume --budget {budget} goes on" in run.verdict.text
     assert tuned(ending, tmp_path / "advised", budget=budget).winner.backend == "swift"
