@@ -46,6 +46,13 @@ def test_recompile_fails_a_strict_run_and_keeps_the_figures(tmp_path):
     assert row["step"]["median_ms"] > 0
 
 
+def test_graph_for_each_kind_of_block_is_no_recompile(tmp_path):
+    run = troubled(tmp_path, "kinds", "--backends", "eachlayer,eachlayeratonce", "--strict")
+    for backend in ("eachlayer", "eachlayeratonce"):
+        diagnosis = run.ok(backend)["diagnosis"]
+        assert (diagnosis["graphs"], diagnosis["recompiles"]) == (2, [])
+
+
 def test_recompile_limit_fails_the_row_and_says_what_to_do(tmp_path):
     config = 'backends.low = { use = "inductor-regional", options.dynamo.recompile_limit = 0 }'
     row = troubled(tmp_path, "recompile", "--backends", "low", config=config).rows["low"]

@@ -20,6 +20,7 @@ class Troubled(nn.Module):
         self.layers = nn.ModuleList(
             Layer(index if trouble == "recompile" else 0) for index in range(2)
         )
+        self.layers[1].is_gated = trouble == "kinds"
         self.trouble = trouble
 
     def forward(self, x):
@@ -39,9 +40,12 @@ class Layer(nn.Module):
         super().__init__()
         self.linear = nn.Linear(8, 8)
         self.flavour = str(flavour)
+        self.is_gated = False
 
     def forward(self, x):
         x = self.linear(x)  # the first use of the CPU
+        if self.is_gated:
+            x = x * x.sigmoid()
         if self.flavour == "0":  # the recompile
             return x.relu()
         return x.tanh()

@@ -18,7 +18,7 @@ _GUARD = re.compile(
 _KEPT_OUT = re.compile(r"(compiler|_dynamo)\.disable\(\)")
 _ANOTHER_BLOCK = re.compile(
     r"forward: (tensor '.+' (size|stride) mismatch|KeyError on self\.|___check_type_id\(self|"
-    r".+ is (not )?None)"
+    r"self\.\S+ == (True|False)|.+ is (not )?None)"
 )
 _LONGEST_REASON = 300
 

@@ -27,6 +27,7 @@ BACKENDS = [
     "ReusesItsOutput",
     "SideStream",
     "EachLayer",
+    "EachLayerAtOnce",
     "OneShape",
     "WrongElsewhere",
     "Tattles",

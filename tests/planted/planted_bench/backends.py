@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from bench_backends import Backend, Unsupported
+from bench_backends.toolkit.blocks import run_examples
 
 
 class Honest(Backend):
@@ -184,6 +185,13 @@ class EachLayer(Backend):
         for layer in target.module.layers:
             layer.forward = torch.compile(layer.forward, backend="eager")
         return target.forward
+
+
+class EachLayerAtOnce(EachLayer):
+    def compile(self, target):
+        forward = super().compile(target)
+        run_examples(target)
+        return forward
 
 
 class OneShape(Backend):
