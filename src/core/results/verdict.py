@@ -134,10 +134,12 @@ def _unbeaten_eager(ranking: Ranking, rows: Sequence[Row]) -> Row | None:
 def _eager_sentences(
     eager: Row, ranking: Ranking, finishers: Sequence[Row], rows: Sequence[Row]
 ) -> Iterator[str]:
-    if len(finishers) == 1:
-        tried = [row for row in rows if row.status != "skipped"]
+    if all(row is eager or row.lossy for row in finishers):
+        is_alone = len(finishers) == 1
+        tried = [row for row in rows if row.status != "skipped" and (is_alone or not row.lossy)]
+        only = "Only" if is_alone else "Of the lossless backends, only"
         verb = "was measured" if len(tried) == 1 else "finished with a correct result"
-        yield f"Only {eager.label} {verb} ({_time(eager)})."
+        yield f"{only} {eager.label} {verb} ({_time(eager)})."
         return
     yield f"No lossless backend clearly beats {eager.label} ({_time(eager)})."
     leaders = {ranking.fastest, *ranking.ties, *ranking.too_noisy} - {eager.label}

@@ -127,6 +127,15 @@ def test_tie_with_eager_is_no_win():
     )
 
 
+@pytest.mark.parametrize(
+    ("lossless", "outcome"),
+    [([], "was measured"), ([row("a", 1, status="failed")], "finished with a correct result")],
+)
+def test_eager_holds_off_no_lossless_rival_where_none_finished(lossless, outcome):
+    text = decide([EAGER, *lossless, row("fp8", 50, lossy=True)]).text
+    assert text.startswith(f"Of the lossless backends, only eager {outcome} (100 ms a step). The ")
+
+
 def test_no_finisher():
     assert decide([row("a", 1, status="failed")]).lossless is None
 
