@@ -55,7 +55,7 @@ _INDUCTOR = BackendSpec(
     options=InductorOptions,
     check=f"{__name__}.inductor:check",
     obstacle=inductor_obstacle,
-    compile_cost=_cost(20, 90),
+    compile_cost=_cost(25, 90),
     alternatives=_WORTH_TRYING,
 )
 _AOTI = BackendSpec(
@@ -79,7 +79,7 @@ _FUSED = BackendSpec(
     requires=("triton",),
     obstacle=fused_obstacle,
     default=is_a_default,
-    compile_cost=10,
+    compile_cost=6,
 )
 _FP8_LINEAR = BackendSpec(
     "fp8-linear",
