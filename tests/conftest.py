@@ -1,4 +1,5 @@
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,10 @@ import torch
 import warm_workers
 from bench_backends import Call, Target
 from support import HAS_WARM_WORKERS, ROOT
+
+BIN = ROOT / "tests/bin"
+runpy.run_path(BIN / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(BIN)]))
 
 # Triton chooses between its compiler and its interpreter as it is imported, which torch may do.
 if not torch.cuda.is_available():
@@ -50,7 +55,7 @@ def _shared_builds(tmp_path_factory):
             variables.setenv("REAL_GXX", compiler)
             variables.setenv("SHARED_BUILDS", str(folder))
             variables.setenv("QUICK_BUILDS", "1")
-            variables.setenv("PATH", str(ROOT / "tests/bin"), prepend=os.pathsep)
+            variables.setenv("PATH", str(BIN), prepend=os.pathsep)
         yield
 
 

@@ -40,9 +40,6 @@ _READ_AT_IMPORT = re.compile(
 )
 _MOST_BYTES = 2**17
 
-# At its usual rate, the collector takes a fifth of the time of importing torch.
-gc.set_threshold(100_000, 20, 20)
-
 
 @contextmanager
 def server():
