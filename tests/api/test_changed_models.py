@@ -17,6 +17,8 @@ from bench_backends.testing.changes import CHANGES, small_model
 from support import PLANTED
 from tiny_pipelines import small_flux
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 EVERYTHING = {*CHANGES, "load_state_dict"}
@@ -274,7 +276,6 @@ def test_example_under_autocast_is_compiled_under_it():
 
 
 @pytest.mark.parametrize("first", ["offload", "optimize"])
-@pytest.mark.slow
 def test_compiled_code_and_its_guard_outlast_offloading(build, first):
     workload = build(
         "flux-tiny", steps=2, depth=1, text_encoders=False, call={"output_type": "latent"}

@@ -97,6 +97,7 @@ def test_list_gives_origin_and_availability():
     assert lines["needy"].startswith("planted-bench unavailable: needs no_such_module")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", ["--help", "list", "--workload toy --device cpu --backends eager --samples 2"]
 )

@@ -268,6 +268,7 @@ def test_a_row_of_zeros_stays_zero_in_8_bits(device):
         assert torch.equal(values.float() * scales, zeros)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(("groups", "shape"), [(3, (1, 6, 1, 3)), (5, (2, 135, 17, 19))])

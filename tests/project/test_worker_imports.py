@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 WORKER_FOLDERS = ("core/worker", "backends", "workloads")
 LENT = {"bench_backends", "pluggy"}

@@ -15,6 +15,8 @@ from fused_checks import assert_fuses, error, flux_latents, seeded
 from support import doc_blocks
 from tiny_pipelines import SMALL_FLUX, small_flux, small_flux_inputs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flux(build, device):

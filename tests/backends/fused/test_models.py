@@ -14,6 +14,8 @@ from bench_backends.core.worker.profiling import find_syncs
 from fused_checks import error
 from support import bench
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"flux-tiny": {"depth": 2, "text_tokens": 5}, "hunyuan-dit-tiny": {"depth": 6}}
 LIMITS = {"fused": 0.02, "fused-fp8": 0.1, "fused-int8": 0.035}
 
@@ -110,7 +112,6 @@ def test_long_sequences_go_to_our_hopper_kernels(build, backend):
     assert counts["_matmul"] >= 6
 
 
-@pytest.mark.slow
 def test_live_pipeline_across_prompts_and_resolutions(build, device):
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
     calls = [
@@ -216,7 +217,6 @@ def test_weights_are_shared_with_the_model(step_of, tmp_path):
     torch.testing.assert_close(saved.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_both_pass_the_harness(tmp_path, device):
     config = """
         run = { targets = ["transformer"], samples = 2, generations = 2 }

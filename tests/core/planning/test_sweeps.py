@@ -142,6 +142,7 @@ def calls_made(work):
     return count
 
 
+@pytest.mark.slow
 def test_ten_times_the_cells_is_ten_times_the_work():
     def plan_and_report(size):
         planned = cells({"sweep": {"seed": list(range(size // 2))}})

@@ -18,6 +18,8 @@ from bench_backends.core.worker.fresh import FreshCalls
 from bench_backends.toolkit.pipelines.parts import find_parts
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 DYNAMO = {
     "backend": "bench_backends.backends.dynamo:Dynamo",
     "options_type": "bench_backends.backends.options:DynamoOptions",
@@ -235,7 +237,6 @@ def _default_attention():
         another_attention,
     ],
 )
-@pytest.mark.slow
 def test_pipeline_as_people_hold_it_has_a_true_reference(build, baseline_of, prepare):
     workload = build("flux-tiny", torch.bfloat16, steps=2)
     prepare(workload.pipeline)
