@@ -36,8 +36,9 @@ def test_graph_break(tmp_path):
     assert run.ok("eager")["diagnosis"]["graphs"] == 0
 
 
-def test_recompile_fails_a_strict_run_and_keeps_the_figures(tmp_path):
-    row = troubled(tmp_path, "recompile", "--backends", "eachlayer", "--strict").rows["eachlayer"]
+@pytest.mark.parametrize("trouble", ["recompile", "kinds and recompile"])
+def test_recompile_fails_a_strict_run_and_keeps_the_figures(tmp_path, trouble):
+    row = troubled(tmp_path, trouble, "--backends", "eachlayer", "--strict").rows["eachlayer"]
     [found] = row["diagnosis"]["recompiles"]
     assert (found["source"], found["count"]) == (planted_line("the recompile"), 1)
     assert "flavour == '0'" in found["reason"]

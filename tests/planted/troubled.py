@@ -17,10 +17,9 @@ def helper(x):
 class Troubled(nn.Module):
     def __init__(self, trouble):
         super().__init__()
-        self.layers = nn.ModuleList(
-            Layer(index if trouble == "recompile" else 0) for index in range(2)
-        )
-        self.layers[1].is_gated = trouble == "kinds"
+        flavours = {"recompile": (0, 1), "kinds and recompile": (0, 0, 1)}.get(trouble, (0, 0))
+        self.layers = nn.ModuleList(map(Layer, flavours))
+        self.layers[1].gated = trouble.startswith("kinds")
         self.trouble = trouble
 
     def forward(self, x):
@@ -40,11 +39,11 @@ class Layer(nn.Module):
         super().__init__()
         self.linear = nn.Linear(8, 8)
         self.flavour = str(flavour)
-        self.is_gated = False
+        self.gated = False  # Dynamo checks shorter names first, so this one hides `flavour`
 
     def forward(self, x):
         x = self.linear(x)  # the first use of the CPU
-        if self.is_gated:
+        if self.gated:
             x = x * x.sigmoid()
         if self.flavour == "0":  # the recompile
             return x.relu()

@@ -18,7 +18,7 @@ _GUARD = re.compile(
 _KEPT_OUT = re.compile(r"(compiler|_dynamo)\.disable\(\)")
 _ANOTHER_BLOCK = re.compile(
     r"forward: (tensor '.+' (size|stride) mismatch|KeyError on self\.|___check_type_id\(self|"
-    r"self\.\S+ == (True|False)|.+ is (not )?None)"
+    r"\S+ == (True|False)|.+ is (not )?None)"
 )
 _LONGEST_REASON = 300
 
@@ -94,13 +94,20 @@ def _graph_break(message: str) -> Incident:
 
 
 def _recompile(message: str) -> Incident:
-    """At the line that the failed guard came from, or else at the function."""
-    function, guard = _RECOMPILED.search(message), _GUARD.search(message)
-    if not function or not guard:
+    """By the first failed guard that tells more than one kind of block from another."""
+    function = _RECOMPILED.search(message)
+    # It lists one failed guard for each earlier graph.
+    parts = re.split(r"\n(?=\s*- \d+/\d+)", message)
+    guards = [guard for part in parts if (guard := _GUARD.search(part))]
+    if not function or not guards:
         return incident_at(message, None)
-    name, file, line = function.groups()
-    first_guard = re.split(r"\n\s*- \d+/\d+", message[guard.end() :])[0]
-    if frames := _FRAME.findall(first_guard):
+    found = [_failed_guard(guard, *function.groups()) for guard in guards]
+    return next((each for each in found if not _ANOTHER_BLOCK.match(each.reason)), found[0])
+
+
+def _failed_guard(guard: re.Match[str], name: str, file: str, line: str) -> Incident:
+    """At the line that it came from, or else at the function."""
+    if frames := _FRAME.findall(guard.string[guard.end() :]):
         file, line = frames[-1]
     elif guard[2]:
         file, line = file if file.endswith(guard[2]) else guard[2], guard[3]
