@@ -138,7 +138,7 @@ def _eager_sentences(
         is_alone = len(finishers) == 1
         tried = [row for row in rows if row.status != "skipped" and (is_alone or not row.lossy)]
         only = "Only" if is_alone else "Of the lossless backends, only"
-        verb = "was measured" if len(tried) == 1 else "finished with a correct result"
+        verb = "was measured" if len(tried) == 1 else "passed"
         yield f"{only} {eager.label} {verb} ({_time(eager)})."
         return
     yield f"No lossless backend clearly beats {eager.label} ({_time(eager)})."

@@ -129,7 +129,7 @@ def test_tie_with_eager_is_no_win():
 
 @pytest.mark.parametrize(
     ("lossless", "outcome"),
-    [([], "was measured"), ([row("a", 1, status="failed")], "finished with a correct result")],
+    [([], "was measured"), ([row("a", 1, status="failed")], "passed")],
 )
 def test_eager_holds_off_no_lossless_rival_where_none_finished(lossless, outcome):
     text = decide([EAGER, *lossless, row("fp8", 50, lossy=True)]).text
