@@ -134,12 +134,12 @@ def _unbeaten_eager(ranking: Ranking, rows: Sequence[Row]) -> Row | None:
 def _eager_sentences(
     eager: Row, ranking: Ranking, finishers: Sequence[Row], rows: Sequence[Row]
 ) -> Iterator[str]:
+    if len(finishers) == 1:
+        yield f"Only {_sole_finisher(eager, rows)}."
+        return
     if all(row is eager or row.lossy for row in finishers):
-        is_alone = len(finishers) == 1
-        tried = [row for row in rows if row.status != "skipped" and (is_alone or not row.lossy)]
-        only = "Only" if is_alone else "Of the lossless backends, only"
-        verb = "was measured" if len(tried) == 1 else "passed"
-        yield f"{only} {eager.label} {verb} ({_time(eager)})."
+        lossless = [row for row in rows if not row.lossy]
+        yield f"Of the lossless backends, only {_sole_finisher(eager, lossless)}."
         return
     yield f"No lossless backend clearly beats {eager.label} ({_time(eager)})."
     leaders = {ranking.fastest, *ranking.ties, *ranking.too_noisy} - {eager.label}
@@ -148,6 +148,12 @@ def _eager_sentences(
         yield f"{_joined([*_some(tied), eager.label], 'and')} are tied."
     if noisy := [label for label in standings if standings[label] is Standing.TOO_NOISY]:
         yield _too_noisy(noisy, [eager.label])
+
+
+def _sole_finisher(eager: Row, rows: Sequence[Row]) -> str:
+    tried = [row for row in rows if row.status != "skipped"]
+    verb = "was measured" if len(tried) == 1 else "passed"
+    return f"{eager.label} {verb} ({_time(eager)})"
 
 
 def _leader_sentences(

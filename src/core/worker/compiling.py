@@ -59,7 +59,7 @@ class Compilation:
         choice = self._job.targets
         optional = dispensable(self._chosen, choice, self._workload.step, generation.record.order)
         undo = {p.name: _undoing(pipeline, p) for p in self._chosen if p.name in optional}
-        self.is_in_first_call = True  # a backend may make it itself, on an example
+        self.is_in_first_call = True  # a backend may call its target as it compiles
         self._apply(examples, undo)
         # A call from within compiled code cannot be watched.
         outer = {part.name for part in self.compiled}

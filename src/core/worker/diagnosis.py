@@ -94,7 +94,7 @@ def _graph_break(message: str) -> Incident:
 
 
 def _recompile(message: str) -> Incident:
-    """By the first failed guard that tells more than one kind of block from another."""
+    """The first failed guard that another kind of block does not explain, or else the first."""
     function = _RECOMPILED.search(message)
     # It lists one failed guard for each earlier graph.
     parts = re.split(r"\n(?=\s*- \d+/\d+)", message)
