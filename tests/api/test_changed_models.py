@@ -19,8 +19,6 @@ from tiny_pipelines import small_flux
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
-
 EVERYTHING = {*CHANGES, "load_state_dict"}
 TRACED = EVERYTHING - {"a patched function"}
 WEIGHTS = {"weights written through .data", "load_state_dict"}
@@ -39,8 +37,8 @@ def followed(results):
     return {change for change, result in results.items() if result != "refused"}
 
 
-def case(backend, follows, *marks, **options):
-    return pytest.param(backend, options, follows, marks=marks, id=f"{backend} {options or ''}")
+def case(backend, follows, **options):
+    return pytest.param(backend, options, follows, id=f"{backend} {options or ''}")
 
 
 @pytest.mark.parametrize(
@@ -51,11 +49,11 @@ def case(backend, follows, *marks, **options):
         case("copiesblocks", set()),
         case("traces", TRACED - {"weights written through .data"}),
         case("dynamo:eager", TRACED),
-        case("inductor", TRACED, slow),
-        case("inductor-regional", TRACED, slow),
-        case("inductor-max-autotune", TRACED, slow),
-        case("aoti", LIVE_WEIGHTS, slow),
-        case("aoti-regional", LIVE_WEIGHTS, slow),
+        case("inductor", TRACED),
+        case("inductor-regional", TRACED),
+        case("inductor-max-autotune", TRACED),
+        case("aoti", LIVE_WEIGHTS),
+        case("aoti-regional", LIVE_WEIGHTS),
     ],
 )
 def test_each_change_is_followed_or_refused(backend, options, follows):
@@ -77,7 +75,6 @@ def test_each_change_on_a_gpu(backend, options, follows):
     assert followed(check_changes(backend, device="cuda", **options)) == follows
 
 
-@slow
 @pytest.mark.parametrize(
     ("backend", "dtype", "follows"),
     [
@@ -91,7 +88,6 @@ def test_each_change_under_the_fused_backends(backend, dtype, follows, monkeypat
     assert followed(check_changes(backend, *small_flux(dtype, device))) == follows
 
 
-@slow
 @pytest.mark.parametrize(
     ("backend", "follows"), [("aoti", LIVE_WEIGHTS), ("inductor-regional", TRACED)]
 )
@@ -264,7 +260,6 @@ def test_gradients_left_on_are_refused_only_when_used():
             model(inputs["x"].requires_grad_())
 
 
-@slow
 def test_example_under_autocast_is_compiled_under_it():
     model, inputs = small_model("cpu")
     run = torch.autocast("cpu", torch.bfloat16)(lambda: model(**inputs))
