@@ -96,13 +96,15 @@ def test_timed_calls_get_new_tensors_with_new_values_and_the_same_layout():
 
 
 class RemembersValues(Backend):
+    miss_s = 0.02
+
     def compile(self, target):
         known = {}
 
         def forward(*args, **kwargs):
-            key = str(kwargs["hidden_states"].tolist())
+            key = kwargs["hidden_states"].numpy().tobytes()
             if key not in known:
-                time.sleep(0.02)
+                time.sleep(self.miss_s)
                 known[key] = target.forward(*args, **kwargs)
             return known[key]
 
@@ -309,6 +311,8 @@ def test_remembering_a_workload_that_repeats_itself_fails(build, baseline_of, mo
     workload = build("flux-tiny", steps=2, depth=1)
     workload.generate = partial(workload.generate_with_seed, 0)
     monkeypatch.setattr(type(workload), "generate_with_seed", Workload.generate_with_seed)
+    # On a busy machine a hit can take 10 ms, and a miss must still be 5 times that.
+    monkeypatch.setattr(RemembersValues, "miss_s", 0.3)
     baseline = baseline_of(workload, f"{__name__}:RemembersValues", targets=["transformer"])
     compiled(baseline)
     with pytest.raises(BenchError, match="as if it remembered them"):
