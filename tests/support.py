@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from bench_backends.core.results.combine import add_pipeline_speedup
 from bench_backends.core.results.model import Figures, Row, Run, TargetFigures, Timing
+from bench_backends.core.results.speedups import add_pipeline_speedup
 from bench_backends.core.results.stats import median_estimate
 from bench_backends.core.results.verdict import judge
 
@@ -112,14 +112,17 @@ def timing(median_ms, half_width=0.001):
 
 
 def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
-    speedup = eager_ms / step_ms
+    """`eager_ms` is eager's step in this row's worker. In the eager row it takes 100 ms."""
+    speedup = 100 / step_ms
+    step = timing(step_ms, half_width)
+    step.repeat_medians_ms *= fields.get("repeats", 1)
     defaults = {
         "id": f"{backend} {fields.get('case', '')}{fields.get('swept', '')}".strip(),
         "use": backend,
         "workload": "toy",
         "params": {"dtype": "bfloat16"},
         "options": {},
-        "step": timing(step_ms, half_width),
+        "step": step,
         "status": "ok",
         "lossy": False,
         "repeats": 1,
@@ -130,7 +133,9 @@ def row(backend, step_ms, *, eager_ms=100.0, half_width=0.001, **fields):
     return Row(
         backend=backend,
         is_baseline=backend == "eager",
-        baseline=Figures(step=timing(eager_ms)),
+        baseline=Figures(step=timing(100)),
+        eager_step_ms=[eager_ms],
+        drift=eager_ms / 100,
         speedup=speedup,
         speedup_ci95=(speedup * (1 - half_width), speedup * (1 + half_width)),
         **defaults | fields,

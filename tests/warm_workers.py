@@ -144,7 +144,8 @@ def _work(arguments, env, folder, stdin, stdout):
     import_module("torch").seed()  # or workers that forgot to seed would agree all the same
     import_module("numpy").random.seed()
     # A CPU that runs two tests seldom settles, and no test asserts a speed.
-    import_module(f"{WORKER_MODULE}.timing")._LONGEST_WARM_UP_S["cpu"] = 0.02
+    timing = import_module(f"{WORKER_MODULE}.timing")
+    timing._LONGEST_WARM_UP_S["cpu"] = timing._PACE_S["cpu"] = 0.02
     runpy.run_module(WORKER_MODULE, run_name="__main__")
 
 

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from .contract.backend import TargetChoice
-from .contract.specs import Kind
+from .contract.specs import Kind, Medium
 from .results.model import Diagnosis, Figures, NewShape, Profile, Quality, Resize, Status
 
 JOB_FILE = "job.json"
@@ -60,6 +60,8 @@ class Metric(NamedTuple):
     higher_is_better: bool
     limit: float | None
     limits_for_caches: Sequence[float] | None
+    floor: float | None
+    medium: Medium
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +111,7 @@ class Job:
 
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""
-        return replace(
-            self, profile=False, resolutions=(), other_prompt_length=False, quality=None, save=False
-        )
+        return replace(self, profile=False, resolutions=(), quality=None, save=False)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
@@ -129,8 +129,8 @@ class Outcome:
 
     status: Status = "ok"
     reason: str | None = None
-    baseline: Figures | None = None
     measured: Figures | None = None
+    eager_step_ms: float | None = None
     compile_s: float | None = None
     flops: int | None = None
     pipeline_flops: int | None = None

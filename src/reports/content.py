@@ -9,12 +9,12 @@ from .. import Row, Run, Timing
 from ..toolkit.results import (
     Estimate,
     Standing,
+    generation_vs_eager,
     labelled,
-    own_generation,
-    own_step,
-    own_targets,
     pipeline_speedup,
     step_speedup,
+    step_vs_eager,
+    targets_vs_eager,
 )
 
 NOT_MEASURED = "-"
@@ -72,8 +72,14 @@ def _other_versions(rows: Sequence[Row]) -> Iterator[str]:
     return (f" {listed(labels)}: {versions}." for versions, labels in sharing.items())
 
 
-def other_eagers(rows: Sequence[Row]) -> str:
+def speedup_note(rows: Sequence[Row]) -> str:
     """Without this, a row's speed-up would not follow from the times in its table."""
+    if any(row.new_length for row in rows):
+        return (
+            "A prompt's length changes this model's shapes, so the speed-up and the ranking are "
+            "by generations whose prompts each have a new length."
+        )
+    # In schema 1, each row has a baseline of its own.
     if not (shown := next((row.overall_time for row in rows if row.is_baseline), None)):
         return ""
     sharing: dict[str, list[str]] = {}
@@ -115,11 +121,13 @@ def figure_columns(rows: Sequence[Row]) -> list[Column]:
 def summary_columns(rows: Sequence[Row]) -> list[Column]:
     """Those that answer the question, within 80 characters."""
     is_pipeline = any(row.pipeline for row in rows)
+    has_lengths = any(_new_length(row, _median) for row in rows)
     return [
         Column("backend", lambda row: row.label, is_numeric=False),
         Column("generation s", lambda row: _median(row.pipeline, 1000)),
+        Column("new length s", lambda row: _new_length(row, _median)),
         Column("speed-up", lambda row: _brief_speedup(row, is_pipeline)),
-        Column("step ms", lambda row: _median(row.step, 1)),
+        Column("step ms", lambda row: None if has_lengths else _median(row.step, 1)),
         COMPILE,
         Column("memory GiB", _gib),
         Column("accuracy", _accuracy, is_numeric=False),
@@ -207,11 +215,11 @@ def _range(estimate: Estimate) -> str:
 
 
 def _generation_speedup(row: Row) -> str | None:
-    return _speedup(row, pipeline_speedup(row), own_generation)
+    return _speedup(row, pipeline_speedup(row), generation_vs_eager)
 
 
 def _step_speedup(row: Row) -> str | None:
-    return _speedup(row, step_speedup(row), own_step)
+    return _speedup(row, step_speedup(row), step_vs_eager)
 
 
 def _speedup(row: Row, gain: Estimate | None, judge: Callable[[Row], Standing]) -> str | None:
@@ -231,21 +239,29 @@ def _brief_speedup(row: Row, is_pipeline: bool) -> str | None:
         return None
     text = f"{gain.value:.2f}x" if gain.value >= 0.1 else f"{figure(gain.value, 1)}x"
     doubts = {Standing.TIED: " tie", Standing.TOO_NOISY: " noisy"}
-    return text + ("" if row.is_baseline else doubts.get(own_generation(row), ""))
+    return text + ("" if row.is_baseline else doubts.get(generation_vs_eager(row), ""))
 
 
 def _median(timing: Timing | None, unit_ms: float) -> str | None:
     return figure(timing.median_ms / unit_ms) if timing else None
 
 
+def _new_length(row: Row, shown: Callable[[Timing | None, float], str | None]) -> str | None:
+    if row.other_prompt_length and not row.takes_any_length:
+        return row.other_prompt_length.status
+    return shown(row.new_length, 1000)
+
+
 def _accuracy(row: Row) -> str:
-    psnr = row.quality.scores.get("psnr") if row.quality else None
-    if psnr and psnr.worst < (psnr.limit or 0):
-        return f"fails {psnr.worst:.1f} dB"
+    scores = row.quality.scores if row.quality else {}
+    in_db = [scores[name] for name in ("psnr", "snr") if name in scores]
+    for score in in_db:
+        if score.worst < (score.limit or 0):
+            return f"fails {score.worst:.1f} dB"
     if row.status != "ok" or not row.lossy:
         return row.status
-    if psnr:
-        return f"lossy {psnr.worst:.1f} dB"
+    if in_db:
+        return f"lossy {in_db[0].worst:.1f} dB"
     return "lossy" if row.skipped_share is not None else f"lossy {row.error or 0:.2g}"
 
 
@@ -254,7 +270,7 @@ def _break_even(row: Row) -> str | None:
         return None
     if row.break_even_generations:
         return str(row.break_even_generations)
-    generation, targets = own_generation(row), own_targets(row)
+    generation, targets = generation_vs_eager(row), targets_vs_eager(row)
     is_tied = generation is targets is Standing.TIED
     is_slower = generation is not Standing.FASTER and Standing.SLOWER in (generation, targets)
     return "never" if is_tied or is_slower else "unclear"
@@ -284,6 +300,7 @@ PSNR = Column("PSNR dB", lambda row: "same" if row.image_identical else figure(r
 SPEED = (
     Column("status", lambda row: row.status, is_numeric=False),
     Column("generation s", lambda row: time_text(row.pipeline, unit_ms=1000)),
+    Column("new length s", lambda row: _new_length(row, time_text)),
     SPEEDUP,
     Column("step ms", lambda row: time_text(row.step)),
     STEP_SPEEDUP,
@@ -291,6 +308,9 @@ SPEED = (
         "skipped", lambda row: None if row.skipped_share is None else f"{row.skipped_share:.0%}"
     ),
     Column("TFLOP/s", _tflops),
+    Column(
+        "drift", lambda row: None if row.is_baseline or not row.drift else f"{row.drift - 1:+.1%}"
+    ),
 )
 COST = (
     COMPILE,

@@ -19,7 +19,8 @@ def deploy_line(run: Run) -> str:
         return ""
     first, *_ = rows
     lines = [*_preconditions(first), *_limit(first, run.results)]
-    lines += [f"# Lossy, with {_loss(first)}."] * (first.lossy and not run.tuning)
+    if first.lossy:
+        lines.append(f"# Lossy, with {_loss(first)}.")
     call = f"bb.optimize({', '.join(_arguments(run, first))})"
     return "\n".join(map(printable, [*lines, f"{_IMPORT}; {call}"]))
 
@@ -30,7 +31,8 @@ def deploy_lines(run: Run, verdict: Verdict, rows: Sequence[Row]) -> str:
         return ""
     first, *others = recommended
     lines = [_IMPORT, *_preconditions(first)]
-    lines += [f"# Lossy, with {_loss(first)}."] * (first.lossy and not run.tuning)
+    if first.lossy:
+        lines.append(f"# Lossy, with {_loss(first)}.")
     lines += [*_limit(first, rows), *_call(run, first)]
     for lossy in others:
         lines.append(f"# Or faster and lossy, with {_loss(lossy)}:")
@@ -48,11 +50,16 @@ def _recommended(run: Run, verdict: Verdict, rows: Sequence[Row]) -> list[Row]:
 
 
 def _loss(row: Row) -> str:
-    """A cache's error is that of a step that skips nothing, and so says little."""
-    if row.skipped_share is not None and row.quality:
-        name, score = next(iter(row.quality.scores.items()))
-        return f"a worst {name} of {score.worst:.3g}"
-    return f"error {row.error or 0:.2g}"
+    scores = row.quality.scores if row.quality else {}
+    names = [name for name in ("psnr", "snr") if name in scores]
+    losses = [f"a worst {name.upper()} of {scores[name].worst:.1f} dB" for name in names]
+    if not losses and row.psnr_db is not None:
+        losses.append(f"a PSNR of {row.psnr_db:.1f} dB")
+    if losses and row.model.get("random_weights"):
+        losses[-1] += " on random weights"
+    if row.skipped_share is None:  # a cache's error is that of a step that skips nothing
+        losses.append(f"error {row.error or 0:.2g}")
+    return " and ".join(losses) or f"{row.skipped_share:.0%} of the work skipped"
 
 
 def _preconditions(row: Row) -> Iterator[str]:
@@ -65,19 +72,15 @@ def _preconditions(row: Row) -> Iterator[str]:
 
 
 def _limit(row: Row, rows: Sequence[Row]) -> Iterator[str]:
-    if not _takes_any_prompt(row):
+    if not row.takes_any_length:
         times = {
             other.label: other.pipeline.median_ms
             for other in rows
             if other.pipeline and other.status == "ok" and other.lossy <= row.lossy
-            if _takes_any_prompt(other)
+            if other.takes_any_length
         }
         instead = f"; for any length, use {min(times, key=times.__getitem__)}" if times else ""
         yield f"# Only for prompts of as many tokens as the example's{instead}."
-
-
-def _takes_any_prompt(row: Row) -> bool:
-    return row.other_prompt_length is None or row.other_prompt_length.status == "ok"
 
 
 def _call(run: Run, row: Row) -> list[str]:

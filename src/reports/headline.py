@@ -1,7 +1,7 @@
 """A run's answer in one short sentence."""
 
 from .. import Run
-from ..toolkit.results import Standing, own_generation, winner
+from ..toolkit.results import Standing, generation_vs_eager, winner
 from .content import counted, printable
 
 
@@ -19,6 +19,6 @@ def headline(run: Run) -> str:
         return "Nothing clearly beats eager."
     speedup = best.pipeline_speedup or best.speedup
     loss = ", and is lossy" * best.lossy
-    if own_generation(best) is Standing.TOO_NOISY:
+    if generation_vs_eager(best) is Standing.TOO_NOISY:
         return printable(f"{best.backend} is probably faster than eager{loss}.")
     return printable(f"{best.backend} is {speedup:.2f}x as fast as eager{loss}.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .. import Run
-from .content import figure_columns, heading, other_eagers, printable, remarks
+from .content import figure_columns, heading, printable, remarks, speedup_note
 from .deploy import deploy_lines
 from .incidents import incidents
 from .sheets import Sheet, breakdown, diagnosis_sheets, sheet_of
@@ -41,7 +41,7 @@ def _paragraphs(run: Run) -> Iterator[str]:
     for label, rows in run.by_case().items():
         yield escaped(heading(rows))
         yield table(sheet_of(figure_columns(rows), rows))
-        yield escaped(other_eagers(rows))
+        yield escaped(speedup_note(rows))
         if parts := breakdown(rows):
             yield table(parts)
         yield from map(table, diagnosis_sheets(rows, _MOST_KERNELS))

@@ -19,7 +19,8 @@ from .content import (
 
 OUTSIDE = "outside all targets"
 
-_NEGLIGIBLE_S = 0.5
+_NEGLIGIBLE_SHARE = 0.02
+_ROUGH = 1.1
 _GROUP_TITLES = {"matmul": "matrix products"}
 
 
@@ -134,7 +135,8 @@ def _new_shapes(rows: Sequence[Row]) -> Sheet:
         [
             BACKEND.cell(row),
             name,
-            _cost(shape),
+            _cost(row, shape),
+            _lasting_cost(row) if shape is row.other_prompt_length else None,
             time_text(shape.step),
             speedup_text(shape.speedup, shape.speedup_ci95),
             error_text(shape.error),
@@ -142,15 +144,31 @@ def _new_shapes(rows: Sequence[Row]) -> Sheet:
         for row in rows
         for name, shape in row.new_shapes.items()
     ]
-    header = dict.fromkeys(("backend", "at", "costs"), False)
+    header = dict.fromkeys(("backend", "at", "costs", "a later length costs"), False)
     return sheet(
         "New shapes", header | dict.fromkeys(("step ms", "step speed-up", "error"), True), lines
     )
 
 
-def _cost(shape: NewShape) -> str:
+def _cost(row: Row, shape: NewShape) -> str:
     if shape.status != "ok":
         return shape.status
     if shape.recompiled:
         return f"recompile, {figure(shape.cost_s, 2)} s"
-    return "nothing" if (shape.cost_s or 0) < _NEGLIGIBLE_S else f"{figure(shape.cost_s, 2)} s"
+    return _seconds(row, shape.cost_s or 0)
+
+
+def _lasting_cost(row: Row) -> str | None:
+    if not (row.new_length and row.pipeline):
+        return None
+    cost = _seconds(row, (row.new_length.median_ms - row.pipeline.median_ms) / 1000)
+    is_rough = row.new_length.estimate.high > _ROUGH * row.pipeline.estimate.low
+    return "unclear" if cost == "nothing" and is_rough else cost
+
+
+def _seconds(row: Row, cost_s: float) -> str:
+    """Beside a short generation, a tenth of a second is much."""
+    time = row.pipeline or row.step
+    if time and cost_s * 1000 < _NEGLIGIBLE_SHARE * time.median_ms:
+        return "nothing"
+    return f"{figure(cost_s, 2)} s"

@@ -47,6 +47,8 @@ def _record(row: Row) -> dict[str, Any]:
         **{f"params.{name}": value for name, value in (row.params | row.case).items()},
         **{f"options.{name}": value for name, value in row.swept.items()},
         "warnings": "; ".join(row.warnings),
+        "drift": row.drift,
+        **(_timing("new_length", row.new_length) if row.new_length else {}),
         **_targets(row),
         **({} if row.skipped_share is None else {"skipped_share": row.skipped_share}),
         **{

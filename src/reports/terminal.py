@@ -13,9 +13,9 @@ from .content import (
     counted,
     figure_columns,
     heading,
-    other_eagers,
     printable,
     remarks,
+    speedup_note,
     summary_columns,
 )
 from .deploy import deploy_line, deploy_lines
@@ -75,7 +75,7 @@ def _paragraphs(run: Run, width: int, verbose: bool) -> Iterator[Styled]:
                 rows = [row for row in rows if row.status != "unavailable"] or rows
             table = laid_out(sheet_of(summary_columns(rows), rows), width)
             lines = [wrapped(heading(rows, is_brief=True)), *table]
-        if note := other_eagers(rows):
+        if note := speedup_note(rows):
             lines.append(wrapped(note))
         yield "\n".join([*lines, ""]), None
         if label in verdicts:

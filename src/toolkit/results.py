@@ -8,16 +8,16 @@ from ..core.planning.stacks import Stack
 from ..core.processes import logs
 from ..core.registry import Registry
 from ..core.results.model import KERNEL_GROUPS, RECIPE_FILE, Row, Run, labelled
-from ..core.results.ranking import fastest_first, winner
+from ..core.results.ranking import fastest_first, request_ms, winner
 from ..core.results.repeat import REPEAT_FILE, repeat_command, repeat_config
 from ..core.results.standing import (
     Standing,
     compare_rows,
-    own_generation,
-    own_step,
-    own_targets,
+    generation_vs_eager,
     pipeline_speedup,
     step_speedup,
+    step_vs_eager,
+    targets_vs_eager,
 )
 from ..core.results.stats import Estimate
 from ..core.results.store import JOBS_FOLDER, PAGE_FILE, as_json, file_of
@@ -38,16 +38,17 @@ __all__ = [
     "compare_rows",
     "fastest_first",
     "file_of",
+    "generation_vs_eager",
     "labelled",
     "log_end",
     "optimize_options",
-    "own_generation",
-    "own_step",
-    "own_targets",
     "pipeline_speedup",
     "repeat_command",
     "repeat_config",
+    "request_ms",
     "step_speedup",
+    "step_vs_eager",
+    "targets_vs_eager",
     "winner",
 ]
 

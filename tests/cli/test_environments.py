@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from bench_backends.core.worker.images import pixels, psnr_db
+from bench_backends.core.worker.media import pixels, psnr_db
 from support import COMMAND, bench, doc_blocks, example, planted_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.installs]

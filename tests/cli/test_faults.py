@@ -89,21 +89,21 @@ def test_slow_backend_is_slow_and_never_pays_off(run):
     row = run.ok("slow")
     assert row["step"]["median_ms"] >= 50
     assert row["pipeline"]["median_ms"] >= 3 * 50
-    assert row["speedup"] == pytest.approx(
-        row["baseline"]["step"]["median_ms"] / row["step"]["median_ms"]
-    )
+    eager = run.ok("eager")
+    assert row["speedup"] == pytest.approx(eager["step"]["median_ms"] / row["step"]["median_ms"])
     assert row["speedup_ci95"][1] < 1
     assert row["break_even_generations"] is None
     assert row["pipeline_speedup"] == pytest.approx(
-        row["baseline"]["pipeline"]["median_ms"] / row["pipeline"]["median_ms"]
+        eager["pipeline"]["median_ms"] / row["pipeline"]["median_ms"]
     )
     assert row["targets"]["model"]["in_generation"]["median_ms"] >= 3 * 50
 
 
-def test_eagers_generations_are_timed_once_and_its_step_in_every_worker(run):
-    eager, own = run.ok("eager"), run.ok("slow")["baseline"]
-    assert own["pipeline"]["samples_ms"] == eager["pipeline"]["samples_ms"]
-    assert own["step"]["samples_ms"] != eager["step"]["samples_ms"]
+def test_eagers_figures_are_stored_once_and_each_row_has_its_drift(run):
+    eager, slow = run.ok("eager"), run.ok("slow")
+    assert "baseline" not in slow
+    assert slow["drift"] == pytest.approx(slow["eager_step_ms"][0] / eager["eager_step_ms"][0])
+    assert slow["drift"] != eager["drift"] == 1
     assert [
         "reference" in run.rows[name]["phases_s"] for name in ("eager", "slow", "disabled")
     ] == [

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from bench_backends import Unsupported, compare
+from bench_backends.core.results.model import Quality, Score
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.deploy import deploy_lines
-from support import COMMAND, ROOT, pipeline_row, row, run_of, timing
+from support import COMMAND, ROOT, pipeline_row, row, run_of
 
 STORED = ROOT / "tests/fixtures/schema-1.json"
 
@@ -30,12 +31,11 @@ def lines_for(*rows):
 def test_deploy_lines_apply_the_winner_with_its_exact_options(monkeypatch):
     options = {"regional": True, "mode": "default", "config": {"epilogue_fusion": False}}
     call = {"prompt": "it's\n'''", "height": 64}
-    winner = row(
-        "mine", 50, use="inductor", options=options, pipeline=timing(500), model={"call": call}
-    )
+    winner = pipeline_row("mine", 500, use="inductor", options=options, model={"call": call})
+    rows = [pipeline_row("eager", 1000), winner, pipeline_row("quantised", 200, lossy=True)]
     applied = []
     monkeypatch.setattr("bench_backends.optimize", lambda *a, **k: applied.append((a, k)))
-    exec(lines_for(winner, row("quantised", 20, lossy=True)), {"pipe": "the pipeline"})
+    exec(lines_of(rows), {"pipe": "the pipeline"})
     expected = {"regional": True, "config": {"epilogue_fusion": False}, "example": call}
     assert applied == [(("the pipeline", "inductor"), expected)]
 
@@ -78,12 +78,27 @@ def test_a_lossy_row_is_offered_only_if_it_clearly_beats_the_lossless_winner():
     assert "lossy" not in lines_for(row("a", 80), row("b", 79.5, lossy=True))
 
 
+@pytest.mark.parametrize(
+    ("scores", "fields", "loss"),
+    [
+        ({"ssim": 0.9, "psnr": 31.24}, {}, "a worst PSNR of 31.2 dB and error 0.01"),
+        ({"psnr": 30, "snr": 22}, {"skipped_share": 0.5}, "30.0 dB and a worst SNR of 22.0 dB."),
+        ({}, {"psnr_db": 17, "model": {"random_weights": True}}, "17.0 dB on random weights"),
+    ],
+)
+def test_a_lossy_line_states_its_worst_psnr(scores, fields, loss):
+    scores = {name: Score(worst=worst, mean=50) for name, worst in scores.items()}
+    quality = Quality(scores=scores, samples=4, worst_seed=0) if scores else None
+    assert loss in lines_for(row("a", 70, lossy=True, quality=quality, **fields))
+
+
 def test_deploy_lines_leave_out_a_target_that_was_left_eager():
     inside = {"transformer": 100, "transformer_2": 100, "vae.decode": 400}
     fast = pipeline_row("inductor", 800, 50, inside=inside, options={"targets": "default"})
-    assert "targets" not in lines_for(fast)
+    rows = [pipeline_row("eager", 1000), fast]
+    assert ("optimize" in lines_of(rows), "targets" in lines_of(rows)) == (True, False)
     vars(fast.targets["vae.decode"]).update(compiled=False, left_eager="it recompiles")
-    assert "targets=['transformer', 'transformer_2']" in lines_for(fast)
+    assert "targets=['transformer', 'transformer_2']" in lines_of(rows)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from bench_backends import Diagnosis
 from bench_backends.core.results.model import Incident, TargetFigures
-from bench_backends.core.running.rows import break_even
+from bench_backends.core.results.speedups import break_even
 from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.reports.content import speedup_text, time_text
 from support import pipeline_row, row, run_of, sampled, timing

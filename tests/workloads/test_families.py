@@ -15,7 +15,7 @@ from bench_backends.toolkit.pipelines import seeded
 from bench_backends.toolkit.pipelines.noise import portable_noise
 from bench_backends.toolkit.pipelines.parts import modules_of
 from bench_backends.toolkit.pipelines.seeded import fill_uniform
-from bench_backends.toolkit.pipelines.workload import another_prompt
+from bench_backends.toolkit.pipelines.variants import another_prompt
 from bench_backends.workloads import from_config
 from bench_backends.workloads.checks import check_named
 from bench_backends.workloads.models import flux2, sdxl, wan

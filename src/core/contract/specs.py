@@ -11,6 +11,8 @@ Kind = Literal["weights", "attention", "cache", "compiler"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """In the order in which the stages of a stack are applied."""
 
+Medium = Literal["pictures", "sound"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
@@ -122,14 +124,18 @@ class FamilySpec(Spec):
 class MetricSpec(Spec):
     """A measure of quality. Its factory takes a row's pictures and eager's, and returns a number.
 
-    Each is `[frames, 3, height, width]` in float32, from 0 to 1, on the run's device.
+    Each is `[frames, 3, height, width]` in float32, from 0 to 1, on the run's device. A measure
+    of sound takes two clips of `[channels, samples]`.
     """
 
+    medium: Medium = "pictures"
     higher_is_better: bool = True
     default: bool = False
     """Whether it is measured unasked."""
     limits_for_caches: tuple[float, float] | None = None
     """For an image and for a video. They bind a row that skips work, if the user gives no limit."""
+    floor: float | None = None
+    """On trained weights, it binds each frame or clip of a lossy row, unless a limit is laxer."""
 
 
 @dataclass(frozen=True)

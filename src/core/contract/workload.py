@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
@@ -78,6 +78,17 @@ class Workload(ABC):
         """A whole generation, to judge quality by. There is a prompt only if `has_prompt`."""
         return self.generate_with_seed(seed)
 
+    def new_request(self, number: int, more_words: str = "") -> Callable[[], Any]:
+        """Prepare a whole generation with the shapes of `generate`, and each number's own inputs.
+
+        Give it a prompt of its own too, or a backend could gain by remembering the last one.
+        With `more_words`, which only a workload that `has_prompt` gets, that prompt is longer.
+        """
+        seed = self.options.seed + number
+        if more_words:
+            return partial(self.generate_sample, more_words, seed)
+        return partial(self.generate_with_seed, seed)
+
     def generate_resized(self, height: int, width: int) -> Any:
         """Run it, as briefly as possible, at another resolution. For a `resizable` spec."""
         raise NotImplementedError(f"{type(self).__name__} does not define generate_resized()")
@@ -96,6 +107,10 @@ class Workload(ABC):
         """Every frame of the video that `generate` returned, if it is one."""
         return ()
 
+    def sound(self, output: Any) -> torch.Tensor | None:
+        """The sound that `generate` returned, as `[clips, channels, samples]`."""
+        return None
+
     def reference_settings(self) -> AbstractContextManager[object]:
         """Held while a part runs in float32. Switch off here any kernel that needs 16 bits."""
         return nullcontext()
@@ -103,3 +118,8 @@ class Workload(ABC):
     def describe(self) -> dict[str, Any]:
         """JSON values to store with the result. A `summary` among them is shown with the table."""
         return {}
+
+
+def overrides(workload: Workload, *methods: str) -> bool:
+    """Whether it defines any of these itself."""
+    return any(getattr(type(workload), name) is not getattr(Workload, name) for name in methods)

@@ -32,7 +32,14 @@ def quality_request(run: RunSettings, registry: Registry) -> QualityRequest:
             if name not in registry.metrics:
                 raise ConfigError.at(("run", key), unknown("metric", name, registry.metrics))
     metrics = {
-        name: Metric(spec.factory, spec.higher_is_better, limits.get(name), spec.limits_for_caches)
+        name: Metric(
+            spec.factory,
+            spec.higher_is_better,
+            limits.get(name),
+            spec.limits_for_caches,
+            spec.floor,
+            spec.medium,
+        )
         for name, spec in registry.metrics.items()
         if spec.default or name in run.metrics or name in limits
     }

@@ -1,12 +1,12 @@
-"""Merge the figures of a backend's repeated workers into one set, and derive others."""
+"""Merge the figures of a backend's repeated workers into one set."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 from typing import TypeVar
 
-from .model import Figures, Row, TargetFigures, Timer, Timing
-from .stats import Estimate, across_processes, covering, median_estimate, ratio
+from .model import Figures, TargetFigures, Timer, Timing
+from .stats import Estimate, across_processes, median_estimate
 
 N = TypeVar("N", int, float)
 
@@ -18,6 +18,7 @@ def combine_figures(repeats: Sequence[Figures]) -> Figures:
     return Figures(
         step=_combine_timings([f.step for f in repeats]),
         pipeline=_combine_timings([f.pipeline for f in repeats]),
+        new_length=_combine_timings([f.new_length for f in repeats]),
         outside_targets_ms=over(median, (f.outside_targets_ms for f in repeats)),
         targets={
             name: _combine_targets([f.targets[name] for f in repeats if name in f.targets])
@@ -30,15 +31,6 @@ def combine_figures(repeats: Sequence[Figures]) -> Figures:
         power_w=over(median, (f.power_w for f in repeats)),
         energy_j=over(median, (f.energy_j for f in repeats)),
     )
-
-
-def add_pipeline_speedup(row: Row) -> None:
-    """From the combined times, since repeats can share eager's generations."""
-    if not (row.pipeline and row.baseline and row.baseline.pipeline):
-        return
-    speedup = ratio(row.baseline.pipeline.estimate, row.pipeline.estimate)
-    speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else speedup
-    row.pipeline_speedup, row.pipeline_speedup_ci95 = speedup.value, speedup.interval
 
 
 def total_time(parts: Sequence[Timing]) -> Timing:
@@ -84,16 +76,9 @@ def _combine_targets(repeats: Sequence[TargetFigures]) -> TargetFigures:
 
 
 def _combine_timings(repeats: Sequence[Timing | None]) -> Timing | None:
-    """Copies of one measurement count once, and keep the widest of their intervals."""
-    copies: dict[tuple[float, ...], list[Timing]] = {}
-    for timing in filter(None, repeats):
-        copies.setdefault(tuple(timing.samples_ms), []).append(timing)
-    if not copies:
+    if not (timings := [timing for timing in repeats if timing]):
         return None
-    timings = [same[0] for same in copies.values()]
     estimate = across_processes([timing.estimate for timing in timings])
-    for timing in (timing for same in copies.values() if len(same) > 1 for timing in same):
-        estimate = covering(estimate, timing.estimate)
     samples_ms = [sample for timing in timings for sample in timing.samples_ms]
     timers = {timing.timer for timing in timings}
     return Timing(

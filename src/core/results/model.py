@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from .stats import Estimate
 
-SCHEMA = 1
+SCHEMA = 2
 SAVED_FOLDER = "compiled"
 BUILT_FOR_FILE = "built-for.json"
 RECIPE_FILE = "recipe.toml"
@@ -74,10 +74,12 @@ class TargetFigures:
 
 @dataclass(kw_only=True)
 class Figures:
-    """One side of a worker's comparison: eager, or the backend."""
+    """What is measured alike of eager and of a backend."""
 
     step: Timing | None = None
     pipeline: Timing | None = None
+    new_length: Timing | None = None
+    """Of a generation whose prompt has a length that is new, where a length changes shapes."""
     outside_targets_ms: float | None = None
     """What a generation spends outside all targets."""
     targets: dict[str, TargetFigures] = field(default_factory=dict)
@@ -91,8 +93,8 @@ class Figures:
 
     @property
     def overall_time(self) -> Timing | None:
-        """Of a generation, or of the step for a plain module, which has none."""
-        return self.pipeline or self.step
+        """What a real request takes, and rows are ranked by. A plain module has only its step."""
+        return self.new_length or self.pipeline or self.step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +176,7 @@ class Score:
 
 @dataclass(kw_only=True)
 class Quality:
-    """Of a lossy row's final pictures, against eager's for the same prompts and seeds."""
+    """Of a lossy row's final pictures and sound, against eager's for the same prompts and seeds."""
 
     scores: dict[str, Score]
     """By metric."""
@@ -208,7 +210,12 @@ class Row(Figures):
     repeat_compile_s: list[float] = field(default_factory=list)
     warm_start_s: float | None = None
     break_even_generations: int | None = None
-    baseline: Figures | None = None
+    baseline: Figures | None = field(default=None, compare=False, repr=False)
+    """Those of the eager row of its case, and not stored again. In schema 1, each row's own."""
+    eager_step_ms: list[float] = field(default_factory=list)
+    """Eager's step in each of its workers, before the backend was applied."""
+    drift: float | None = None
+    """That time over the eager row's. None if their eager differs by more than the machine."""
     speedup: float | None = None
     speedup_ci95: tuple[float, float] | None = None
     pipeline_speedup: float | None = None
@@ -249,6 +256,10 @@ class Row(Figures):
     def is_unjudged_cache(self) -> bool:
         """What it skips on random weights says nothing about trained ones."""
         return self.skipped_share is not None and bool(self.model.get("random_weights"))
+
+    @property
+    def takes_any_length(self) -> bool:
+        return self.other_prompt_length is None or self.other_prompt_length.status == "ok"
 
     @property
     def worker_s(self) -> float:

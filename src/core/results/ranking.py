@@ -3,21 +3,25 @@
 from collections.abc import Sequence
 
 from .model import Ranking, Row
-from .standing import (
-    Standing,
-    against_own_eager,
-    compare_generations,
-    compare_rows,
-    compare_targets,
-)
+from .standing import Standing, compare_generations, compare_rows, compare_targets, row_vs_eager
 
 
 def fastest_first(rows: Sequence[Row]) -> list[Row]:
-    """The rows that have a time: by generation, or for a plain module by step."""
-    by_generation = all(row.pipeline for row in rows if row.step)
-    times = (row.pipeline if by_generation else row.step for row in rows)
-    timed = [(time.median_ms, row) for row, time in zip(rows, times, strict=True) if time]
-    return [row for _, row in sorted(timed, key=lambda pair: pair[0])]
+    """The rows that have a time."""
+    return sorted((row for row in rows if row.overall_time), key=request_ms)
+
+
+def request_ms(row: Row) -> float:
+    """What both the verdict and `tune` rank by."""
+    assert row.overall_time
+    return row.overall_time.median_ms
+
+
+def contenders(rows: Sequence[Row]) -> list[Row]:
+    """A row that takes one length of prompt gives way to any that takes all and beats eager."""
+    if any(row.new_length and row_vs_eager(row) is Standing.FASTER for row in rows):
+        return [row for row in rows if row.takes_any_length]
+    return list(rows)
 
 
 def rank(rows: Sequence[Row]) -> Ranking | None:
@@ -25,7 +29,7 @@ def rank(rows: Sequence[Row]) -> Ranking | None:
 
     The rows that tie with it may take the lead by their targets, in order of generation time.
     """
-    if not (ordered := fastest_first(rows)):
+    if not (ordered := fastest_first(contenders(rows))):
         return None
     best = quickest = ordered[0]
     standings = [(row, compare_generations(row, quickest)) for row in ordered[1:]]
@@ -57,10 +61,7 @@ def eager_row(rows: Sequence[Row]) -> Row | None:
 
 
 def against_eager(row: Row, rows: Sequence[Row]) -> Standing:
-    """A win needs both: to beat the eager row of the case, and its own baseline."""
-    if (eager := eager_row(rows)) and (standing := compare_rows(row, eager)) is not Standing.FASTER:
-        return standing
-    return against_own_eager(row)
+    return row_vs_eager(row)
 
 
 def winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:

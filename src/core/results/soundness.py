@@ -25,12 +25,13 @@ def require_sound(run: Run) -> None:
 def _flaw(row: Row) -> str | None:
     sides = [side for side in (row, row.baseline) if side]
     targets = [target for side in sides for target in side.targets.values()]
-    timings = [timing for side in sides for timing in (side.step, side.pipeline)]
+    timings = [timing for side in sides for timing in (side.step, side.pipeline, side.new_length)]
     timings += [target.in_generation for target in targets]
     timings += [shape.step for shape in row.new_shapes.values()]
     figures = [value for t in timings if t for value in (*t.estimate, *t.repeat_medians_ms)]
     figures += [*(row.speedup_ci95 or ()), *(row.pipeline_speedup_ci95 or ())]
-    figures += [value for value in (row.speedup, row.pipeline_speedup) if value is not None]
+    figures += [v for v in (row.speedup, row.pipeline_speedup, row.drift) if v is not None]
+    figures += row.eager_step_ms
     if min(figures, default=1) <= 0:
         return "a figure that is not above zero"
     amounts = [row.compile_s, row.pipeline_flops, *(side.outside_targets_ms for side in sides)]

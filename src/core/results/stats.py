@@ -78,13 +78,6 @@ def widened(estimate: Estimate, share: float) -> Estimate:
     return ratio(estimate, Estimate(1, 1 / (1 + share), 1 + share))
 
 
-def covering(estimate: Estimate, other: Estimate) -> Estimate:
-    """With an interval that is, relative to its value, at least as wide as the other's."""
-    scale = estimate.value / other.value
-    low, high = min(estimate.low, other.low * scale), max(estimate.high, other.high * scale)
-    return Estimate(estimate.value, low, high)
-
-
 def spread(*values: float) -> float:
     """The share by which the largest exceeds the smallest."""
     return max(values) / min(values) - 1

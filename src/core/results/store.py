@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -17,9 +17,11 @@ from pydantic import ValidationError
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError, unknown
 from ..files import write_text
-from .combine import add_pipeline_speedup
 from .model import SCHEMA, Row, Run, labelled
+from .ranking import eager_row
 from .soundness import require_sound
+from .speedups import add_pipeline_speedup, link_baseline
+from .standing import drift_between
 
 T = TypeVar("T")
 
@@ -106,6 +108,8 @@ def save_run(run: Run, folder: Path) -> None:
 
 def as_json(run: Run) -> str:
     data = {key: value for key, value in vars(run).items() if key != "folder"}
+    if run.schema > 1:
+        data["results"] = [{k: v for k, v in vars(row).items() if k != "baseline"} for row in run]
     indent = 1 if len(run.results) <= _MOST_ROWS_INDENTED else None
     return json.dumps(data, default=vars, indent=indent, allow_nan=False) + "\n"
 
@@ -115,10 +119,24 @@ def load_run(path: Path) -> Run:
     file = path / RESULTS_FILE if path.is_dir() else path
     run = read_versioned(file, Run, SCHEMA, "a result", require_sound)
     run.folder = file.parent
-    for row in run.results:
-        if row.pipeline_speedup is None:  # earlier releases stored only the times
-            add_pipeline_speedup(row)
+    for rows in run.by_case().values():
+        if run.schema > 1:
+            link_baseline(rows)
+        else:
+            _complete_schema_1(rows)
     return run
+
+
+def _complete_schema_1(rows: Sequence[Row]) -> None:
+    """Its rows keep their own baselines, and the speed-ups over those."""
+    for row in rows:
+        if row.pipeline_speedup is None:
+            add_pipeline_speedup(row)
+        if row.baseline and row.baseline.step:
+            row.eager_step_ms = row.baseline.step.repeat_medians_ms
+    if eager := eager_row(rows):
+        for row in rows:
+            row.drift = drift_between(row, eager)
 
 
 def read_versioned(

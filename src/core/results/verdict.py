@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from .model import Figures, Ranking, Row, Run, Verdict
-from .ranking import against_eager, eager_row, rank
-from .standing import Standing, compare_generations, compare_rows, software
-from .stats import differ, spread
+from .model import Ranking, Row, Run, Verdict
+from .ranking import contenders, eager_row, rank
+from .standing import Standing, compare_generations, compare_rows, row_vs_eager, software
+from .stats import spread
 from .tuning import tuning_sentences
 
 DRIFT_WARNING = 0.03
@@ -55,6 +55,9 @@ def decide(rows: Sequence[Row]) -> Verdict:
         sentences += _leader_sentences(lossless, lossless_rows, rows)
     if lossy:
         sentences += _leader_sentences(lossy, lossy_rows, rows)
+    ranked = {row.id for rivals in (lossless_rows, lossy_rows) for row in contenders(rivals)}
+    if unranked := [row.label for row in (*lossless_rows, *lossy_rows) if row.id not in ranked]:
+        sentences.append(f"Not ranked, for taking one length of prompt: {', '.join(unranked)}.")
     if any(row.is_unjudged_cache for row in finishers):
         sentences.append(
             "On random weights, quality and a cache's gain mean nothing, so no row that skips work "
@@ -72,10 +75,12 @@ def decide(rows: Sequence[Row]) -> Verdict:
 
 
 def run_warnings(rows: Sequence[Row]) -> list[str]:
-    warnings = []
-    for baselines in _like_baselines(rows):
-        if warning := _step_drift(baselines) or _generation_drift(baselines):
-            warnings.append(warning)
+    warnings = [
+        f"the baseline drifted by {spread(*times):.1%} between workers ({min(times):.4g} to "
+        f"{max(times):.4g} ms a step); quiet the machine, or raise --repeats"
+        for times in _eager_steps_ms(rows)
+        if spread(*times) > DRIFT_WARNING
+    ]
     if len({row.model["fingerprint"] for row in rows if "fingerprint" in row.model}) > 1:
         warnings.append("the workers built different weights, so their errors and images differ")
     return warnings
@@ -100,7 +105,7 @@ def _tally(cases: Mapping[str, Sequence[Row]], verdicts: Mapping[str, Verdict]) 
     for label, ranking in contested.items():
         rows = [row for row in cases[label] if row.status == "ok" and not row.lossy]
         best = _named(ranking.fastest, rows)
-        is_unsure = not best.is_baseline and against_eager(best, rows) is Standing.TOO_NOISY
+        is_unsure = not best.is_baseline and row_vs_eager(best) is Standing.TOO_NOISY
         if not (ranking.too_noisy or is_unsure):
             wins[(_unbeaten_eager(ranking, rows) or best).label] += 1
             ties += bool(ranking.ties)
@@ -173,6 +178,8 @@ def _leader_sentences(
     )
     if losses := list(_losses(best)) if best.lossy else []:
         yield f"It {' and '.join(losses)}."
+    if not best.takes_any_length:
+        yield "It takes only one length of prompt."
 
     others = [*rivals, eager] if eager and best.lossy else rivals
     if by_targets := [row.label for row in others if _wins_by_targets(best, row)]:
@@ -181,16 +188,12 @@ def _leader_sentences(
             "but it spends less time in the targets."
         )
     ties, noisy = list(ranking.ties), list(ranking.too_noisy)
-    name, standing = eager.label if eager else "eager", against_eager(best, rows)
-    if standing is Standing.TOO_NOISY:
-        noisy += [name] * (name not in noisy)
-    elif standing is not Standing.FASTER:
-        if not eager or compare_rows(best, eager) is Standing.FASTER:
-            yield "It is no faster than eager in its own worker."
-        elif standing is Standing.SLOWER:
-            yield f"It is slower than {name}."
-        else:
-            ties += [name] * (name not in ties)
+    if not eager:
+        yield "Eager was not measured, so it is not known to be faster than that."
+    elif (standing := row_vs_eager(best)) is Standing.SLOWER:
+        yield f"It is slower than {eager.label}."
+    elif standing is not Standing.FASTER and eager.label not in (*ties, *noisy):
+        (ties if standing is Standing.TIED else noisy).append(eager.label)
     if ties:
         yield f"{_joined([best.label, *_some(ties)], 'and')} are tied."
     if noisy:
@@ -229,48 +232,22 @@ def _joined(names: Sequence[str], word: str) -> str:
 
 
 def _time(row: Row) -> str:
+    if row.new_length:
+        return f"{row.new_length.median_ms / 1000:.4g} s a generation, on prompts of new lengths"
     if row.pipeline:
         return f"{row.pipeline.median_ms / 1000:.4g} s a generation"
     assert row.step
     return f"{row.step.median_ms:.4g} ms a step"
 
 
-def _like_baselines(rows: Sequence[Row]) -> list[list[Figures]]:
-    """The workers' eager figures, in groups that should agree."""
-    groups: dict[tuple[object, ...], list[Figures]] = {}
+def _eager_steps_ms(rows: Sequence[Row]) -> list[list[float]]:
+    """Those of the workers, in groups that should agree."""
+    groups: dict[tuple[object, ...], list[float]] = {}
     for row in rows:
-        if row.baseline:
-            groups.setdefault(software(row), []).append(row.baseline)
-    return list(groups.values())
-
-
-def _step_medians(baselines: Sequence[Figures]) -> list[float]:
-    return [median for b in baselines if b.step for median in b.step.repeat_medians_ms]
+        groups.setdefault(software(row), []).extend(row.eager_step_ms)
+    return [times for times in groups.values() if times]
 
 
 def _eager_range(rows: Sequence[Row]) -> float:
     """Eager's slowest step over its quickest."""
-    groups = filter(None, map(_step_medians, _like_baselines(rows)))
-    return max((max(medians) / min(medians) for medians in groups), default=1)
-
-
-def _step_drift(baselines: Sequence[Figures]) -> str | None:
-    medians = _step_medians(baselines)
-    if not medians or spread(*medians) <= DRIFT_WARNING:
-        return None
-    return _drifted(min(medians), max(medians), "step")
-
-
-def _generation_drift(baselines: Sequence[Figures]) -> str | None:
-    """Generations have few samples, so only a difference beyond their intervals counts."""
-    times = sorted(b.pipeline.estimate for b in baselines if b.pipeline)
-    if not times or not differ(times[0], times[-1], floor=DRIFT_WARNING):
-        return None
-    return _drifted(times[0].value, times[-1].value, "generation")
-
-
-def _drifted(least_ms: float, most_ms: float, what: str) -> str:
-    return (
-        f"the baseline drifted by {spread(least_ms, most_ms):.1%} between workers "
-        f"({least_ms:.4g} to {most_ms:.4g} ms a {what}); quiet the machine, or raise --repeats"
-    )
+    return 1 + max((spread(*times) for times in _eager_steps_ms(rows)), default=0)

@@ -24,6 +24,7 @@ from ..protocol import (
 )
 from ..results.model import BUILT_FOR_FILE, SAVED_FOLDER, Row, Run, Status
 from ..results.soundness import require_sound
+from ..results.speedups import add_speedups
 from ..results.store import JOBS_FOLDER, save_run
 from ..results.verdict import judge
 from ..secrets import Secrets
@@ -81,6 +82,7 @@ class Ledger:
                 unfinished.append(folder)
         for folder in unfinished:
             remove_folder(folder)
+        self._gather_rows()
         return sum(map(len, self._attempts.values()))
 
     def _adopt(self, folder: Path) -> bool:
@@ -149,13 +151,18 @@ class Ledger:
             self._rows[cell.id] = empty_row(cell, status, reason)
 
     def save(self) -> Run:
-        self.run.results = list(self._rows.values())
+        self._gather_rows()
         judge(self.run)
         try:
             save_run(self.run, self.out)
         except OSError as error:
             raise unwritable(error, self.out) from None
         return self.run
+
+    def _gather_rows(self) -> None:
+        self.run.results = list(self._rows.values())
+        for rows in self.run.by_case().values():
+            add_speedups(rows)
 
 
 def require_jobs_kept(stored: Run, out: Path) -> None:

@@ -1,21 +1,17 @@
 """Build a backend's row out of what its workers found."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 from ..config.settings import RunSettings
-from ..perf_env_vars import affects_eager, affects_speed
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
 from ..protocol import IMAGE_FILE, LOG_FILE, TRACE_FILE, VIDEO_FILE, WORST_PAIR_FILE, Outcome
-from ..results.combine import add_pipeline_speedup, combine_figures, over
-from ..results.model import SAVED_FOLDER, TIMER_NAMES, Row, Status
+from ..results.combine import combine_figures, over
+from ..results.model import SAVED_FOLDER, Row, Status
 from ..results.peaks import peak_tflops
-from ..results.standing import Standing, own_generation
-from ..results.stats import Estimate, across_processes, ratio
 from ..secrets import disguised, has_secret_name
 from .attempts import Attempt
 
@@ -90,37 +86,14 @@ def add_warm_start(row: Row, attempt: Attempt | None) -> None:
         )
 
 
-def break_even(row: Row) -> int | None:
-    """Generations until compiling has paid for itself; None if it saves no measurable time."""
-    if row.baseline is None or row.compile_s is None:
-        return None
-    before, after = row.baseline.overall_time, row.overall_time
-    if before is None or after is None or after.median_ms >= before.median_ms:
-        return None
-    if own_generation(row) is not Standing.FASTER:
-        return None
-    return max(1, math.ceil(row.compile_s * 1000 / (before.median_ms - after.median_ms)))
-
-
 def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
-    pairs = [(o.baseline, o.measured) for o in outcomes if o.baseline and o.measured]
-    vars(row).update(vars(combine_figures([measured for _, measured in pairs])))
-    row.baseline = combine_figures([baseline for baseline, _ in pairs])
-    row.repeats = len(pairs)
+    measured = [outcome.measured for outcome in outcomes if outcome.measured]
+    vars(row).update(vars(combine_figures(measured)))
+    row.repeats = len(measured)
+    row.eager_step_ms = [outcome.eager_step_ms for outcome in outcomes if outcome.eager_step_ms]
     row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
     row.repeat_compile_s = [o.compile_s for o in outcomes if o.compile_s is not None]
     row.flops, row.pipeline_flops = outcomes[-1].flops, outcomes[-1].pipeline_flops
-
-    speedups = [ratio(b.step.estimate, m.step.estimate) for b, m in pairs if b.step and m.step]
-    speedup = Estimate(1.0, 1.0, 1.0) if row.is_baseline else across_processes(speedups)
-    row.speedup, row.speedup_ci95 = speedup.value, speedup.interval
-    add_pipeline_speedup(row)
-    timers = ({b.step.timer, m.step.timer} for b, m in pairs if b.step and m.step)
-    mixed = next((both for both in timers if len(both) > 1), None)
-    if mixed and row.skipped_share is None:  # a cache has no other time
-        first, second = (TIMER_NAMES[timer] for timer in sorted(mixed))
-        row.warnings.append(f"its step's speed-up compares a time {first} with one {second}")
-    row.break_even_generations = break_even(row)
     if row.flops and row.step:
         row.tflops = row.flops / row.step.median_ms / 1e9
         peak = peak_tflops(row.environment.get("device", ""), row.params["dtype"])
@@ -128,17 +101,10 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
 
 
 def _note_own_variables(row: Row, env: Mapping[str, str]) -> None:
-    if own := sorted(name for name in env if affects_speed(name) and not has_secret_name(name)):
+    if own := sorted(name for name in env if not has_secret_name(name)):
         row.environment["own_variables"] = {name: disguised(name, env[name]) for name in own}
     if shares_compiler_caches(env):
         row.warnings.append("its env names a cache folder, so the compile time may not be cold")
-    if shared := ", ".join(name for name in own if affects_eager(name)):
-        where = (
-            ", which changes eager itself" if row.is_baseline else " for eager in its worker too"
-        )
-        row.warnings.append(
-            f"its env sets {shared}{where}, so compare its time with other rows, not its speed-up"
-        )
 
 
 def _relative(file: Path, out: Path) -> str | None:

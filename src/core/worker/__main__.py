@@ -40,7 +40,7 @@ def _run_job(job: Job, folder: Path) -> Outcome:
         run_benchmark(job, folder, phases, outcome)
     except BaseException as error:  # a backend may call sys.exit()
         traceback.print_exc()
-        outcome.baseline = outcome.measured = None
+        outcome.measured = None
         outcome.status = "unavailable" if isinstance(error, Unsupported) else "failed"
         outcome.reason = summarise(error)
         if outcome.status == "failed":

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..models.tensors import copied, named_tensors
 from .distance import Distance, distance, is_inexact
 from .generation import Generation
-from .images import pixels_of
 from .intercept import TargetCall
+from .media import Media
 from .record import (
     CHANGED_INPUT,
     Record,
@@ -37,6 +37,7 @@ STEP_CACHE_TOLERANCE = 0.25
 
 _LOCAL_EAGER_FACTOR = 4
 _LOCAL_FACTOR = 5
+_PEAK_FACTOR = 15  # the worst of a million rounding errors is 5 to 8 times their mean
 _FEW_VALUES = 1024
 _FLOORS_WITHOUT_REFERENCE = 8
 _RESULT_FLOOR = 0.05
@@ -67,11 +68,12 @@ class Limits:
         eager = self._eager_error(name, output, stored.numel(), floor)
         overall = max(EAGER_ERROR_FACTOR * eager.overall, floor, self._tolerance)
         local = max(_LOCAL_EAGER_FACTOR * eager.local, _LOCAL_FACTOR * overall)
+        peak = max(_LOCAL_EAGER_FACTOR * eager.peak, _PEAK_FACTOR * overall)
         if call.reference:
-            return Distance(overall, local)
+            return Distance(overall, local, peak)
         if name in self._cached:
-            return Distance(overall + STEP_CACHE_TOLERANCE, math.inf)
-        return Distance(overall + eager.overall, local + eager.local)
+            return Distance(overall + STEP_CACHE_TOLERANCE, math.inf, math.inf)
+        return Distance(overall + eager.overall, local + eager.local, peak + eager.peak)
 
     def is_free(self, name: str, call: RecordedCall) -> bool:
         """A cache stage may skip any call but the first, and is judged by its final pictures."""
@@ -90,7 +92,7 @@ class Limits:
         if not errors or luck > 1:
             errors = [error for each in self._eager[name].values() for error in each]
         if not errors:
-            return Distance(_FLOORS_WITHOUT_REFERENCE * floor, 0)
+            return Distance(_FLOORS_WITHOUT_REFERENCE * floor, 0, 0)
         return Distance(*(luck * max(each) for each in zip(*errors, strict=True)))
 
 
@@ -153,7 +155,7 @@ class _Follower:
             count, expected = self._counts[name], len(generation.record.calls.get(name, ()))
             if count != expected:
                 self._reject(f"a generation called {name} {count} times, and eager {expected}")
-        result = result_of(output, pixels_of(generation.workload, output))
+        result = result_of(output, Media.of(generation.workload, output))
         error = _furthest(result, generation.record.result)
         if error > max(self._input_limit, _RESULT_FLOOR):
             self._reject(f"what runs after the targets is wrong: its result is {error:.3g} off")
@@ -229,8 +231,10 @@ class _Follower:
         error = distance(expected.as_stored(output), exact)
         if self._limits.is_free(name, expected) and math.isfinite(error.overall):
             return None
-        overall, local = self._limits.of(name, expected, key)
-        overall, local = overall + slack, local + _LOCAL_FACTOR * slack
+        overall, local, peak = self._limits.of(name, expected, key)
+        overall += slack
+        local += _LOCAL_FACTOR * slack
+        peak += _PEAK_FACTOR * slack
         if expected.reference or error.overall > overall:
             worst = max(self.findings.errors.get(name, (0, 0)), (error.overall, overall))
             self.findings.errors[name] = worst
@@ -240,6 +244,8 @@ class _Follower:
             return f"has error {error.overall:.3g}, above the limit of {overall:.3g}"
         if error.local > local:
             return f"has error {error.local:.3g} in one place, above the limit of {local:.3g}"
+        if error.peak > peak:
+            return f"has error {error.peak:.3g} in one value, above the limit of {peak:.3g}"
         return None
 
     def _reject(self, fault: str) -> None:

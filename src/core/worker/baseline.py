@@ -3,11 +3,9 @@
 import pickle
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from ..contract.backend import Call
 from ..contract.workload import Part, Workload
@@ -16,22 +14,27 @@ from ..files import write_bytes
 from ..models.architecture import digest
 from ..models.capture import Recording, recording
 from ..models.targets import choose_parts, with_loop_as_default
-from ..results.model import Figures, Timing
 from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
+from .do_bench import load_do_bench
+from .free_run import run_free
+from .fresh import FreshCalls
 from .generation import Generation
-from .images import pixels_of
-from .measuring import SHARED_GPU, Measurement, Meter
-from .memory import release_unused
+from .intercept import TargetCall
+from .measuring import Meter
 from .record import RecordedCall
 from .recorder import add_references, make_record
+from .requests import Request, RequestPlan, Requests, plan_requests
+from .timing import Stopwatch
 
-_FIGURES_FILE = "figures.pickle"
+_MOST_VETTED = 30
 
 
 class Baseline:
     """Create it while the model is eager: a backend may change or free anything."""
 
+    requests: Requests
     main: Generation
+    """On the first of the requests, so that the workload's own is still new when it is timed."""
     other: Generation
     """On inputs that a backend is never shown."""
     chosen: list[Part]
@@ -43,10 +46,8 @@ class Baseline:
     def __init__(self, workload: Workload, meter: Meter, shared: Path) -> None:
         self.workload, self.meter, self.warnings = workload, meter, list[str]()
         self._choice = meter.job.targets
-        asked = [
-            part.name for part in choose_parts(workload.parts, self._choice) if not part.default
-        ]
-        self._folder = shared / digest(asked)
+        self._asked = [p for p in choose_parts(workload.parts, self._choice) if not p.default]
+        self._folder = shared / digest([part.name for part in self._asked])
         is_reused = self._folder.exists()
         fault = self._prepare()
         if fault and is_reused:
@@ -66,53 +67,55 @@ class Baseline:
         records = [generation.record, self.main.record, self.other.record]
         return Limits(records, self.workload.dtype, tolerance, generation.under_cache)
 
-    def recorded(
-        self, name: str, generate: Callable[[], Any], spread: bool, only_if_new: bool = False
-    ) -> Generation:
-        """With `only_if_new`, one that has the main generation's shapes gets no references."""
+    def recorded(self, name: str, generate: Callable[[], Any], spread: bool) -> Generation:
         generation = self.main.variant(generate)
         if not generation.load(self._folder / name):
             make_record(generation)
-            if not only_if_new or generation.record.has_other_shapes_than(self.main.record):
-                add_references(generation, spread)
+            add_references(generation, spread)
             generation.save(self._folder / name)
         return generation
 
-    def pictures(self, prompt: str | None, seed: int) -> Tensor:
-        """Eager's, for a workload that makes some."""
-        file = self._folder / f"pictures-{digest([prompt, seed])}"
-        if not file.exists():
-            output = self.workload.generate_sample(prompt, seed)
-            write_bytes(file, pickle.dumps(pixels_of(self.workload, output)))
-        pixels: Tensor = pickle.loads(file.read_bytes())
-        return pixels
+    @property
+    def own_media(self) -> Path:
+        """Of the workload's own generation. An eager row fills it as it is timed."""
+        return self._folder / "media"
 
-    def measure(self) -> Measurement:
-        """An eager row times everything. Others take its generations, and time only the step."""
-        meter, file = self.meter, self._folder / _FIGURES_FILE
-        release_unused(self.workload.device)
-        is_shared = file.exists() and self.workload.is_pipeline and not meter.job.is_baseline
-        earlier: Figures | None = pickle.loads(file.read_bytes()) if is_shared else None
-        # A step that has no time of its own cannot show drift.
-        if earlier and earlier.step and earlier.step.timer != "generation":
-            result = meter.time_targets(self.main, [self.workload.step], "eager ")
-            _borrow(result.figures, earlier, self.workload.step)
-            result.warnings += [SHARED_GPU] * meter.telemetry.has_other_processes()
-            return result
-        meter.phases.begin("eager warm-up")
-        for _ in range(meter.job.warmup_generations - 1):
-            self.workload.generate()
-        names = {self.workload.step, *(part.name for part in self.chosen)}
-        result = meter.measure(self.main, names, "eager ")
-        write_bytes(file, pickle.dumps(result.figures))
-        return result
+    def keep_own_media(self) -> None:
+        self._keep_media(self.own_media, self.workload.generate)
+
+    def sample(self, prompt: str | None, seed: int) -> Path:
+        """The file of eager's `Media` for them."""
+        file = self._folder / f"media-{digest([prompt, seed])}"
+        self._keep_media(file, partial(self.workload.generate_sample, prompt, seed))
+        return file
+
+    def eager_step_ms(self) -> float | None:
+        """Taken alike in every worker, so that it shows how the machine drifts between them."""
+        workload, paces = self.workload, []
+        self.meter.phases.begin("drift")
+        if workload.device.type == "cuda":
+            load_do_bench()  # it builds Triton's driver, which is no backend's compile time
+
+        def visit(call: TargetCall, _: RecordedCall) -> None:
+            if (call.name, call.index) == (workload.step, 0):
+                work = FreshCalls(call.function, call.inputs)
+                paces.append(Stopwatch(workload.device, prepare=work.prepare).pace_ms(work))
+
+        if not self.main.skips_work(workload.step):
+            self.main.replay(visit)
+        return paces[0] if paces else None
+
+    def _keep_media(self, file: Path, request: Request) -> None:
+        if not file.exists():
+            run_free(self.main, request).media(self.workload).store(file)
 
     def _prepare(self) -> str | None:
         """Returns what is wrong if this worker's eager does not follow the record."""
         workload, phases = self.workload, self.meter.phases
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.main = Generation(workload, workload.generate, list(workload.parts))
         phases.begin("record")
+        self.requests = Requests(workload, self._request_plan())
+        self.main = Generation(workload, self.requests.next(), list(workload.parts))
         is_loaded = self.main.load(self._folder / "main")
         if not is_loaded:
             make_record(self.main)
@@ -124,6 +127,20 @@ class Baseline:
         self.other = self.recorded("other", workload.generate_other, spread=False)
         phases.begin("capture")
         return self._capture_examples()
+
+    def _request_plan(self) -> RequestPlan:
+        workload, job = self.workload, self.meter.job
+        timed = job.generations or min(job.samples or _MOST_VETTED, _MOST_VETTED)
+        wanted = job.warmup_generations + timed
+        if not (file := self._folder / f"requests-{wanted}").exists():
+            parts = [
+                part
+                for part in workload.parts
+                if part.default or part in self._asked or part.name == workload.step
+            ]
+            write_bytes(file, pickle.dumps(plan_requests(workload, parts, wanted)))
+        plan: RequestPlan = pickle.loads(file.read_bytes())
+        return plan
 
     def _choose_targets(self) -> None:
         workload, record, choice = self.workload, self.main.record, self._choice
@@ -171,23 +188,3 @@ class Baseline:
             findings = follow(self.main, self.limits(self.main, None), is_example)
         self.recordings = seen
         return findings.fault
-
-
-def _borrow(own: Figures, earlier: Figures, step: str) -> None:
-    """Take an earlier worker's figures, with intervals that cover the drift since then."""
-    assert own.step
-    assert earlier.step
-    drift = own.step.median_ms / earlier.step.median_ms
-
-    def stretched(timing: Timing | None) -> Timing | None:
-        if timing is None:
-            return None
-        low, high = timing.ci95_ms
-        return replace(timing, ci95_ms=(low * min(drift, 1), high * max(drift, 1)))
-
-    own.pipeline, own.outside_targets_ms = stretched(earlier.pipeline), earlier.outside_targets_ms
-    own.peak_memory_bytes = earlier.peak_memory_bytes
-    own.device_memory_bytes = earlier.device_memory_bytes
-    for name, target in own.targets.items():
-        target.in_generation = stretched(earlier.targets[name].in_generation)
-        target.time = own.step if name == step else stretched(earlier.targets[name].time)

@@ -1,4 +1,4 @@
-"""A worker's job from start to end: measure eager, apply the backend, check it and measure it."""
+"""A worker's job from start to end: record eager, apply the backend, check it and measure it."""
 
 import math
 import tempfile
@@ -21,8 +21,8 @@ from .baseline import Baseline
 from .compiling import RECOMPILE_LIMIT, Compilation, hit_recompile_limit
 from .diagnosis import CompilerLog, strict_fault
 from .environment import describe_environment
-from .images import pixels_of, psnr_db, save_pictures
 from .measuring import SHARED_GPU, Measurement, Meter
+from .media import NOT_FINITE
 from .memory import release_unused
 from .new_shapes import NewShapes
 from .phases import Phases
@@ -31,8 +31,6 @@ from .quality import QualityCheck
 from .record import RecordedCall
 from .saving import Saver
 from .telemetry import Telemetry
-
-_UNLIKE_DB = 15
 
 
 def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> None:
@@ -53,48 +51,44 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
     if (precision := matmul_precision()) != job.matmul_precision:
         outcome.warnings.append(f"the workload sets float32 matmul precision to {precision!r}")
 
-    saver = Saver(workload, job.targets) if job.save else None
+    saver = Saver(workload, job.targets) if job.save and not job.is_baseline else None
     baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
     new_shapes, quality = NewShapes(baseline), QualityCheck(baseline)
     outcome.warnings += baseline.warnings
-    eager = result = baseline.measure()
-    _describe_targets(baseline, eager.figures)
-    _add_eager_errors(baseline, eager.figures)
+    outcome.eager_step_ms = baseline.eager_step_ms()
     if compiler_activity().graphs:
         outcome.warnings.append("the workload itself uses torch.compile, so eager is not all eager")
 
     if job.is_baseline:
+        media = baseline.own_media
+        result = _measure_eager(baseline, media)
         outcome.compile_s, outcome.diagnosis = 0.0, Diagnosis(graphs=compiler_activity().graphs)
     else:
-        outcome.warnings += [w if w == SHARED_GPU else f"under eager, {w}" for w in eager.warnings]
-        eager.output = None
-        compilation = Compilation(baseline)
+        media, compilation = Path(tempfile.mkdtemp(), "media"), Compilation(baseline)
         with _diagnosing(compilation, job, outcome):
-            result = _measure_backend(baseline, compilation, outcome)
-        if saver and outcome.status == "ok":
-            phases.begin("save")
-            with _optional("it cannot be exported", outcome):
-                saver.save(compilation.backend, compilation.compiled, baseline.examples, folder)
+            result = _measure_backend(baseline, compilation, media, outcome)
+    if not result.is_finite:
+        outcome.reject("inaccurate", f"{NOT_FINITE}, in a timed generation")
     phases.begin("image")
-    save_pictures(workload, result.output, folder)
-    if not job.is_baseline:
-        _compare_pictures(baseline, result, outcome)
+    quality.report_own(media, outcome, folder)
+    if saver and outcome.status == "ok":
+        phases.begin("save")
+        with _optional("it cannot be exported", outcome):
+            saver.save(compilation.backend, compilation.compiled, baseline.examples, folder)
     if job.profile:
         phases.begin("profile")
         with _optional("it could not be profiled", outcome):
             outcome.profile = take_profile(baseline.main, job.generations or 1, folder)
-    quality.report(result.output, outcome, folder)
-    new_shapes.report(outcome)
+    quality.report_samples(media, outcome, folder)
+    new_shapes.report(result.figures, outcome)
 
-    outcome.baseline, outcome.measured = eager.figures, result.figures
+    outcome.measured, step = result.figures, result.figures.targets[workload.step]
+    outcome.measured.error = step.error
     if not baseline.main.under_cache:
-        outcome.flops = eager.figures.targets[workload.step].flops
-        outcome.pipeline_flops = (
-            baseline.main.record.total_flops() if workload.is_pipeline else None
-        )
+        outcome.flops = step.flops
+        if workload.is_pipeline:
+            outcome.pipeline_flops = baseline.main.record.total_flops()
     outcome.warnings += result.warnings
-    for figures in (eager.figures, result.figures):
-        figures.error = figures.targets[workload.step].error
 
 
 def _set_up_torch(job: Job) -> torch.device:
@@ -114,9 +108,25 @@ def _look_at_machine(device: torch.device, outcome: Outcome) -> Telemetry:
     return telemetry
 
 
-def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outcome) -> Measurement:
+def _measure_eager(baseline: Baseline, media: Path) -> Measurement:
+    meter, workload, requests = baseline.meter, baseline.workload, baseline.requests
+    meter.phases.begin("warm-up")
+    release_unused(workload.device)
+    for _ in range(meter.job.warmup_generations - 1):
+        requests.next()()
+    names = {workload.step, *(part.name for part in baseline.chosen)}
+    result = meter.measure(baseline.main, names, requests, media)
+    _describe_targets(baseline, result.figures)
+    _add_eager_errors(baseline, result.figures)
+    return result
+
+
+def _measure_backend(
+    baseline: Baseline, compilation: Compilation, media: Path, outcome: Outcome
+) -> Measurement:
     meter, workload, main = baseline.meter, baseline.workload, baseline.main
     precision, tolerance = matmul_precision(), meter.job.tolerance
+    release_unused(workload.device)
     meter.phases.begin("compile")
     before = compilation.compile(baseline.examples, baseline.limits(main, tolerance))
     outcome.reject("inaccurate", before.fault)
@@ -130,7 +140,7 @@ def _measure_backend(baseline: Baseline, compilation: Compilation, outcome: Outc
     meter.phases.begin("warm-up")
     compilation.warm_up()
     compiled = [part.name for part in compilation.compiled]
-    result = meter.measure(main, {workload.step, *compiled})
+    result = meter.measure(main, {workload.step, *compiled}, baseline.requests, media)
 
     def is_familiar(name: str, call: RecordedCall) -> bool:
         """A new shape would cost a recompile that the timed generation never pays."""
@@ -209,17 +219,6 @@ def _add_errors(figures: Figures, *findings: Findings) -> None:
         if errors := [each.errors[name] for each in findings if name in each.errors]:
             error, target.error_limit = max(errors)
             target.error = error if math.isfinite(error) else None
-
-
-def _compare_pictures(baseline: Baseline, result: Measurement, outcome: Outcome) -> None:
-    """No gate, because small differences grow over a generation that runs free."""
-    pixels, original = pixels_of(baseline.workload, result.output), baseline.main.record.pixels
-    if pixels is None or original is None or (psnr := psnr_db(pixels, original)) is None:
-        return
-    outcome.image_identical = math.isinf(psnr)
-    outcome.psnr_db = None if math.isinf(psnr) else psnr
-    if psnr < _UNLIKE_DB:
-        outcome.warnings.append("its image is nothing like eager's; look at both")
 
 
 @contextmanager

@@ -41,6 +41,7 @@ class Compilation:
         self.warnings: list[str] = []
         self._generation, self._workload = baseline.main, baseline.workload
         self._job, self._chosen = baseline.meter.job, baseline.chosen
+        self._requests = baseline.requests
         self._first_recording = baseline.recordings[self._chosen[0].name]
         is_cast = any(self._first_recording.autocast.values())
         self.needs_example = baseline.has_found_defaults or is_cast
@@ -84,7 +85,7 @@ class Compilation:
         stopwatch = Stopwatch(self._workload.device)
         for _ in range(self._job.warmup_generations - 1):
             before = compiler_activity()
-            lap = stopwatch.lap(self._workload.generate)
+            lap = stopwatch.lap(self._requests.next())
             self._generations.append((lap, compiler_activity() != before))
         self._generation.replay(self._settle)
 

@@ -8,27 +8,35 @@ import torch
 from torch import Tensor
 
 PATCH = 64
-"""How many neighbouring values make up the smallest part of an output that is judged alone."""
+"""How many neighbouring values are judged together, which shows a fault too faint in each."""
 
 _SIGN_PERIOD = 262_139  # a prime, so that it lines up with no dimension
 
 
 class Distance(NamedTuple):
-    """Relative L2 distances. Both are infinite if a value is not finite."""
+    """Relative L2 distances. All are infinite if a value is not finite."""
 
     overall: float
     local: float
     """Of the worst patch, relative to that patch or to an average one, whichever is larger."""
+    peak: float
+    """The same for the worst single value. A few wrong pixels hardly move a patch."""
 
 
 def distance(tensor: Tensor, expected: Tensor) -> Distance:
     if not tensor.numel():
-        return Distance(0, 0)
+        return Distance(0, 0, 0)
     exact = _flat(expected.to(tensor.device))
-    error, size = (_patch_energies(each) for each in (_flat(tensor) - exact, exact))
+    difference = _flat(tensor) - exact
+    error, size = _patch_energies(difference), _patch_energies(exact)
     average = size.mean().item() or 1
-    found = ((error.mean() / average).item(), (error / size.clamp(min=average)).max().item())
-    return Distance(*(math.sqrt(each) if math.isfinite(each) else math.inf for each in found))
+    rms = math.sqrt(average * len(size) / len(exact))
+    found = (
+        (error.mean() / average).sqrt(),
+        (error / size.clamp(min=average)).max().sqrt(),
+        difference.abs_().div_(exact.abs().clamp_(min=rms)).max(),
+    )
+    return Distance(*(each.item() if each.isfinite() else math.inf for each in found))
 
 
 def sketch(tensor: Tensor, size: int) -> Tensor:

@@ -91,8 +91,13 @@ class Generation:
 
     def load(self, file: Path) -> bool:
         if exists := file.exists():
-            self.record = torch.load(file, mmap=True, weights_only=False)  # this run wrote it
+            self._file = file
+            self.release_record()
         return exists
+
+    def release_record(self) -> None:
+        """Map it afresh, since the pages that were read count as this process's memory."""
+        self.record = torch.load(self._file, mmap=True, weights_only=False)  # this run wrote it
 
     def save(self, file: Path) -> None:
         partial = file.with_suffix(".partial")

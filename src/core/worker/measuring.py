@@ -1,29 +1,28 @@
 """Time a workload as it now stands. Eager and every backend go through this same code."""
 
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean, median
-from typing import Any
 
 import torch
 
-from ..contract.workload import Workload
+from ..contract.workload import Workload, overrides
 from ..errors import BenchError
-from ..models.tensors import synchronize
 from ..protocol import Job
 from ..results.model import Figures, TargetFigures, Timing
 from ..results.stats import spread
+from .free_run import run_free
 from .fresh import FreshCalls
 from .generation import Generation
-from .intercept import TargetCall, intercepting
+from .intercept import TargetCall
 from .memory import MemoryMeter
 from .phases import Phases
 from .record import RecordedCall
+from .requests import Requests
 from .telemetry import Telemetry
-from .timing import Lap, Stopwatch, nothing_compiles, timing_of
+from .timing import SAMPLING_BUDGET_S, Lap, Stopwatch, nothing_compiles, time_generations, timing_of
 
 SHARED_GPU = "the GPU is shared with another process, so times, power and memory may be too high"
 
@@ -31,8 +30,9 @@ _WIDE_INTERVAL = 0.05
 _DISAGREEMENT = {"cuda": 0.15, "cpu": 0.5}
 _REMEMBERED = 5
 _NEGLIGIBLE_MS = 0.5
-_SHORTEST_MS = 1e-6
-_FIRST_TIMED_SEED = 2
+_TARGET_BUDGET_S = {"cuda": 1.0, "cpu": 2.0}
+"""For a pipeline's target alone, which is timed again in every generation."""
+_SLOW_TARGET_S = 0.5
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Measurement:
     calls_ms: dict[str, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     """By target, for each timed generation, the time of each call."""
     warnings: list[str] = field(default_factory=list)
-    output: Any = None
-    """What `generate` returned."""
+    is_finite: bool = True
+    """Whether every timed generation was."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,22 @@ class Meter:
     phases: Phases
 
     def measure(
-        self, generation: Generation, names: Collection[str], side: str = ""
+        self, generation: Generation, names: Collection[str], requests: Requests, media: Path
     ) -> Measurement:
-        """The named targets alone, and then whole generations."""
-        result = self.time_targets(generation, names, side)
-        self.phases.begin(f"{side}timing")
+        """The named targets alone, and then whole generations.
+
+        The first of those is the workload's own, and what it made is stored in `media`.
+        """
+        result = self.time_targets(generation, names, has_phases=True)
+        self.phases.begin("timing")
+        generation.release_record()
         with nothing_compiles("the generation"):
-            self._time_generations(generation, result)
+            self._time_generations(generation, requests, media, result)
+        if requests.has_repeated_prompt:
+            result.warnings.append(
+                "its timed generations repeat a prompt, since the workload has too few of the same "
+                "length, or no new_request; remembering a prompt would look like a gain"
+            )
         for name in result.calls_ms:
             _reconcile(generation, name, result)
         step = result.figures.step = result.figures.targets[generation.workload.step].time
@@ -73,35 +82,41 @@ class Meter:
         return result
 
     def time_targets(
-        self, generation: Generation, names: Collection[str], side: str | None = None
+        self, generation: Generation, names: Collection[str], has_phases: bool = False
     ) -> Measurement:
-        """Each at its first call, where the pipeline has set up whatever that call needs.
-
-        `side` goes before the names of the phases. Without it, the present phase goes on.
-        """
+        """Each at its first call, where the pipeline has set up whatever that call needs."""
         result = Measurement(Figures(targets={p.name: TargetFigures() for p in generation.parts}))
         timed = [name for name in names if not generation.skips_work(name)]
 
         def visit(call: TargetCall, _: RecordedCall) -> None:
             if call.index == 0 and call.name in timed:
-                self._time_target(generation, call, side, result)
+                self._time_target(generation, call, has_phases, result)
 
         generation.replay(visit)
         result.figures.step = result.figures.targets[generation.workload.step].time
         return result
 
     def _time_target(
-        self, generation: Generation, call: TargetCall, side: str | None, result: Measurement
+        self, generation: Generation, call: TargetCall, has_phases: bool, result: Measurement
     ) -> None:
         name, figures, work = call.name, result.figures, FreshCalls(call.function, call.inputs)
-        stopwatch = Stopwatch(generation.workload.device, prepare=work.prepare)
-        self.phases.begin(self.phases.current if side is None else f"{side}warm-up")
-        laps = result.warm_up_laps[name] = stopwatch.warm_up(work)
-        self.phases.begin(self.phases.current if side is None else f"{side}timing")
-        telemetry = self.telemetry if name == generation.workload.step else None
+        workload, is_step = generation.workload, name == generation.workload.step
+        device = workload.device
+        budget_s = _TARGET_BUDGET_S[device.type] if workload.is_pipeline else SAMPLING_BUDGET_S
+        stopwatch = Stopwatch(device, prepare=work.prepare, budget_s=budget_s)
+        if has_phases:
+            self.phases.begin("warm-up")
+        is_under_load = bool(result.warm_up_laps) and not is_step
+        laps = result.warm_up_laps[name] = stopwatch.warm_up(work, is_under_load)
+        per_call_s = laps[-1].per_call_s
+        is_timed_anyway = workload.is_pipeline and not (call.within or _repeats_itself(workload))
+        if is_timed_anyway and not is_step and per_call_s > _SLOW_TARGET_S:
+            return  # such as a video's decoder: do_bench would take longer than the generations
+        if has_phases:
+            self.phases.begin("timing")
+        telemetry = self.telemetry if is_step else None
         with nothing_compiles(name):
-            per_call_s, samples = laps[-1].per_call_s, self.job.samples
-            checked = stopwatch.time_checked(name, work, per_call_s, samples, telemetry)
+            checked = stopwatch.time_checked(name, work, per_call_s, self.job.samples, telemetry)
         timing, load = checked.timing, checked.load
         figures.targets[name].time = timing
         result.warnings += checked.warnings
@@ -110,61 +125,40 @@ class Meter:
             if load.power_w and timing.wall_ms:
                 figures.energy_j = load.power_w * timing.wall_ms / 1000
 
-    def _time_generations(self, generation: Generation, result: Measurement) -> None:
+    def _time_generations(
+        self, generation: Generation, requests: Requests, media: Path, result: Measurement
+    ) -> None:
         workload, figures = generation.workload, result.figures
-        memory, turns = MemoryMeter(workload.device), 0
+        peaks: list[int | None] = []
 
-        def generate() -> None:
-            nonlocal turns
-            if turns:
-                workload.generate_with_seed(workload.options.seed + _FIRST_TIMED_SEED + turns)
-            else:
-                result.output = workload.generate()
-            turns += 1
+        def generate_ms() -> float:
+            request = requests.next() if peaks else workload.generate
+            memory = MemoryMeter(workload.device)
+            run = run_free(generation, request)
+            peaks.append(memory.peak_bytes())
+            figures.device_memory_bytes = memory.device_bytes()
+            result.is_finite &= run.is_finite
+            if len(peaks) == 1:
+                run.media(workload).store(media)
+            for name, times in run.calls_ms.items() if workload.is_pipeline else ():
+                result.calls_ms[name].append(times)
+            return run.ms
 
         if workload.is_pipeline:
-            figures.pipeline = Stopwatch(workload.device).time_generations(
-                generate,
-                self.job.generations,
-                most=self.job.samples,
-                around=lambda: _timing_calls(generation, result.calls_ms),
-            )
-            inside_ms = [
-                sum(map(sum, each)) for each in zip(*result.calls_ms.values(), strict=True)
-            ]
-            pairs = zip(figures.pipeline.samples_ms, inside_ms, strict=True)
-            figures.outside_targets_ms = max(0, median(total - inside for total, inside in pairs))
+            limits = (self.job.samples, None if requests.left is None else 1 + requests.left)
+            most = min(filter(None, limits), default=None)
+            timing = time_generations(generate_ms, workload.device, self.job.generations, most)
+            in_targets = zip(*result.calls_ms.values(), strict=True)
+            pairs = zip(timing.samples_ms, in_targets, strict=True)
+            outside_ms = median(total - sum(map(sum, calls)) for total, calls in pairs)
+            figures.pipeline, figures.outside_targets_ms = timing, max(0, outside_ms)
         else:
-            generate()
-        figures.peak_memory_bytes = memory.peak_bytes()
-        figures.device_memory_bytes = memory.device_bytes()
+            generate_ms()
+        figures.peak_memory_bytes = max(filter(None, peaks), default=None)
 
 
-@contextmanager
-def _timing_calls(generation: Generation, found: dict[str, list[list[float]]]) -> Iterator[None]:
-    """Of the outermost targets. On a GPU by events, for which the host never waits."""
-    device, calls = generation.workload.device, generation.record.calls
-    parts = [part for part in generation.parts if not calls[part.name][0].within]
-    spans: dict[str, list[tuple[Any, Any]]] = {part.name: [] for part in parts}
-
-    def now() -> Any:
-        if device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def handle(call: TargetCall) -> Any:
-        start, output = now(), call.proceed()
-        spans[call.name].append((start, now()))
-        return output
-
-    with intercepting(generation.workload.pipeline, parts, handle):
-        yield
-    synchronize(device)
-    for name, pairs in spans.items():
-        times = (a.elapsed_time(b) if device.type == "cuda" else (b - a) * 1000 for a, b in pairs)
-        found[name].append([max(ms, _SHORTEST_MS) for ms in times] or [_SHORTEST_MS])
+def _repeats_itself(workload: Workload) -> bool:
+    return not overrides(workload, "generate_with_seed", "new_request")
 
 
 def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
@@ -181,9 +175,9 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
     if alone is None:
         figures.time = within
     elif _disagree(alone, within, generation.workload.device):
-        repeats_itself = type(generation.workload).generate_with_seed is Workload.generate_with_seed
         # The quickest, since one pause of the machine can move the median of a few samples.
-        if repeats_itself and min(alone.samples_ms) > _REMEMBERED * within.median_ms:
+        is_far_quicker = min(alone.samples_ms) > _REMEMBERED * within.median_ms
+        if is_far_quicker and _repeats_itself(generation.workload):
             raise BenchError(
                 f"{name} takes {alone.median_ms:.4g} ms on new inputs and {within.median_ms:.4g} "
                 "ms on those that every generation of this workload repeats, as if it remembered "

@@ -2,54 +2,86 @@
 
 import math
 from functools import partial
+from itertools import islice
 
+from ..contract.workload import overrides
 from ..errors import Unsupported, summarise
 from ..models.torch_private import compiler_activity
 from ..protocol import Outcome
-from ..results.model import NewShape, Resize, Timing, named_shapes
-from ..results.stats import ratio
+from ..results.model import Figures, NewShape, Resize, Timing, named_shapes
 from .accuracy import follow
 from .baseline import Baseline
+from .free_run import run_free
 from .fresh import FreshCalls
 from .generation import Generation
 from .intercept import TargetCall
+from .media import NOT_FINITE
 from .record import RecordedCall
-from .timing import Stopwatch, start_up_s
+from .timing import Stopwatch, start_up_s, time_generations
+
+_UNTIMED_LENGTHS = 2
+_MOST_TIMED_LENGTHS = 12
 
 
 class NewShapes:
-    """Create it while the model is eager: it takes the records and eager's times."""
+    """Create it while the model is eager: it takes the records."""
 
     def __init__(self, baseline: Baseline) -> None:
-        workload, job, self._phases = baseline.workload, baseline.meter.job, baseline.meter.phases
+        workload, job, phases = baseline.workload, baseline.meter.job, baseline.meter.phases
+        self._baseline = baseline
         self._prompt: _Trial | None = None
         self._sizes: dict[tuple[int, int], _Trial] = {}
-        if job.other_prompt_length and workload.has_prompt:
-            self._phases.begin("eager prompt length")
+        if job.other_prompt_length and baseline.requests.length_matters:
+            phases.begin("eager prompt length")
             self._prompt = _longer_prompt(baseline)
         for height, width in job.resolutions:
-            self._phases.begin("eager resolutions")
+            phases.begin("eager resolutions")
             generate = partial(workload.generate_resized, height, width)
             resized = baseline.recorded(f"{width}x{height}", generate, spread=True)
             self._sizes[height, width] = _Trial(baseline, resized)
 
-    def report(self, outcome: Outcome) -> None:
+    def report(self, figures: Figures, outcome: Outcome) -> None:
         """Call it last, since a new shape may change the compiled code."""
+        phases = self._baseline.meter.phases
         if self._prompt:
-            self._phases.begin("prompt length")
-            outcome.other_prompt_length = self._prompt.result()
+            phases.begin("prompt length")
+            shape = outcome.other_prompt_length = self._prompt.result()
+            if shape.status == "ok":
+                try:
+                    figures.new_length = self._time_new_lengths(shape)
+                except Exception as error:
+                    _blame(shape, error)
         for (height, width), trial in self._sizes.items():
-            self._phases.begin("resolutions")
+            phases.begin("resolutions")
             outcome.resizes.append(Resize(height=height, width=width, **vars(trial.result())))
         for name, shape in named_shapes(outcome.resizes, outcome.other_prompt_length).items():
             if shape.status == "inaccurate":
                 outcome.reject("inaccurate", f"{shape.reason}, at {name}")
 
+    def _time_new_lengths(self, shape: NewShape) -> Timing | None:
+        """Whole generations, since code that turned dynamic may be slower in every step."""
+        baseline, job = self._baseline, self._baseline.meter.job
+        workload, requests = baseline.workload, baseline.requests.of_new_lengths()
+        if not (workload.is_pipeline and overrides(workload, "new_request", "generate_sample")):
+            return None
+
+        def generate_ms() -> float:
+            run = run_free(baseline.main, next(requests))
+            if not run.is_finite:
+                shape.status, shape.reason = "inaccurate", NOT_FINITE
+            return run.ms
+
+        for request in islice(requests, _UNTIMED_LENGTHS):
+            request()
+        count = job.generations and min(job.generations, _MOST_TIMED_LENGTHS)
+        most = min(job.samples or _MOST_TIMED_LENGTHS, _MOST_TIMED_LENGTHS)
+        return time_generations(generate_ms, workload.device, count, most)
+
 
 def _longer_prompt(baseline: Baseline) -> "_Trial | None":
     generate = baseline.workload.generate_with_longer_prompt
     try:
-        longer = baseline.recorded("longer", generate, spread=False, only_if_new=True)
+        longer = baseline.recorded("longer", generate, spread=False)
     except ValueError as error:  # how pipelines refuse a prompt
         baseline.warnings.append(f"a longer prompt could not be tried: {summarise(error)}")
         return None
@@ -57,10 +89,16 @@ def _longer_prompt(baseline: Baseline) -> "_Trial | None":
     return _Trial(baseline, longer) if is_new else None
 
 
+def _blame(shape: NewShape, error: Exception) -> NewShape:
+    """It costs this shape, not the row."""
+    shape.status = "refused" if isinstance(error, Unsupported) else "failed"
+    shape.reason = summarise(error)
+    return shape
+
+
 class _Trial:
     def __init__(self, baseline: Baseline, generation: Generation) -> None:
         self._baseline, self._generation = baseline, generation
-        self._eager = self._time_step()
 
     def result(self) -> NewShape:
         baseline, record = self._baseline, self._generation.record
@@ -70,12 +108,11 @@ class _Trial:
             steps = record.calls[baseline.workload.step]
             errors = [each.overall for call in steps for each in call.eager_errors.values()]
             error = max(errors, default=None)
-            return NewShape(cost_s=0.0, recompiled=False, step=self._eager, error=error)
+            return NewShape(cost_s=0.0, recompiled=False, step=self._time_step(), error=error)
         try:
             return self._as_compiled()
-        except Exception as error:  # costs this shape, not the row
-            is_refused = isinstance(error, Unsupported)
-            return NewShape(status="refused" if is_refused else "failed", reason=summarise(error))
+        except Exception as error:
+            return _blame(NewShape(), error)
 
     def _as_compiled(self) -> NewShape:
         baseline, generation, before = self._baseline, self._generation, compiler_activity()
@@ -92,17 +129,13 @@ class _Trial:
         recompiled = compiler_activity() != before
         outermost = (v for k, v in laps.items() if not generation.record.calls[k][0].within)
         cost_s = sum(start_up_s(each, min(lap.seconds for lap in each)) for each in outermost)
-        step = self._time_step()
-        speedup = ratio(self._eager.estimate, step.estimate) if self._eager and step else None
         error, _ = findings.errors.get(baseline.workload.step, (math.inf, 0))
         return NewShape(
             status="inaccurate" if findings.fault else "ok",
             reason=findings.fault,
             cost_s=cost_s,
             recompiled=recompiled,
-            step=step,
-            speedup=speedup and speedup.value,
-            speedup_ci95=speedup and speedup.interval,
+            step=self._time_step(),
             error=error if math.isfinite(error) else None,
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..contract.backend import Call
 from ..models.tensors import describe, named_leaves, named_tensors
 from .distance import Distance, is_inexact, sketch
+from .media import Media
 
 CHANGED_INPUT = "input "
 """Before the name of an input that a call wrote to, which then counts among its outputs."""
@@ -64,7 +65,6 @@ class Record:
     calls: dict[str, list[RecordedCall]] = field(default_factory=dict)
     result: dict[str, Tensor] = field(default_factory=dict)
     """Sketches of what the generation returned."""
-    pixels: Tensor | None = None
     warnings: dict[str, str] = field(default_factory=dict)
     """Each problem, with its first cause."""
 
@@ -145,8 +145,9 @@ def sketches_of(leaves: dict[str, Any]) -> dict[str, Tensor]:
     return {k: sketch(bounded(v), _INPUT_SKETCH) for k, v in named_tensors(leaves).items()}
 
 
-def result_of(output: Any, pixels: Tensor | None) -> dict[str, Tensor]:
-    return sketches_of({"output": output} if pixels is None else {"picture": pixels})
+def result_of(output: Any, media: Media) -> dict[str, Tensor]:
+    shown = {"picture": media.pixels, "sound": media.sound}
+    return sketches_of(shown) or sketches_of({"output": output})
 
 
 def same(first: Tensor, second: Tensor) -> bool:

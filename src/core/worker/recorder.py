@@ -13,8 +13,8 @@ from ..models.tensors import copied, describe, named_leaves, named_tensors, tens
 from .distance import distance, is_inexact
 from .flops import count_flops
 from .generation import Generation
-from .images import pixels_of
 from .intercept import TargetCall
+from .media import Media
 from .record import (
     CHANGED_INPUT,
     Record,
@@ -69,8 +69,7 @@ def make_record(generation: Generation) -> None:
         return output
 
     output = generation.run(handle)
-    record.pixels = pixels_of(workload, output)
-    record.result = _on_host(result_of(output, record.pixels))
+    record.result = _on_host(result_of(output, Media.of(workload, output)))
     generation.record = record
 
 
@@ -114,7 +113,10 @@ def _add_reference(generation: Generation, call: TargetCall, expected: RecordedC
 
     try:
         try:
-            expected.flops = count_flops(compute)
+            if expected is generation.record.like(call.name, expected)[0]:
+                expected.flops = count_flops(compute)
+            else:
+                compute()
         except Exception as error:
             compute()
             warn(f"the FLOPs of {call.name} could not be counted", error)

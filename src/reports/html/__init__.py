@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ... import BenchError, Row, Run, Verdict
 from ...toolkit.results import REPEAT_FILE, log_end, repeat_command, repeat_config
-from ..content import counted, figure_columns, heading, other_eagers, printable, remarks
+from ..content import counted, figure_columns, heading, printable, remarks, speedup_note
 from ..deploy import deploy_lines
 from ..headline import headline
 from ..incidents import incidents
@@ -32,7 +32,7 @@ class _Case:
     heading: str
     verdict: str
     table: Sheet
-    other_eagers: str
+    speedup_note: str
     breakdown: Sheet | None
     diagnosis: list[Sheet]
     incidents: list[str]
@@ -97,7 +97,7 @@ def _case(
         heading=heading(rows),
         verdict=printable(verdict.text),
         table=sheet_of(figure_columns(rows), rows),
-        other_eagers=other_eagers(rows),
+        speedup_note=speedup_note(rows),
         breakdown=breakdown(rows),
         diagnosis=diagnosis_sheets(rows, _MOST_KERNELS),
         incidents=list(incidents(rows, _MOST_INCIDENTS)),

@@ -105,9 +105,11 @@ def latency(rows: Sequence[Row]) -> Bars:
     values = [
         (row, time.estimate, ", ".join(filter(None, [time_text(time, *unit), speedup.cell(row)])))
         for row in _fastest(rows, MOST_BARS)
-        if (time := row.pipeline if is_pipeline else row.step)
+        if (time := row.overall_time)
     ]
     note = "Median, 95 % interval and speed-up over eager. Shorter is better."
+    if any(row.new_length for row in rows):
+        note += " Each prompt has a new length."
     note += f" The fastest {MOST_BARS}." * (len(rows) > MOST_BARS)
     return _bars(f"Time of a {what}", note, values)
 
@@ -148,7 +150,7 @@ def scaling(rows: Sequence[Row]) -> list[Plot]:
     # One unit for all plots, also where a sweep mixes pipelines and plain modules.
     is_pipeline = all(row.pipeline for row in rows if row.status == "ok")
     for row in rows:
-        timing = row.pipeline if is_pipeline else row.step
+        timing = row.overall_time if is_pipeline else row.step
         unit_ms = 1000 if is_pipeline else 1
         time = timing.median_ms / unit_ms if timing and row.status == "ok" else None
         for key, value in (row.case | row.swept).items():
@@ -215,7 +217,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         label = _label(row) + f", pays off after {even:,}" * bool(even)
         series.append(Series(label, style, markers, [((0, start), (most, start + slope * most))]))
     unit = "videos" if any(row.video for row in rows) else "images" if is_pipeline else "calls"
-    note = "Compiling included. A marker is where a backend overtakes its own worker's eager."
+    note = "Compiling included. A marker is where a backend overtakes eager."
     axes = (unit, "total time, s")
     return plot(f"Total time against {unit}", note, axes, series if len(rows) > 1 else [])
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ... import Row
-from ...toolkit.results import best_trade_offs, closeness
+from ...toolkit.results import best_trade_offs, closeness, request_ms
 from ..content import printable
 from ..tuning import leading_metric, quality_title
 from .charts import Plot, Point, Series, plot
@@ -17,11 +17,11 @@ def time_against_quality(rows: Sequence[Row]) -> Plot | None:
     metric, eager = leading_metric(rows), rows[0]
     if not eager.pipeline:
         return None
-    eager_s = eager.pipeline.median_ms / 1000
+    eager_s = request_ms(eager) / 1000
     points: dict[str, Point] = {
-        row.id: (row.pipeline.median_ms / 1000, value)
+        row.id: (request_ms(row) / 1000, value)
         for row in rows
-        if row.pipeline and row.pipeline.median_ms / 1000 < _SLOWEST_SHOWN * eager_s
+        if row.pipeline and request_ms(row) / 1000 < _SLOWEST_SHOWN * eager_s
         if not row.is_baseline and (value := closeness(row, metric)) is not None
     }
     if not points:

@@ -3,11 +3,12 @@
 import copy
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import formatannotation
-from typing import Any
+from typing import Any, Self
 
 import diffusers
 import torch
@@ -31,12 +32,14 @@ from .noise import portable_noise
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
 from .pictures import Size, opened_pictures, pictures_in, seeded_input, side_by_side, videos_in
+from .variants import another_prompt, varied
 from .weights import describe_modules, freeze
 
 _FEW_STEPS = 4  # enough to reach a second denoiser
 _MORE_WORDS = ", seen from afar in the soft light of an early morning" * 3  # past a padding to 32
 _USUAL_PICTURE_SIDE = 512
 _USUAL_FRAMES = 17
+_SOUND_OUTPUTS = ("audios", "audio", "sound")
 
 
 @dataclass
@@ -45,6 +48,7 @@ class ModularOutput(BaseOutput):  # type: ignore[misc]
 
     images: Any = None
     frames: Any = None
+    audios: Any = None
 
 
 class DiffusersWorkload(Workload):
@@ -118,9 +122,15 @@ class DiffusersWorkload(Workload):
     def generate_sample(self, prompt: str | None, seed: int) -> Any:
         if prompt is None:
             return self.generate_with_seed(seed)
+        return self._call(self._with(prompt=prompt).arguments(other=False), seed)
+
+    def new_request(self, number: int, more_words: str = "") -> Callable[[], Any]:
+        arguments = self._arguments
+        if more_words:
+            arguments = self._with(prompt=f"{self._prompt} {more_words}").arguments(other=False)
         changed = copy.copy(self)
-        changed.options = replace(self.options, prompt=prompt)
-        return self._call(changed.arguments(other=False), seed)
+        changed._arguments = {name: varied(name, v, number) for name, v in arguments.items()}
+        return partial(changed.generate_with_seed, self.options.seed + number)
 
     def generate_other(self) -> Any:
         return self._generate_other(self.arguments(other=True))
@@ -134,8 +144,7 @@ class DiffusersWorkload(Workload):
         return self._generate_briefly(height=height, width=width)
 
     def generate_with_longer_prompt(self) -> Any:
-        prompt = call_arguments(self.options, self.pipeline)["prompt"]
-        return self._generate_briefly(prompt=prompt + _MORE_WORDS)
+        return self._generate_briefly(prompt=self._prompt + _MORE_WORDS)
 
     def image(self, output: Any) -> Image.Image | None:
         pictures = pictures_in(output)
@@ -143,6 +152,17 @@ class DiffusersWorkload(Workload):
 
     def frames(self, output: Any) -> list[Image.Image]:
         return [side_by_side(list(batch)) for batch in zip(*videos_in(output), strict=True)]
+
+    def sound(self, output: Any) -> torch.Tensor | None:
+        found = (getattr(output, name, None) for name in _SOUND_OUTPUTS)
+        clips = next((each for each in found if each is not None), None)
+        if clips is None:
+            return None
+        if isinstance(clips, list):
+            clips = torch.stack([torch.as_tensor(clip) for clip in clips])
+        waves = torch.as_tensor(clips)
+        count = self.options.batch if len(waves) == self.options.batch else 1
+        return waves.reshape(count, -1, waves.shape[-1])
 
     @contextmanager
     def reference_settings(self) -> Iterator[None]:
@@ -172,6 +192,16 @@ class DiffusersWorkload(Workload):
         if all(map(_is_plain, self._arguments.values())):
             description["call"] = self._arguments  # type: ignore[assignment]
         return description | describe_modules(modules_of(self.pipeline))
+
+    @property
+    def _prompt(self) -> str:
+        prompt: str = call_arguments(self.options, self.pipeline)["prompt"]
+        return prompt
+
+    def _with(self, **options: Any) -> Self:
+        changed = copy.copy(self)
+        changed.options = replace(self.options, **options)
+        return changed
 
     def _hide_progress_bars(self) -> None:
         # A modular pipeline tells only its outermost blocks, and the loop is further in.
@@ -240,8 +270,7 @@ class DiffusersWorkload(Workload):
         return changes
 
     def _generate_briefly(self, **options: Any) -> Any:
-        changed = copy.copy(self)
-        changed.options = replace(self.options, **options)
+        changed = self._with(**options)
         arguments = changed.arguments(other=True)
         # A strength skips steps, and a schedule of the user's own fixes their number.
         skips = "strength" in self._parameters and {"image", "video"} & arguments.keys()
@@ -281,21 +310,10 @@ class DiffusersWorkload(Workload):
             ) from error
         if not self._is_modular:
             return output
-        if (videos := output.get("videos")) is not None:
-            return ModularOutput(frames=videos)
+        sound = next((each for each in map(output.get, _SOUND_OUTPUTS) if each is not None), None)
+        if (videos := output.get("videos")) is not None or sound is not None:
+            return ModularOutput(frames=videos, audios=sound)
         return ModularOutput(images=output.get("images", output.get("latents")))
-
-
-def another_prompt(prompt: str) -> str:
-    """One of as many bytes and words, since some shapes follow a prompt's length."""
-    words = reversed(prompt.split())
-    backwards = re.sub(r"\S+", lambda _: next(words), prompt)
-    if backwards != prompt or not prompt.strip():
-        return backwards
-    first = prompt.strip()[0]
-    neighbours = (chr(ord(first) ^ bits) for bits in range(1, 32))
-    alike = (c for c in neighbours if c.isalpha() == first.isalpha() and not c.isspace())
-    return prompt.replace(first, next(alike, "x"), 1)
 
 
 def _is_plain(value: Any) -> bool:

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from bench_backends.core.results.combine import total_time
-from bench_backends.core.results.model import Ranking
+from bench_backends.core.results.model import NewShape, Ranking
 from bench_backends.core.results.ranking import winner
-from bench_backends.core.results.standing import Standing, against_own_eager, own_generation
-from bench_backends.core.results.stats import widened
+from bench_backends.core.results.speedups import add_speedups, break_even
+from bench_backends.core.results.standing import Standing, generation_vs_eager, row_vs_eager
 from bench_backends.core.results.verdict import decide
-from bench_backends.core.running.rows import break_even
 from support import pipeline_row, run_of, sampled, timing
 
 EAGER = pipeline_row("eager", 1000, inside={"unet": 400})
@@ -107,19 +106,18 @@ def test_samples_far_apart_need_no_interval(samples_ms, standing):
     eager = sampled(8, 13)
     measured = pipeline_row("a", sampled(*samples_ms), eager=eager)
     assert measured.pipeline_speedup_ci95[0] < 1 < measured.pipeline_speedup_ci95[1]
-    assert own_generation(measured) is standing
+    assert generation_vs_eager(measured) is standing
     assert (break_even(measured) is not None) == (standing is Standing.FASTER)
     ranking = decide([pipeline_row("eager", eager, eager=eager), measured]).lossless
     assert (ranking.ties, bool(ranking.too_noisy)) == ([], standing is Standing.TOO_NOISY)
 
 
 def test_samples_are_not_far_apart_if_the_machine_changed_as_much():
-    copy = sampled(100, 101)
-    copy.ci95_ms = widened(copy.estimate, 4).interval
-    assert own_generation(pipeline_row("a", sampled(480, 500), eager=copy)) is Standing.TOO_NOISY
+    slowed = pipeline_row("a", sampled(480, 500), eager=sampled(100, 101), eager_ms=500)
+    assert generation_vs_eager(slowed) is Standing.TOO_NOISY
 
 
-def test_eagers_step_shows_the_drift_between_workers_that_share_its_generations():
+def test_eagers_step_shows_the_drift_between_workers():
     first = pipeline_row("a", 800)
     assert decide([first, pipeline_row("b", 840)]).lossless.ties == []
     drifted = pipeline_row("b", 840, step_ms=105, eager_ms=105)
@@ -127,9 +125,44 @@ def test_eagers_step_shows_the_drift_between_workers_that_share_its_generations(
 
 
 def test_drift_since_eagers_generations_is_no_lead_in_the_targets():
-    stretched = timing(1000, half_width=0.04)
-    measured = pipeline_row("a", 970, eager=stretched, inside={"unet": 388})
-    assert against_own_eager(measured) is Standing.TIED
+    assert row_vs_eager(pipeline_row("a", 970, inside={"unet": 388})) is Standing.FASTER
+    assert row_vs_eager(pipeline_row("a", 970, inside={"unet": 388}, eager_ms=97)) is Standing.TIED
+
+
+@pytest.mark.parametrize("environment", [{}, {"own_variables": {"MY_DEBUG": "1"}}])
+def test_a_slower_eager_in_its_worker_gains_a_row_nothing(environment):
+    slowed = pipeline_row("b", 750, eager_ms=190)
+    slowed.environment |= environment
+    rows = [replace(EAGER), pipeline_row("a", 500), slowed]
+    add_speedups(rows)
+    assert (slowed.pipeline_speedup, slowed.speedup) == pytest.approx((4 / 3, 1))
+    assert slowed.drift == (None if environment else 1.9)
+    assert deployed(*rows) == ["a"]
+
+
+def on_new_lengths(name, generation_ms, new_length_ms=None):
+    shape = NewShape(status="ok" if new_length_ms else "refused")
+    time = new_length_ms and timing(new_length_ms)
+    return pipeline_row(name, generation_ms, new_length=time, other_prompt_length=shape)
+
+
+def test_what_a_new_length_costs_counts_in_the_ranking_and_the_speed_up():
+    times = {"eager": (1000, 1050), "graphs": (400, 700), "dynamic": (590, 600)}
+    rows = [on_new_lengths(name, *each) for name, each in times.items()]
+    add_speedups(rows)
+    assert [row.pipeline_speedup for row in rows] == [1, 1.5, 1.75]
+    assert decide(rows).text.startswith(
+        "The fastest lossless backend is dynamic: 0.6 s a generation, on prompts of new lengths"
+    )
+
+
+@pytest.mark.parametrize(("dynamic_ms", "winner"), [(800, "dynamic"), (1100, "static")])
+def test_a_row_that_takes_one_length_wins_only_if_no_other_does(dynamic_ms, winner):
+    times = {"eager": (1000, 1050), "static": (500,), "dynamic": (800, dynamic_ms)}
+    rows = [on_new_lengths(name, *each) for name, each in times.items()]
+    add_speedups(rows)
+    assert (deployed(*rows), rows[1].pipeline_speedup) == ([winner], 2)
+    assert "one length of prompt" in decide(rows).text
 
 
 def test_targets_add_up_generation_by_generation():

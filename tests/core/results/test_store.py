@@ -14,6 +14,23 @@ def test_round_trip(tmp_path):
     assert load_run(tmp_path) == run
 
 
+def test_eagers_figures_are_stored_once_and_are_every_rows_baseline(tmp_path):
+    rows = [pipeline_row("eager", 987.654), pipeline_row("a", 500, eager=987.654)]
+    save_run(Run(results=rows), tmp_path)
+    assert (tmp_path / "results.json").read_text().count('"median_ms": 987.654') == 1
+    assert load_run(tmp_path)["a"].baseline.pipeline == rows[0].pipeline
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/fixtures/schema-1*.json")), ids=lambda f: f.name
+)
+def test_a_result_of_schema_1_keeps_all_that_it_stored_and_gains_its_drift(file):
+    run = load_run(file)
+    assert_holds(json.loads(as_json(run)), json.loads(file.read_text()))
+    eager, other, *_ = run
+    assert other.drift == pytest.approx(other.baseline.step.median_ms / eager.step.median_ms, 0.01)
+
+
 def test_failed_save_keeps_the_previous_file(tmp_path):
     run = Run(results=[row("eager", 100)])
     save_run(run, tmp_path)
@@ -28,7 +45,7 @@ def test_failed_save_keeps_the_previous_file(tmp_path):
         ('{"schema": 1, "resu', "damaged"),
         ('{"schema": 1, "results": [{}]}', "damaged: results.0.id"),
         ('{"schema": 1, "results": []}', "no rows"),
-        ('{"schema": 2, "results": []}', "upgrade"),
+        ('{"schema": 3, "results": []}', "upgrade"),
         ("[]", "no schema"),
     ],
 )
@@ -42,7 +59,7 @@ def test_unreadable_result(tmp_path, content, message):
 def test_a_baseline_of_no_time_is_damage(tmp_path, figure):
     damaged = row("a", 80)
     setattr(damaged.baseline, figure, timing(0))
-    save_run(Run(results=[damaged]), tmp_path)
+    save_run(Run(schema=1, results=[damaged]), tmp_path)
     with pytest.raises(BenchError, match="a has a figure that is not above zero"):
         load_run(tmp_path)
 

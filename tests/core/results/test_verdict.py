@@ -2,8 +2,8 @@ import pytest
 
 from bench_backends.core.results.model import Quality, Ranking, Score, Tuning
 from bench_backends.core.results.peaks import peak_tflops
+from bench_backends.core.results.speedups import break_even
 from bench_backends.core.results.verdict import decide, run_warnings
-from bench_backends.core.running.rows import break_even
 from support import pipeline_row, row, run_of, timing
 
 EAGER = row("eager", 100)
@@ -48,24 +48,8 @@ def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
     assert "drifted by 8.0%" in run_warnings(rows)[0]
 
 
-def test_drift_of_the_generation_alone_is_warned_of_if_beyond_its_noise():
-    first, second = row("a", 80), row("b", 80)
-    first.baseline.pipeline, second.baseline.pipeline = timing(400), timing(500)
-    [warning] = run_warnings([first, second])
-    assert "drifted by 25.0% between workers (400 to 500 ms a generation)" in warning
-    second.baseline.pipeline = timing(500, half_width=0.3)
-    assert run_warnings([first, second]) == []
-
-
 def test_lead_in_both_time_and_speed_up_survives_drift():
     assert decide([EAGER, row("a", 80, eager_ms=150)]).lossless == Ranking(fastest="a", ties=[])
-
-
-def test_win_that_is_only_another_torchs_says_so():
-    other = row("a", 80, eager_ms=77, environment={"torch": "2.4.0"})
-    assert decide([EAGER, other]).text.endswith(
-        "after 10 s of compiling. It is no faster than eager in its own worker."
-    )
 
 
 def test_another_torch_is_not_drift():
@@ -78,10 +62,11 @@ def test_another_torch_is_not_drift():
     [
         ("DIFFUSERS_ATTN_BACKEND", ("one", "another"), False),
         ("DIFFUSERS_ATTN_BACKEND", ("one", "one"), True),
+        ("MY_DEBUG", ("one", "another"), False),
         ("TORCHINDUCTOR_FREEZING", ("one", "another"), True),
     ],
 )
-def test_only_variables_that_change_eager_explain_its_change(variable, values, is_drift):
+def test_any_variable_but_a_compilers_may_explain_a_change_in_eager(variable, values, is_drift):
     first, second = ({"own_variables": {variable: value}} for value in values)
     rows = [row("a", 76, eager_ms=95, environment=first), row("b", 80, environment=second)]
     assert decide(rows).lossless == Ranking(fastest="a", ties=["b"] * is_drift)

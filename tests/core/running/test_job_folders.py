@@ -40,7 +40,7 @@ WITH_SECRETS = {
 
 def worker_does(work):
     figures = Figures(step=timing(1))
-    outcome = json.dumps(asdict(Outcome(baseline=figures, measured=figures)))
+    outcome = json.dumps(asdict(Outcome(measured=figures)))
     Path("python").write_text(INTERPRETER.format(python=sys.executable, outcome=outcome, work=work))
     Path("python").chmod(0o755)
 

@@ -13,7 +13,7 @@ from bench_backends import BenchError, Part, Workload, WorkloadOptions
 from bench_backends.core.worker import recorder
 from bench_backends.core.worker.accuracy import follow
 from bench_backends.core.worker.distance import distance, sketch
-from bench_backends.core.worker.images import pixels, pixels_of, psnr_db
+from bench_backends.core.worker.media import Media, pixels, psnr_db
 
 INPUTS = ["img_ids", "encoder_hidden_states", "pooled_projections", "timestep", "guidance"]
 HALF = [torch.bfloat16, torch.float16]
@@ -111,6 +111,20 @@ def test_fault_in_one_place_is_below_the_limit_overall_and_beyond_a_lossy_tolera
     baseline = baseline_of(workload)
     workload.pipeline.model.register_forward_hook(lambda _, args, out: zero_a_row(args, out))
     assert "in one place" in fault_of(baseline, tolerance=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [1, 2, 3])
+def test_a_few_wrong_pixels_are_caught_in_bfloat16(build, baseline_of, side):
+    workload = build("flux-tiny", torch.bfloat16, steps=1, depth=1)
+    baseline = baseline_of(workload)
+    assert fault_of(baseline) is None
+
+    def spoil(_, __, picture):
+        picture[:, 0, 20 : 20 + side, 30 : 30 + side] += 0.75 * picture.square().mean().sqrt()
+
+    workload.pipeline.vae.decoder.register_forward_hook(spoil)
+    assert "in one value" in fault_of(baseline)
 
 
 def test_each_output_has_its_own_limit(baseline_of):
@@ -259,4 +273,4 @@ def test_psnr_is_over_every_frame(build):
     )
     assert psnr_db(pixels([grey]), pixels([grey])) == math.inf
     workload = build("wan-tiny", frames=9, steps=2)
-    assert len(pixels_of(workload, workload.generate())) == 9
+    assert len(Media.of(workload, workload.generate()).pixels) == 9

@@ -36,6 +36,10 @@ def compiled(baseline):
     return compilation
 
 
+def measure(baseline, names):
+    return baseline.meter.measure(baseline.main, names, baseline.requests, baseline.own_media)
+
+
 def test_both_denoisers_are_targets_and_count_towards_the_flops(build, baseline_of):
     baseline = baseline_of(build("wan-tiny"))
     record = baseline.main.record
@@ -116,7 +120,7 @@ def test_remembering_inputs_gains_nothing_alone_or_in_a_generation(build, baseli
         build("flux-tiny"), f"{__name__}:RemembersValues", targets=["transformer"]
     )
     compiled(baseline)
-    figures = baseline.meter.measure(baseline.main, ["transformer"]).figures
+    figures = measure(baseline, ["transformer"]).figures
     assert min(figures.step.samples_ms) >= 20
     assert figures.pipeline.median_ms >= 4 * 20
 
@@ -139,7 +143,7 @@ def test_time_alone_is_not_believed_against_the_generation(build, baseline_of):
     workload = build("flux-tiny", steps=2)
     baseline = baseline_of(workload, f"{__name__}:QuickWhenAlone", targets=["transformer"])
     compiled(baseline)
-    result = baseline.meter.measure(baseline.main, ["transformer"])
+    result = measure(baseline, ["transformer"])
     figures = result.figures
     assert (figures.step.timer, figures.step.median_ms >= 200) == ("generation", True)
     assert any("so the latter is reported" in warning for warning in result.warnings)
@@ -191,7 +195,7 @@ def test_vae_that_is_cast_up_around_its_decode(build, baseline_of):
     baseline = baseline_of(workload, **DYNAMO, targets=["vae.decode"])
     assert compiled(baseline).eager_shares == {"vae.decode": 0}
     assert baseline.examples["vae.decode"][0].args[0].dtype == torch.float32
-    assert baseline.meter.measure(baseline.main, ["vae.decode"]).figures.pipeline
+    assert measure(baseline, ["vae.decode"]).figures.pipeline
     assert workload.pipeline.vae.dtype == torch.float16
 
 
@@ -247,7 +251,7 @@ def test_pipeline_as_people_hold_it_has_a_true_reference(build, baseline_of, pre
     assert baseline.warnings == []
     assert 0.003 < first.eager_errors["0"].overall < 0.03
     assert first.flops == 21_213_184
-    assert baseline.measure().figures.pipeline
+    assert measure(baseline, ["transformer", "vae.decode"]).figures.pipeline
 
 
 def test_compiled_code_outlasts_offloading(build, baseline_of):
@@ -263,7 +267,7 @@ def test_step_cache_is_timed_by_the_generation_and_still_checked(build, baseline
     baseline = baseline_of(workload)
     assert "transformer skips work" in baseline.warnings[0]
     assert baseline.main.record.total_flops() is None
-    figures = baseline.measure().figures
+    figures = measure(baseline, ["transformer", "vae.decode"]).figures
     in_generation = figures.targets["transformer"].in_generation
     assert figures.step.timer == "generation"
     assert figures.step.median_ms == pytest.approx(in_generation.median_ms / 8)
@@ -281,7 +285,7 @@ def test_inference_mode_compiles_once(build, baseline_of):
     baseline = baseline_of(workload, **DYNAMO, targets=["transformer"])
     before = compiler_activity().graphs
     compiled(baseline)
-    baseline.meter.measure(baseline.main, ["transformer"])
+    measure(baseline, ["transformer"])
     assert compiler_activity().graphs == before + 1
 
 
@@ -310,13 +314,14 @@ def test_state_that_outlives_a_generation_is_caught(build, baseline_of):
 def test_remembering_a_workload_that_repeats_itself_fails(build, baseline_of, monkeypatch):
     workload = build("flux-tiny", steps=2, depth=1)
     workload.generate = partial(workload.generate_with_seed, 0)
-    monkeypatch.setattr(type(workload), "generate_with_seed", Workload.generate_with_seed)
+    for method in ("generate_with_seed", "new_request"):
+        monkeypatch.setattr(type(workload), method, getattr(Workload, method))
     # On a busy machine a hit can take 10 ms, and a miss must still be 5 times that.
     monkeypatch.setattr(RemembersValues, "miss_s", 0.3)
     baseline = baseline_of(workload, f"{__name__}:RemembersValues", targets=["transformer"])
     compiled(baseline)
     with pytest.raises(BenchError, match="as if it remembered them"):
-        baseline.meter.measure(baseline.main, ["transformer"])
+        measure(baseline, ["transformer"])
 
 
 @pytest.mark.parametrize("nets", [1, 2])

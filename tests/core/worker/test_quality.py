@@ -8,16 +8,18 @@ import pytest
 import torch
 from PIL import Image
 
-from bench_backends import ConfigError
+from bench_backends import ConfigError, Unsupported
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.planning.quality import split_for_confirmation
 from bench_backends.core.protocol import WORST_PAIR_FILE, Outcome
 from bench_backends.core.registry import Registry
+from bench_backends.core.worker import timing
 from bench_backends.core.worker.benchmark import run_benchmark
 from bench_backends.core.worker.phases import Phases
 from bench_backends.metrics import dinov2
 from bench_backends.metrics.pixels import psnr, ssim
+from bench_backends.metrics.sound import snr
 from support import PLANTED
 
 
@@ -41,7 +43,7 @@ def planned(monkeypatch):
 def measured(planned, tmp_path, monkeypatch):
     """A worker's job, in this process."""
     monkeypatch.setattr("planted_bench.tuning.STROKE_S", 0.001)
-    monkeypatch.setattr("bench_backends.core.worker.baseline.release_unused", id)
+    monkeypatch.setitem(timing._PACE_S, "cpu", 0)
     monkeypatch.setattr("bench_backends.core.worker.benchmark.release_unused", id)
     monkeypatch.setattr("bench_backends.core.worker.benchmark.forbid_dynamo_fallback", list)
 
@@ -139,6 +141,124 @@ def test_one_bad_picture_of_a_batch_misses_the_limit(measured, monkeypatch):
     assert (outcome.status, outcome.quality.samples) == ("inaccurate", 16)
 
 
+def spoiling(monkeypatch, change, seed=1001):
+    """The backend is exact, but for what it makes from one seed."""
+
+    def compile(_, target):
+        return lambda x: change(target.forward(x)) if torch.initial_seed() == seed else x + 0
+
+    monkeypatch.setattr("planted_bench.tuning.Hurries.compile", compile)
+
+
+def refuse(_):
+    raise Unsupported("it was built for another length")
+
+
+def spoil_a_row(picture):
+    picture[3] += 0.4 * (-1) ** torch.arange(16)
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("change", "seed", "words"),
+    [
+        (torch.zeros_like, 1001, "its picture is blank, unlike eager's, with seed 1001"),
+        (lambda x: x * 0 + 0.5, 0, "its picture is blank"),
+        (lambda x: x.index_fill(0, torch.tensor(3), torch.nan), 1001, "NaN or infinity, with seed"),
+        (lambda x: x * torch.nan, 3, "NaN or infinity, in a timed generation"),
+        (lambda x: x[:8], 1001, "another size"),
+    ],
+)
+def test_a_broken_picture_is_inaccurate_under_any_limit(measured, monkeypatch, change, seed, words):
+    spoiling(monkeypatch, change, seed)
+    outcome = measured(min_psnr=1)
+    assert (outcome.status, words in outcome.reason) == ("inaccurate", True)
+
+
+def test_a_blank_picture_is_inaccurate_for_a_lossless_row_on_random_weights(measured, monkeypatch):
+    monkeypatch.setattr("planted_bench.tuning.Painter.has_random_weights", True)
+    spoiling(monkeypatch, torch.zeros_like, seed=0)
+    assert measured("swift").reason == "its picture is blank, unlike eager's"
+
+
+def test_a_picture_that_is_blank_in_eager_too_is_right(measured, monkeypatch):
+    monkeypatch.setattr("planted_bench.tuning.Painter.image", lambda *_: Image.new("RGB", (9, 9)))
+    assert measured().status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("offset", "settings", "is_random", "status"),
+    [
+        (0.17, {}, False, "ok"),
+        (0.19, {}, False, "inaccurate"),
+        (0.19, {"min_ssim": 0.1}, False, "inaccurate"),
+        (0.19, {"min_psnr": 14}, False, "ok"),
+        (0.19, {"metrics": ["gap"]}, True, "ok"),
+    ],
+)
+def test_15_db_is_a_floor_on_trained_weights(
+    measured, monkeypatch, offset, settings, is_random, status
+):
+    monkeypatch.setattr("planted_bench.tuning.Painter.has_random_weights", is_random)
+    spoiling(monkeypatch, lambda x: x + offset)
+    assert measured(**settings).status == status
+
+
+def test_the_floor_holds_for_each_frame(measured, monkeypatch):
+    painter = "planted_bench.tuning.Painter"
+    monkeypatch.setattr(f"{painter}.frames", lambda self, x: [*map(self.image, x.view(16, 4, 4))])
+    spoiling(monkeypatch, spoil_a_row)
+    outcome = measured()
+    assert outcome.quality.scores["psnr"].worst > 19
+    assert outcome.reason.startswith("the psnr of frame 4 is 8.")
+
+
+@pytest.mark.parametrize("limits", [{}, {"min_psnr": 30}])
+def test_a_limit_holds_only_if_every_prompt_was_judged(measured, monkeypatch, limits):
+    spoiling(monkeypatch, refuse)
+    outcome = measured(**limits)
+    assert (outcome.status, "cannot be judged with seed 1001" in outcome.reason) == ("failed", True)
+
+
+def test_snr_of_a_known_gain_and_of_another_phase():
+    clip = torch.randn(2, 5000)
+    assert (snr(1.1 * clip, clip), snr(-clip, clip)) == pytest.approx((20, 100), abs=1e-3)
+    assert snr(torch.randn(2, 5000), clip) < 5
+
+
+@pytest.mark.parametrize("has_picture", [False, True])
+@pytest.mark.parametrize(
+    ("gain", "limits", "reason"),
+    [
+        (1.1, {}, None),
+        (1.3, {}, "its snr is 10.46 with seed 1001"),
+        (0, {}, "its sound is silent"),
+        (1.1, {"min_psnr": 30}, "its worst snr is 20, and the limit 30"),
+        (1.1, {"min_psnr": 30, "metric_limits": {"snr": 19}}, None),
+    ],
+)
+def test_sound_is_judged_alone_or_beside_a_picture(
+    measured, monkeypatch, has_picture, gain, limits, reason
+):
+    painter = "planted_bench.tuning.Painter"
+    monkeypatch.setattr(f"{painter}.sound", lambda _, x: x.view(1, 1, -1))
+    picture = Image.effect_noise((8, 8), 50) if has_picture else None
+    monkeypatch.setattr(f"{painter}.image", lambda *_: picture)
+    spoiling(monkeypatch, lambda x: x * gain)
+    outcome = measured(**limits)
+    assert [*outcome.quality.scores] == ["psnr", "ssim"] * has_picture + ["snr"]
+    assert outcome.reason.startswith(reason) if reason else outcome.status == "ok"
+
+
+def test_the_pictures_that_are_kept_are_not_the_backends_memory(measured, monkeypatch, tmp_path):
+    large = Image.effect_noise((2048, 2048), 50)  # 12 MiB each, as they are kept
+    monkeypatch.setattr("planted_bench.tuning.Painter.image", lambda *_: large)
+    monkeypatch.setattr("bench_backends.core.worker.quality.QualityCheck.report_samples", print)
+    few = measured().measured.peak_memory_bytes
+    (file := tmp_path / "prompts.txt").write_text("a\n" * 16)
+    assert measured(prompts=str(file)).measured.peak_memory_bytes < few + 2**26
+
+
 def test_a_limit_binds_lossless_rows_too(measured):
     assert measured("swift").quality is None
     assert measured("swift", min_psnr=50).quality.scores["psnr"].worst == 100
@@ -160,7 +280,7 @@ def test_a_cache_that_keeps_state_between_generations_is_inaccurate(measured, mo
         return forward
 
     monkeypatch.setattr("planted_bench.tuning.Hurries.compile", leaky)
-    assert measured("skipping").reason == "its picture depends on earlier generations"
+    assert measured("skipping").reason == "its result depends on earlier generations"
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench_backends.core.worker.telemetry import Reading, mean_power_w
-from bench_backends.core.worker.timing import TIGHT, Lap, Stopwatch, start_up_s
+from bench_backends.core.worker.timing import TIGHT, Lap, Stopwatch, start_up_s, time_generations
 
 
 def rig(durations):
@@ -49,8 +49,29 @@ def test_sampling_gives_up_on_hopeless_noise_and_shows_it():
 def test_slow_calls_still_get_enough_samples_for_an_interval():
     stopwatch, work = rig(itertools.repeat(30.0))
     assert len(stopwatch.time_calls(work, 30.0, count=None).samples_ms) == 6
-    assert len(stopwatch.time_generations(work, count=None, most=None).samples_ms) == 3
-    assert len(stopwatch.time_generations(work, count=10, most=4).samples_ms) == 10
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "limits", "taken"),
+    [
+        ([5000, 5005], {}, 2),
+        ([5000, 5050, 5020], {}, 3),
+        ([100, 100, 100], {}, 3),
+        ([3000, 3100, 2950, 3010, 3005], {}, 7),
+        ([30_000, 40_000], {}, 3),
+        ([100, 150], {"most": 4}, 4),
+        ([100], {"count": 10, "most": 4}, 10),
+    ],
+)
+def test_generations_go_on_until_within_two_percent_or_hopeless(times_ms, limits, taken):
+    draw, limits = itertools.cycle(times_ms).__next__, {"count": None, "most": None} | limits
+    timing = time_generations(draw, torch.device("cuda"), **limits)
+    assert len(timing.samples_ms) == taken
+
+
+def test_the_pace_is_that_of_the_end_of_the_load():
+    stopwatch, work = rig(itertools.chain([0.01] * 20, itertools.repeat(0.02)))
+    assert stopwatch.pace_ms(work) == pytest.approx(20)
 
 
 def test_warm_up_outlasts_a_falling_clock():
