@@ -71,9 +71,9 @@ def _socket():
 
 @contextmanager
 def _start(command, env, **how):
-    """As much of `Popen` as `supervise` uses."""
+    """As much of `Popen` as `Child` uses."""
     (stdin, lifeline), (output, stdout) = os.pipe(), os.pipe()
-    with _socket() as link, os.fdopen(lifeline, "wb"), os.fdopen(output, "rb") as printed:
+    with _socket() as link, os.fdopen(lifeline, "wb") as fed, os.fdopen(output, "rb") as printed:
         link.connect(os.environ[_ADDRESS])
         socket.send_fds(
             link, [json.dumps([command, env, str(Path.cwd())]).encode()], [stdin, stdout]
@@ -87,7 +87,7 @@ def _start(command, env, **how):
             return None
 
         if pid := int(link.recv(_MOST_BYTES)):
-            yield SimpleNamespace(pid=pid, stdout=printed, poll=poll)
+            yield SimpleNamespace(pid=pid, stdin=fed, stdout=printed, poll=poll)
             link.recv(_MOST_BYTES)  # it has ended
         else:
             with subprocess.Popen(command, env=env, **how) as child:

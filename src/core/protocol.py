@@ -29,6 +29,11 @@ FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
 
 
+def job_imports(workload: Recipe) -> list[str]:
+    """All of a job's first phase. Its backend is not among them: that import is compile time."""
+    return [f"{WORKER_MODULE}.benchmark", workload.factory, "torch._dynamo"]
+
+
 def log_phase(folder: Path, phase: str) -> None:
     """Say that a phase begins. Parent and worker write the same monotonic clock."""
     with (folder / EVENTS_FILE).open("a", encoding="utf-8") as events:

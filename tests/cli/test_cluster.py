@@ -63,7 +63,8 @@ def test_sweep_survives_the_loss_of_a_node(tmp_path, cluster):
         try:
             wait_until(lambda: tally.exists() and len(tally.read_text().splitlines()) == 2, 240)
             workers = [int(line.split()[0]) for line in tally.read_text().splitlines()]
-            assert all("/out/" not in psutil.Process(pid).cmdline()[-1] for pid in workers)
+            files = [f.path for pid in workers for f in psutil.Process(pid).parent().open_files()]
+            assert ["/out/" in file for file in files if file.endswith("worker.log")] == [False] * 2
             cluster.remove_node(doomed, allow_graceful=False)
             wait_until(lambda: sum(map(is_running, workers)) == 1, 60)
         finally:

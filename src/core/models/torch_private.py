@@ -76,6 +76,14 @@ def forget_traced_code() -> None:
     import_module("torch._dynamo").reset_code_caches()
 
 
+def has_cuda_context() -> bool:
+    """On any GPU. Asking for a card's properties initialises CUDA, but creates no context."""
+    core: Any = torch._C
+    cuda: Any = torch.cuda
+    indices = range(cuda.device_count()) if cuda.is_initialized() else ()
+    return any(core._cuda_hasPrimaryContext(index) for index in indices)
+
+
 def cpu_attention_op() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 

@@ -7,7 +7,7 @@ import subprocess
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from ..secrets import Secrets
@@ -18,6 +18,60 @@ _POLL_S = 0.1
 _PIPE_BYTES = 2**20  # a pipe holds no more, so one read empties it
 
 
+class Child:
+    """Its output passes through this process, so that no kill can leave a secret in the log."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self._family, self._resources = uuid.uuid4().hex, ExitStack()
+        # Its own session keeps Ctrl-C from reaching it. It stops when the pipe closes.
+        self._process = self._resources.enter_context(
+            subprocess.Popen(
+                command,
+                env={**env, FAMILY_VARIABLE: self._family},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        )
+        self._is_killed = False
+
+    def wake(self) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `supervise` says how it ended
+            os.write(self._process.stdin.fileno(), b"\n")
+
+    def supervise(
+        self, log: Path, timeout_s: float, on_tick: Callable[[], None], secrets: Secrets
+    ) -> int | None:
+        """Return the exit status, or None if time ran out. The last tick comes after the exit."""
+        deadline = time.monotonic() + timeout_s
+        with closing(self), log.open("ab") as output:
+            assert self._process.stdout
+            pipe, writer = self._process.stdout.fileno(), LogWriter(output, secrets)
+            try:
+                while (status := self._process.poll()) is None and time.monotonic() < deadline:
+                    on_tick()
+                    _copy_for(_POLL_S, pipe, writer)
+            finally:
+                self._kill()
+                writer.write(_read(pipe, 0))
+                writer.finish()
+        on_tick()
+        return status
+
+    def close(self) -> None:
+        with self._resources:
+            self._kill()
+
+    def _kill(self) -> None:
+        if not self._is_killed:  # by a later time, its id may be another's
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            kill_family(self._family)
+            self._is_killed = True
+
+
 def supervise(
     command: Sequence[str],
     env: Mapping[str, str],
@@ -26,38 +80,8 @@ def supervise(
     on_tick: Callable[[], None] = lambda: None,
     secrets: Secrets | None = None,
 ) -> int | None:
-    """Return the exit status, or None if the time ran out. The last tick comes after the exit.
-
-    The output passes through this process, so that no kill can leave a secret in the log.
-    """
-    family = uuid.uuid4().hex
-    deadline = time.monotonic() + timeout_s
-    with (
-        log.open("ab") as output,
-        # Its own session keeps Ctrl-C from reaching it. It stops when the pipe closes.
-        subprocess.Popen(
-            command,
-            env={**env, FAMILY_VARIABLE: family},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        ) as child,
-    ):
-        assert child.stdout
-        pipe, writer = child.stdout.fileno(), LogWriter(output, secrets or Secrets())
-        try:
-            while (status := child.poll()) is None and time.monotonic() < deadline:
-                on_tick()
-                _copy_for(_POLL_S, pipe, writer)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            kill_family(family)
-            writer.write(_read(pipe, 0))
-            writer.finish()
-    on_tick()
-    return status
+    """Start a child, and see it to its end."""
+    return Child(command, env).supervise(log, timeout_s, on_tick, secrets or Secrets())
 
 
 def _copy_for(seconds: float, pipe: int, writer: LogWriter) -> None:

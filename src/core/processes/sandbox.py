@@ -16,6 +16,7 @@ from ..protocol import SANDBOX_VARIABLE
 from ..secrets import VALUES_VARIABLE, Secrets
 
 _ALWAYS_LENT = ("bench_backends", "pluggy")
+_LENT_FOLDER = "lent"
 
 # Precompiled headers live under TMPDIR, and survive an empty Inductor cache.
 _PRIVATE_FOLDERS = {
@@ -40,6 +41,9 @@ class Sandbox:
     env: Mapping[str, str]
     secrets: Secrets
 
+    def lend(self, packages: Iterable[str]) -> None:
+        _lend(packages, self.folder / _LENT_FOLDER)
+
 
 @contextmanager
 def sandbox(
@@ -52,7 +56,7 @@ def sandbox(
     secrets = Secrets(variables, options=options)
     folder = Path(tempfile.mkdtemp(prefix="bench-"))
     try:
-        lent = _lend({*_ALWAYS_LENT, *packages}, folder / "lent")
+        lent = _lend({*_ALWAYS_LENT, *packages}, folder / _LENT_FOLDER)
         env = {**os.environ, **_FIXED_VARIABLES}
         if python:
             env.pop("PYTHONPATH", None)
@@ -87,14 +91,17 @@ def _without_spaces(python: str, folder: Path) -> str:
 
 def _lend(packages: Iterable[str], folder: Path) -> Path:
     """Link packages one by one: all of site-packages would bring the parent's torch along."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name in packages:
         spec = find_spec(name)
         if spec is None:
             continue  # the worker's own interpreter may have it
         if spec.submodule_search_locations:
-            (folder / name).symlink_to(Path(next(iter(spec.submodule_search_locations))).absolute())
+            link, source = folder / name, Path(next(iter(spec.submodule_search_locations)))
         elif spec.has_location and spec.origin:
-            source = Path(spec.origin).absolute()
-            (folder / source.name).symlink_to(source)
+            link, source = folder / Path(spec.origin).name, Path(spec.origin)
+        else:
+            continue
+        if not link.is_symlink():
+            link.symlink_to(source.absolute())
     return folder

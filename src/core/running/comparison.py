@@ -1,9 +1,10 @@
 """A run from its configuration to its results: plan, claim a folder, measure."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -12,11 +13,16 @@ from typing import Any
 
 from ..config.settings import Config, parse_config
 from ..config.sources import FileTables, naming_lines
+from ..contract.specs import WorkloadSpec
 from ..errors import ConfigError
 from ..files import scratch_for, write_text
+from ..planning.cases import open_cases
+from ..planning.configured import Configured
 from ..planning.plan import Plan
-from ..planning.planner import Planner
+from ..planning.planner import Planner, default_workload
+from ..processes.preflight import checks_started_ahead
 from ..progress import OnProgress, Progress
+from ..protocol import Gpu
 from ..registry import DISTRIBUTION, Registry
 from ..results.model import Run, Tuning
 from ..results.repeat import REPEAT_FILE, save_repeat_config
@@ -33,7 +39,7 @@ from .cluster import cluster_slots
 from .ledger import Ledger, planned_rows, require_jobs_kept
 from .resuming import describe_setup, require_same
 from .runner import Runner
-from .slots import Slot, local_slots
+from .slots import Slot, has_spare_cores, local_slots
 
 _RECORDS_FOLDER = "records"
 
@@ -95,10 +101,7 @@ def run_session(
     out = Path(settings.out) if settings.out else None
     if out:
         require_usable(out, settings.resume)
-    planner = Planner(config, registry, on_progress)
-    is_local = settings.executor == "local"
-    with nullcontext(local_slots(settings)) if is_local else cluster_slots(settings) as slots:
-        plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
+    with _slots_and_plan(config, registry, on_progress) as (slots, plan):
         run = Run(config=plan.resolved_config(), tuning=tuning, results=[])
         if settings.dry_run:
             if out and (out / RESULTS_FILE).exists():
@@ -124,6 +127,36 @@ def run_session(
                 work(session)
     _write_page(run, folder, registry)
     return run, session.interrupted
+
+
+@contextmanager
+def _slots_and_plan(
+    config: Config, registry: Registry, on_progress: OnProgress
+) -> Iterator[tuple[list[Slot], Plan]]:
+    """With cores to spare, the GPU's probe, the checks and the first workers start side by side."""
+    settings, planner = config.run, Planner(config, registry, on_progress)
+    with ExitStack() as for_the_run:
+        with ExitStack() as for_planning:
+            if settings.executor == "local":
+                workload = _likely_first_workload(config, registry)
+                if workload and has_spare_cores(settings):
+                    checks = [workload.recipe(workload.spec.check)] if workload.spec.check else []
+                    for_planning.enter_context(checks_started_ahead(checks))
+                finding = local_slots(settings, workload.recipe() if workload else None)
+            else:
+                finding = cluster_slots(settings)
+            slots = for_the_run.enter_context(finding)
+            plan = planner.plan(min((s.gpu for s in slots), key=lambda g: g.free_bytes if g else 0))
+        yield slots, plan
+
+
+def _likely_first_workload(config: Config, registry: Registry) -> Configured[WorkloadSpec] | None:
+    """The default one depends on the GPU, which is not known yet."""
+    gpu = None if config.run.device == "cpu" else Gpu("any", free_bytes=sys.maxsize)
+    with suppress(ConfigError):  # the planner reports it, if it applies to the real one too
+        default, _ = default_workload(registry.workloads.values(), gpu)
+        return next(open_cases(config, registry, default.name)).workload
+    return None
 
 
 def _measure_every_cell(session: Session) -> None:

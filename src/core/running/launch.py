@@ -8,15 +8,13 @@ from pathlib import Path
 
 from ..errors import BenchError
 from ..files import draft_of, write_json
-from ..processes.process import describe_exit, supervise
-from ..processes.sandbox import Sandbox
+from ..processes.process import describe_exit
+from ..processes.workers import Worker
 from ..protocol import (
     FIRST_PHASE,
     JOB_FILE,
-    LOG_FILE,
     METADATA_FILE,
     OUTCOME_FILE,
-    WORKER_MODULE,
     Job,
     Outcome,
     log_phase,
@@ -36,17 +34,17 @@ def launch(
     job: Job,
     metadata: JobMetadata,
     folder: Path,
-    box: Sandbox,
+    worker: Worker,
     timeout_s: float,
     on_phase: Callable[[str], None],
     check: Callable[[], None],
 ) -> Attempt:
     """`check` is called ten times a second, and raises `Stopped` to end the worker."""
+    box = worker.box
     with draft_of(folder) as draft:
         write_json(draft / JOB_FILE, box.secrets.hidden_in_data(asdict(job)))
         write_json(draft / METADATA_FILE, asdict(metadata))
         draft.rename(folder)
-    write_json(box.folder / JOB_FILE, asdict(job))  # the worker deletes this copy as it starts
     events = EventLog(folder)
     log_phase(folder, FIRST_PHASE)
 
@@ -55,9 +53,8 @@ def launch(
             on_phase(phase)
         check()
 
-    command = [box.python, "-m", WORKER_MODULE, "job", str(folder.absolute())]
     try:
-        status = supervise(command, box.env, folder / LOG_FILE, timeout_s, tick, box.secrets)
+        status = worker.run(asdict(job), folder, timeout_s, tick)
         fault = _fault(status, events.last_phase(), timeout_s)
     except Stopped as stop:
         if not (folder / OUTCOME_FILE).exists():

@@ -140,6 +140,9 @@ class Runner:
         (cell, repeat), settings = turn, self._plan.settings
         job, name = self._plan.job(cell), cell.backend.name
         is_warmed = settings.warm_start and repeat == 1 and not job.is_baseline
+        due = (each for each, number in self._waiting if self._ledger.is_due(each, number))
+        # A tune chooses its next row only after this one, and mostly in the same environment.
+        upcoming = next(due, cell if self._ledger.run.tuning else None)
         request = JobRequest(
             cell.backend,
             job if repeat == 1 else job.timing_only(),
@@ -148,6 +151,7 @@ class Runner:
             self._ledger.new_folder(f"{name} warm start") if is_warmed else None,
             settings,
             self._records,
+            (upcoming.backend, self._plan.job(upcoming)) if upcoming else None,
         )
         self._ledger.bind(cell, slot.kind)
         future = pool.submit(

@@ -5,20 +5,20 @@ import os
 import platform
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.settings import RunSettings
 from ..errors import BenchError, ConfigError
 from ..files import remove_folder
-from ..machine import cpu_name
+from ..machine import cpu_name, usable_cores
 from ..planning.plan import BackendConfig
 from ..processes.preflight import probe
-from ..processes.sandbox import sandbox
+from ..processes.workers import Standby, WorkerSpec
 from ..progress import OnProgress, Progress
-from ..protocol import Gpu, Job
+from ..protocol import FIRST_PHASE, Gpu, Job, Recipe, job_imports
 from ..results.model import SAVED_FOLDER
 from .attempts import Attempt, JobMetadata
 from .gpu_lock import holding_gpu, require_lockable
@@ -26,6 +26,8 @@ from .launch import launch
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _MOST_RECORD_BYTES = 4 * 2**30
+_CORES_FOR_A_STANDBY = 4
+"""For each slot: a worker on a GPU keeps one or two busy, and the imports of the next take one."""
 
 
 class SlotLost(BenchError):
@@ -44,6 +46,8 @@ class JobRequest:
     settings: RunSettings
     records: Path
     """Where workers keep eager's records for those after them."""
+    upcoming: tuple[BackendConfig, Job] | None = None
+    """What the slot is likely to get next."""
 
 
 class Slot(ABC):
@@ -62,7 +66,9 @@ class Slot(ABC):
 
 
 class LocalSlot(Slot):
-    def __init__(self, gpu: Gpu | None, **place: object) -> None:
+    def __init__(self, gpu: Gpu | None, standby: Standby | None = None, **place: object) -> None:
+        """With a standby, a GPU's next worker starts early. On a CPU, that would change a time."""
+        self._standby, self._starts_ahead = standby or Standby(), bool(gpu and standby)
         self.gpu, self.kind = gpu, gpu.name if gpu else cpu_name()
         self._place = {"host": platform.node(), **({"gpu": gpu.uuid} if gpu else {}), **place}
 
@@ -78,12 +84,16 @@ class LocalSlot(Slot):
         lock = holding_gpu(self.gpu, on_progress, check) if self.gpu else nullcontext()
 
         def show(prefix: str) -> Callable[[str], None]:
-            return lambda phase: on_progress(Progress(phase=prefix + phase))
+            def on_phase(phase: str) -> None:
+                on_progress(Progress(phase=prefix + phase))
+                # Only now is it known that this worker could wait.
+                if self._starts_ahead and request.upcoming and phase != FIRST_PHASE:
+                    self._standby.start(self._worker_for(*request.upcoming))
 
-        variables = {**backend.env, **self._pinning()}
-        options = [*(recipe.options for recipe in job.recipes), backend.packages]
-        with lock, sandbox(backend.python, job.packages, variables, options) as box:
-            attempts = [launch(job, metadata, request.folder, box, timeout_s, show(""), check)]
+            return on_phase
+
+        with lock, self._standby.take(self._worker_for(backend, job)) as worker:
+            attempts = [launch(job, metadata, request.folder, worker, timeout_s, show(""), check)]
             saved = request.folder.absolute() / SAVED_FOLDER
             if (folder := request.warm_start_folder) and attempts[0].outcome.status == "ok":
                 # The same job on the caches that it left; only its start-up time is kept.
@@ -91,7 +101,7 @@ class LocalSlot(Slot):
                 job = replace(job.timing_only(), load_from=load_from, samples=6, generations=2)
                 metadata = replace(metadata, is_warm_start=True)
                 attempts += [
-                    launch(job, metadata, folder, box, timeout_s, show("warm start, "), check)
+                    launch(job, metadata, folder, worker, timeout_s, show("warm start, "), check)
                 ]
             if not request.settings.keep_compiled:
                 remove_folder(saved)
@@ -113,26 +123,62 @@ class LocalSlot(Slot):
                 shutil.rmtree(each)
         return folder
 
-    def _pinning(self) -> dict[str, str]:
-        """A worker sees its GPU as the first, so that nothing strays onto a neighbour's."""
-        if not self.gpu or self.gpu.index == 0:
-            return {}
-        visible = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else None
-        return {_VISIBLE: visible[self.gpu.index] if visible else str(self.gpu.index)}
+    def _worker_for(self, backend: BackendConfig, job: Job) -> WorkerSpec:
+        return WorkerSpec(
+            mode="job",
+            python=backend.python,
+            packages=job.packages,
+            variables={**backend.env, **_pinning(self.gpu.index if self.gpu else 0)},
+            options=[*(recipe.options for recipe in job.recipes), backend.packages],
+            imports=job_imports(job.workload),
+        )
 
 
-def local_slots(settings: RunSettings) -> list[Slot]:
-    gpus = _local_gpus(settings)
-    for gpu in () if settings.dry_run else gpus:
-        require_lockable(gpu)
-    return [LocalSlot(gpu) for gpu in gpus] or [LocalSlot(None)]
+def _pinning(index: int) -> dict[str, str]:
+    """A worker sees its GPU as the first, so that nothing strays onto a neighbour's."""
+    if index == 0:
+        return {}
+    visible = os.environ.get(_VISIBLE, "").split(",")
+    return {_VISIBLE: visible[index] if index < len(visible) else str(index)}
+
+
+def has_spare_cores(settings: RunSettings) -> bool:
+    return usable_cores() >= _CORES_FOR_A_STANDBY * len(_indices(settings))
+
+
+@contextmanager
+def local_slots(settings: RunSettings, workload: Recipe | None) -> Iterator[list[Slot]]:
+    """Given the likely first workload, their workers import it while the run is being checked."""
+    with ExitStack() as stack:
+        standbys: dict[int, Standby] = {}
+        for index in _indices(settings) if has_spare_cores(settings) else ():
+            standbys[index] = stack.enter_context(closing(Standby()))
+            if workload and not settings.dry_run:
+                first = WorkerSpec(
+                    mode="job",
+                    packages=workload.packages,
+                    variables=_pinning(index),
+                    options=workload.options,
+                    imports=job_imports(workload),
+                )
+                standbys[index].start(first)
+        gpus = _local_gpus(settings)
+        for gpu in () if settings.dry_run else gpus:
+            require_lockable(gpu)
+        slots: list[Slot] = [LocalSlot(gpu, standbys.get(gpu.index)) for gpu in gpus]
+        yield slots or [LocalSlot(None, standbys.get(0))]
+
+
+def _indices(settings: RunSettings) -> list[int]:
+    """Of the GPUs that are asked for. The CPU counts as the first."""
+    return list(settings.devices or [int((settings.device or "").partition(":")[2] or 0)])
 
 
 def _local_gpus(settings: RunSettings) -> list[Gpu]:
     device = settings.device
     if device == "cpu":
         return []
-    wanted = settings.devices or [int((device or "").partition(":")[2] or 0)]
+    wanted = _indices(settings)
     gpus = probe([], gpus=wanted).gpus
     for index in set(wanted) - {gpu.index for gpu in gpus}:
         if settings.devices:

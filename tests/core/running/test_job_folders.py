@@ -18,7 +18,7 @@ from support import timing, wait_until
 
 INTERPRETER = """#!{python}
 import json, os, sys, time, types
-from bench_backends.core.worker.__main__ import main
+from bench_backends.core.worker import __main__ as worker
 
 def run_benchmark(job, folder, phases, outcome):
     vars(outcome).update(json.loads({outcome!r}))
@@ -27,7 +27,8 @@ def run_benchmark(job, folder, phases, outcome):
 sys.modules["bench_backends.core.worker.benchmark"] = types.SimpleNamespace(
     run_benchmark=run_benchmark
 )
-main(sys.argv[-2], __import__("pathlib").Path(sys.argv[-1]))
+worker.job_imports = lambda workload: []
+worker.main(*sys.argv[3:])
 """
 JOB = Path("out/jobs/01-eager")
 TATTLE = "print(os.environ['LICENCE'], job.workload.options['prompt'].partition('=')[2])"
