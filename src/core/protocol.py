@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .contract.backend import TargetChoice
 from .contract.specs import Kind
+from .machine_limits import MachineLimit
 from .results.model import Diagnosis, Figures, NewShape, Profile, Quality, Resize, Status
 
 JOB_FILE = "job.json"
@@ -27,6 +28,8 @@ TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
 WORKER_MODULE = f"{__package__}.worker"
 FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
+FAMILY_VARIABLE = "BENCH_BACKENDS_WORKER"
+"""Unique to each worker, and inherited by all that it starts."""
 
 
 def job_imports(workload: Recipe) -> list[str]:
@@ -134,6 +137,10 @@ class Outcome:
 
     status: Status = "ok"
     reason: str | None = None
+    machine_limit: MachineLimit | None = None
+    """What the machine ran out of, if that is why it failed."""
+    timeout_s: float | None = None
+    """The timeout that ended it."""
     baseline: Figures | None = None
     measured: Figures | None = None
     compile_s: float | None = None

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-FAMILY_VARIABLE = "BENCH_BACKENDS_WORKER"
-"""Unique to each worker, and inherited by all that it starts."""
+from ..protocol import FAMILY_VARIABLE
 
 
 def kill_family(family: str) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from ..protocol import FAMILY_VARIABLE
 from ..secrets import Secrets
-from .family import FAMILY_VARIABLE, kill_family
+from .family import kill_family
 from .logs import LogWriter
 
 _POLL_S = 0.1

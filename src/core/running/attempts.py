@@ -1,8 +1,6 @@
 """A job's folder, read back. It alone says what has been measured, so a run can resume from it."""
 
-import errno
 import json
-import os
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,10 +40,11 @@ class Attempt:
     def was_stopped(self) -> bool:
         return self.outcome.status in ("interrupted", "skipped")
 
-    @property
-    def met_a_full_disk(self) -> bool:
-        """No fault of the backend's, so the job runs again on resuming."""
-        return os.strerror(errno.ENOSPC) in (self.outcome.reason or "")
+    def deserves_another_try(self, timeout_s: float) -> bool:
+        """On resuming. A warm start cannot have one, since the caches that it needs are gone."""
+        outcome = self.outcome
+        has_more_time = outcome.timeout_s is not None and timeout_s > outcome.timeout_s
+        return bool(outcome.machine_limit or has_more_time) and not self.metadata.is_warm_start
 
 
 def read_metadata(folder: Path) -> JobMetadata:

@@ -91,7 +91,7 @@ class Ledger:
             cell = self._cells[read_metadata(folder).row]
             remove_partials(folder, JOB_CONTENTS.__contains__)
             attempt = read_attempt(folder, Secrets(cell.backend.variant.env))
-            if attempt.met_a_full_disk:
+            if attempt.deserves_another_try(self._settings[cell.id].timeout):
                 return False
             self.record(attempt)
             require_sound(Run(results=[self._rows[cell.id]]))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import BenchError, Unsupported, summarise
 from ..files import read_json, write_json
+from ..machine_limits import limit_behind
 from ..planning.availability import missing_requirements
 from ..protocol import JOB_FILE, OUTCOME_FILE, SANDBOX_VARIABLE, Job, Outcome, job_imports
 from ..secrets import Secrets
@@ -71,7 +72,7 @@ def _run_job(job: Job, folder: Path) -> Outcome:
         traceback.print_exc()
         outcome.baseline = outcome.measured = None
         outcome.status = "unavailable" if isinstance(error, Unsupported) else "failed"
-        outcome.reason = summarise(error)
+        outcome.reason, outcome.machine_limit = summarise(error), limit_behind(error)
         if outcome.status == "failed":
             outcome.reason += f" (during {phases.current})"
     phases.begin("exit")

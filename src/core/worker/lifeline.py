@@ -7,7 +7,7 @@ import shutil
 import signal
 import threading
 
-from ..protocol import SANDBOX_VARIABLE
+from ..protocol import FAMILY_VARIABLE, SANDBOX_VARIABLE
 
 
 class Lifeline:
@@ -33,10 +33,7 @@ class Lifeline:
             self.woken.set()
         self.undisturbed.acquire()
         try:
-            from ..processes.family import (  # another interpreter may lack psutil
-                FAMILY_VARIABLE,
-                kill_family,
-            )
+            from ..processes.family import kill_family  # another interpreter may lack psutil
 
             kill_family(os.environ[FAMILY_VARIABLE])
         finally:

@@ -139,6 +139,42 @@ def test_worker_that_leaves_a_damaged_outcome_costs_only_its_row():
     assert (row.status, "outcome.json is damaged" in row.reason) == ("failed", True)
 
 
+@pytest.mark.parametrize(
+    ("death", "runs_again"),
+    [
+        ("bytearray(2**60)", True),
+        ("os.kill(os.getpid(), 9)", True),
+        ("raise ValueError('compiling failed') from OSError(24, 'no words of the system')", True),
+        ("print('libgomp: Thread creation failed:', os.strerror(11)); os._exit(1)", True),
+        ("raise ValueError('wrong shape')", False),
+        ("os.kill(os.getpid(), 15)", False),
+    ],
+)
+def test_only_a_job_that_died_of_the_machines_limits_runs_again(death, runs_again):
+    worker_does(death)
+    assert run()["eager"].status == "failed"
+    worker_does("pass")
+    assert run(resume=True)["eager"].status == ("ok" if runs_again else "failed")
+    assert len(list(Path("out/jobs").iterdir())) == 1
+
+
+def test_full_quota_stops_the_run_as_a_full_disk_does():
+    worker_does("import errno; raise OSError(errno.EDQUOT, '')")
+    with pytest.raises(OSError, match=r"(?i)quota exceeded.*free some space"):
+        run()
+    worker_does("pass")
+    assert run(resume=True)["eager"].status == "ok"
+
+
+def test_job_that_timed_out_runs_again_only_with_more_time():
+    worker_does("time.sleep(60)")
+    run(timeout=0.2)
+    worker_does("pass")
+    assert run(resume=True, timeout=0.2)["eager"].phases_s["imports"] >= 0.2
+    assert JOB.exists()
+    assert run(resume=True, timeout=60)["eager"].status == "ok"
+
+
 def test_variant_of_eager_warns_of_a_variable_that_changes_its_speed():
     [warning] = run({"DIFFUSERS_ATTN_BACKEND": "_native_math"})["eager"].warnings
     assert "its env sets DIFFUSERS_ATTN_BACKEND" in warning
