@@ -11,7 +11,7 @@ from bench_backends import Target, Unsupported, measure
 from bench_backends.backends.fused.block_graphs import BlockGraphs
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
-from bench_backends.core.worker.memory import MemoryMeter
+from bench_backends.core.worker.memory import MemoryMeter, release_unused
 from bench_backends.core.worker.reference import float32_arithmetic
 from bench_backends.core.worker.telemetry import Telemetry
 from bench_backends.core.worker.timing import Stopwatch
@@ -81,6 +81,22 @@ def test_peak_memory_includes_the_intermediates_of_a_cuda_graph():
     meter = MemoryMeter(GPU)
     graphed(x)
     assert meter.peak_bytes() - torch.cuda.max_memory_allocated() >= 2**30
+
+
+@pytest.mark.parametrize(
+    ("work", "is_counted"),
+    [("x = torch.ones(2**29, device='cuda')", True), ("torch.cuda.init()", False)],
+)
+def test_peak_memory_includes_a_child_only_if_it_uses_the_gpu(work, is_counted):
+    torch.ones(1, device=GPU)
+    release_unused(GPU)
+    alone = MemoryMeter(GPU).peak_bytes()
+    script = f"import torch; {work}; print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as child:
+        child.stdout.readline()
+        added = MemoryMeter(GPU).peak_bytes() - alone
+        child.communicate(b"\n")
+    assert added >= 2**31 if is_counted else added == 0
 
 
 def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
