@@ -18,6 +18,7 @@ from bench_backends.core.worker.environment import describe_environment
         ("DIFFUSERS_ATTN_BACKEND", True),
         ("NEXFORT_GRAPH_CACHE", True),
         ("MKL_NUM_THREADS", True),
+        ("GOMP_SPINCOUNT", True),
         ("ATEN_CPU_CAPABILITY", True),
         ("TRITON_CACHE_DIR", False),
         ("PYTORCH_TRANSFORMERS_CACHE", False),

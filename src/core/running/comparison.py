@@ -36,12 +36,15 @@ from ..results.store import (
     require_usable,
 )
 from .cluster import cluster_slots
+from .contention import Contention
 from .ledger import Ledger, planned_rows, require_jobs_kept
 from .resuming import describe_setup, require_same
 from .runner import Runner
 from .slots import Slot, has_spare_cores, local_slots
 
 _RECORDS_FOLDER = "records"
+_WAITING = "OpenMP waiting"
+"""A key of a run's `setup`, which is there only if we chose passive waiting."""
 
 
 @dataclass
@@ -101,6 +104,7 @@ def run_session(
     out = Path(settings.out) if settings.out else None
     if out:
         require_usable(out, settings.resume)
+    contention = Contention()
     with _slots_and_plan(config, registry, on_progress) as (slots, plan):
         run = Run(config=plan.resolved_config(), tuning=tuning, results=[])
         if settings.dry_run:
@@ -116,6 +120,12 @@ def run_session(
             run.setup, run.folder = describe_setup(plan, registry, slots), folder
             is_resumed = (folder / RESULTS_FILE).exists()
             stored = _resumed(folder, run, plan, run.setup) if is_resumed else None
+            if _waits_passively(plan, slots, stored, contention):
+                run.setup[_WAITING], slots[0].waits_passively = "passive", True
+                note = (
+                    "The CPU was in use as this run began, so idle threads sleep and do not spin."
+                )
+                on_progress(Progress(message=note))
             now = datetime.now(UTC).isoformat(timespec="seconds")
             run.started = stored.started if stored else now
             if not save_repeat_config(run, folder, stored):
@@ -175,8 +185,18 @@ def _resumed(folder: Path, run: Run, plan: Plan, setup: dict[str, str]) -> Run:
     if (stored.tuning is None) != (run.tuning is None):
         command = "bench-backends" + " tune" * bool(stored.tuning)
         raise ConfigError(f"cannot resume {folder}: it was begun by `{command}`")
-    require_same(stored, plan, setup)
+    kept = {key: value for key, value in stored.setup.items() if key == _WAITING}
+    require_same(stored, plan, setup | kept)
     return stored
+
+
+def _waits_passively(
+    plan: Plan, slots: Sequence[Slot], stored: Run | None, contention: Contention
+) -> bool:
+    """It is chosen once, since all the rows of a run must be timed alike."""
+    if plan.settings.executor != "local" or slots[0].gpu:
+        return False
+    return _WAITING in stored.setup if stored else contention.calls_for_passive_waiting()
 
 
 def _write_page(run: Run, folder: Path, registry: Registry) -> None:

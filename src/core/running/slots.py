@@ -21,6 +21,7 @@ from ..progress import OnProgress, Progress
 from ..protocol import FIRST_PHASE, Gpu, Job, Recipe, job_imports
 from ..results.model import SAVED_FOLDER
 from .attempts import Attempt, JobMetadata
+from .contention import passive_waiting
 from .gpu_lock import holding_gpu, require_lockable
 from .launch import launch
 
@@ -57,6 +58,8 @@ class Slot(ABC):
     kind: str
     """The name of its device. Rows that are compared run on one kind."""
     machine: str = ""
+    waits_passively = False
+    """Whether its workers' OpenMP threads sleep instead of spinning."""
 
     @abstractmethod
     def run(
@@ -124,11 +127,12 @@ class LocalSlot(Slot):
         return folder
 
     def _worker_for(self, backend: BackendConfig, job: Job) -> WorkerSpec:
+        waiting = passive_waiting(backend.env) if self.waits_passively else {}
         return WorkerSpec(
             mode="job",
             python=backend.python,
             packages=job.packages,
-            variables={**backend.env, **_pinning(self.gpu.index if self.gpu else 0)},
+            variables={**backend.env, **waiting, **_pinning(self.gpu.index if self.gpu else 0)},
             options=[*(recipe.options for recipe in job.recipes), backend.packages],
             imports=job_imports(job.workload),
         )

@@ -1,5 +1,6 @@
 """The software and hardware that a worker ran on."""
 
+import os
 import platform
 import sys
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ..machine import cpu_name
-from ..perf_env_vars import perf_env_vars
+from ..perf_env_vars import PASSIVE_MARK, perf_env_vars
 
 _PACKAGES = ("triton", "diffusers", "transformers")
 
@@ -24,6 +25,8 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "cpu_threads": torch.get_num_threads(),
         "variables": perf_env_vars(),  # names only: a value may be a secret
     }
+    if PASSIVE_MARK in os.environ:
+        facts["passive_waiting"] = True
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             # What was imported counts: an editable install's metadata can be stale.
