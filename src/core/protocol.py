@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .contract.backend import TargetChoice
 from .contract.specs import Kind, Medium
+from .machine_limits import MachineLimit
 from .results.model import Diagnosis, Figures, NewShape, Profile, Quality, Resize, Status
 
 JOB_FILE = "job.json"
@@ -27,6 +28,13 @@ TRACE_FILE = "profile.pt.trace.json.gz"  # TensorBoard looks for this ending
 WORKER_MODULE = f"{__package__}.worker"
 FIRST_PHASE = "imports"
 SANDBOX_VARIABLE = "BENCH_BACKENDS_SANDBOX"
+FAMILY_VARIABLE = "BENCH_BACKENDS_WORKER"
+"""Unique to each worker, and inherited by all that it starts."""
+
+
+def job_imports(workload: Recipe) -> list[str]:
+    """All of a job's first phase. Its backend is not among them: that import is compile time."""
+    return [f"{WORKER_MODULE}.benchmark", workload.factory, "torch._dynamo"]
 
 
 def log_phase(folder: Path, phase: str) -> None:
@@ -129,6 +137,10 @@ class Outcome:
 
     status: Status = "ok"
     reason: str | None = None
+    machine_limit: MachineLimit | None = None
+    """What the machine ran out of, if that is why it failed."""
+    timeout_s: float | None = None
+    """The timeout that ended it."""
     measured: Figures | None = None
     eager_step_ms: float | None = None
     compile_s: float | None = None

@@ -32,10 +32,10 @@ FULL = {
 
 @pytest.mark.parametrize("width", [40, 80, 200])
 def test_no_figure_is_cut_at_any_width(width):
-    text = shown(run_of(row("inductor-max-autotune", 136.04, eager_ms=185, **FULL)), width)
+    text = shown(run_of(row("inductor-max-autotune", 136.04, **FULL)), width)
     for figure in (
         "136.0 ±0.1%",
-        "1.36x ±0.01",
+        "0.74x ±0.01",
         "3.912 ±0.1%",
         "547 (55%)",
         "34.0",
@@ -53,7 +53,7 @@ def test_lossy_row_is_not_held_against_the_16_bit_peak():
 
 
 def test_tables_fit_eighty_columns():
-    text = shown(run_of(row("inductor-max-autotune", 136.04, eager_ms=185, **FULL)), 80)
+    text = shown(run_of(row("inductor-max-autotune", 136.04, **FULL)), 80)
     tables = text.partition("The fastest")[0].splitlines()[1:]
     assert max(map(len, tables)) <= 80
 

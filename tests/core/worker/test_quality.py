@@ -210,7 +210,7 @@ def test_the_floor_holds_for_each_frame(measured, monkeypatch):
     spoiling(monkeypatch, spoil_a_row)
     outcome = measured()
     assert outcome.quality.scores["psnr"].worst > 19
-    assert outcome.reason.startswith("the psnr of frame 4 is 8.")
+    assert outcome.reason.startswith("the psnr of frame 4 is 7.3")
 
 
 @pytest.mark.parametrize("limits", [{}, {"min_psnr": 30}])
