@@ -113,10 +113,7 @@ def _add_reference(generation: Generation, call: TargetCall, expected: RecordedC
 
     try:
         try:
-            if expected is generation.record.like(call.name, expected)[0]:
-                expected.flops = count_flops(compute)
-            else:
-                compute()
+            expected.flops = count_flops(compute)
         except Exception as error:
             compute()
             warn(f"the FLOPs of {call.name} could not be counted", error)
