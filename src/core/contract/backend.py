@@ -127,6 +127,13 @@ class Backend:
         for target in targets:
             target.install(self.compile(target))
 
+    def wrap(self, target: Target) -> Callable[..., Any]:
+        """For a cache that answers whole calls: a function to stand around `target.forward`.
+
+        It comes after every stage's `compile`, so no compiler traces it, or captures it in a graph.
+        """
+        return target.forward
+
     def save(self, folder: Path) -> None:
         """Write what was compiled, so that `load` can start from it in another process."""
 

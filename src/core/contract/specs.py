@@ -59,6 +59,8 @@ class BackendSpec(RunnableSpec):
     """Its place in a stack, which has at most one of each kind."""
     conflicts: tuple[str, ...] = ()
     """The kinds and names of backends that it cannot be stacked with."""
+    wraps_calls: bool = False
+    """A cache that only defines `wrap`. A conflict with the kind `cache` does not apply to it."""
     devices: tuple[str, ...] = ("cpu", "cuda")
     obstacle: Callable[[str], str | None] | None = None
     """Given the device type, says what this machine lacks, if anything. Imports no torch."""

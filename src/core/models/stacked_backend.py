@@ -1,6 +1,7 @@
 """Apply a row's backends to a pipeline, one after another. A single backend is a stack of one."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -25,7 +26,9 @@ class StackedBackend:
         """Of each target as the compiler gets it."""
         self.under_cache: set[str] = set()
         self.after_cache: Callable[[], None] = lambda: None
-        """Called once a cache is on, and before any compiler."""
+        """Called once a cache is in the model, and before any compiler."""
+        self.computed: Counter[str] = Counter()
+        """For each target that a cache stands around, the calls that it has let through."""
 
     @classmethod
     def from_recipes(cls, recipes: Mapping[Kind, Recipe]) -> Self:
@@ -79,7 +82,7 @@ class StackedBackend:
             for kind, stage in self.stages.items():
                 for part, policy in self._apply_stage(stage, pipeline, taken).items():
                     policies[part] &= policy
-                if kind == "cache":
+                if kind == "cache" and self.under_cache:
                     self.after_cache()
         for part in taken:
             edits[part].read(part.module(pipeline))
@@ -94,7 +97,24 @@ class StackedBackend:
                     guard_regions(target, module, edits[part].regions, policies[part])
                 call = guarded(target, module, edits[part], policies[part], entries)(call)
             setattr(module, attribute, call)
+        for part, target in taken.items():
+            self._wrap(replace(make_target(pipeline, part, [], target.device), notes=target.notes))
         return refused
+
+    def _wrap(self, target: Target) -> None:
+        """Outside the guard too, so that a skipped call costs nothing."""
+        if not (cache := self.stages.get("cache")):
+            return
+
+        @functools.wraps(target.forward, updated=())
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.computed[target.name] += 1
+            return target.forward(*args, **kwargs)
+
+        if (wrapped := cache.wrap(replace(target, forward=counted))) is not counted:
+            setattr(target.module, attribute_of(target.module, target.method), wrapped)
+            self.under_cache.add(target.name)
+            self.computed[target.name] = 0
 
     def _apply_stage(
         self, stage: Backend, pipeline: Any, originals: Mapping[Part, Target]

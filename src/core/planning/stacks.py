@@ -216,7 +216,8 @@ def _require_compatible(specs: Sequence[BackendSpec]) -> None:
         pair = f"{first.name} and {second.name} cannot be stacked"
         if first.kind == second.kind:
             raise ConfigError(f"{pair}: both are of the kind {first.kind}, and a stack has one")
-        if {second.name, second.kind} & set(first.conflicts):
+        is_of_kind = second.kind in first.conflicts and not second.wraps_calls
+        if is_of_kind or second.name in first.conflicts:
             raise ConfigError(f"{pair}: {first.name} declares a conflict")
         if first.environment and second.environment:
             raise ConfigError(f"{pair}: each needs an environment of its own")
