@@ -10,7 +10,7 @@ from .catalogue import REQUIRES, model_specs
 from .options import CustomOptions, HubOptions, LumiereOptions
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
-_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+_FUNCTION = re.compile(r"(.+\.py|(/.*/\./)?[\w.]+):\w+")
 
 
 def _lumiere(name: str, **fields: Any) -> WorkloadSpec:

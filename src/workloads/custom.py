@@ -141,10 +141,12 @@ def _function_at(source: str) -> Callable[..., Any]:
 
 def _imported(place: str) -> ModuleType:
     """Its folder goes last on the path: neighbours can be imported, and shadow nothing."""
-    path = Path(place).absolute()
-    sys.path.append(str(path.parent if place.endswith(".py") else Path.cwd()))
     if not place.endswith(".py"):
-        return import_module(place)
+        folder, _, name = place.rpartition("/")  # a stored run names the folder that it started in
+        sys.path.append(str(Path(folder).absolute()))
+        return import_module(name)
+    path = Path(place).absolute()
+    sys.path.append(str(path.parent))
     # Under its own name where that is free, so that `keep_eager` can name its functions.
     known = sys.modules.get(path.stem)
     if known and getattr(known, "__file__", None) == str(path):

@@ -1,16 +1,16 @@
 """Read configuration tables from a TOML file and from `KEY=VALUE`, and find a key's line again."""
 
 import json
-import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, Key
 from .limits import LARGEST_FILE_BYTES, parse_toml
+from .paths import relative_to_file
 from .spelling import folded, with_plain_keys
 
 DEFAULT_FILE = Path("bench.toml")
@@ -36,9 +36,9 @@ class FileTables(dict[str, Any]):
             tables = with_plain_keys(parse_toml(text))
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
+        tables, self.notes = relative_to_file(tables, path)
         super().__init__(tables)
         self.path, self.text = path, text
-        self.notes: list[str] = []
 
 
 def read_file(path: Path | None) -> dict[str, Any]:
@@ -60,7 +60,6 @@ def read_file(path: Path | None) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {_explained(error, text)}") from None
-    _anchor_paths(tables, path.absolute().parent)
     return tables
 
 
@@ -141,39 +140,3 @@ def _explained(error: tomllib.TOMLDecodeError, text: str) -> str:
         if re.match(start, message) and re.search(sign, marked):
             return f"{message}; {advice}"
     return message
-
-
-def _anchor_paths(tables: FileTables, folder: Path) -> None:
-    """Make the file's relative paths relative to the file."""
-
-    def located(path: str) -> Path:
-        return folder / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~nobody"
-
-    def anchored(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: anchored(name, item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [anchored(key, item) for item in value]
-        if not isinstance(value, str) or key.endswith("prompt"):
-            return value
-        # A bare word stays a name even if a folder is called the same; "./word" is the folder.
-        file = value.rpartition(":")[0] if ".py:" in value else value
-        may_be_path = "/" in file or "." in file
-        is_there = may_be_path and os.path.exists(located(file))  # noqa: PTH110
-        if is_there or key == "out":
-            return str(located(value))
-        if may_be_path and os.path.exists(file):  # noqa: PTH110
-            tables.notes.append(
-                f"{file} is not beside {tables.path}, so it is taken from the current folder."
-            )
-            return value
-        return str(located(value)) if value.startswith(("./", "../", "~/")) else value
-
-    def anchor(table: Any, keys: Iterable[str]) -> None:
-        for key in table.keys() & keys if isinstance(table, dict) else ():
-            table[key] = anchored(key, table[key])
-
-    anchor(tables, ("workload", "sweep"))
-    anchor(tables.get("run"), ("out", "workload", "prompts"))
-    for variant in tables["backends"].values() if isinstance(tables.get("backends"), dict) else ():
-        anchor(variant, ("python", "packages"))

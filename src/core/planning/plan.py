@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+from ..config.paths import as_typed, with_starting_folder
 from ..config.settings import Config, RunSettings, Variant
 from ..contract.specs import WorkloadSpec
 from ..protocol import Job, QualityRequest
@@ -87,10 +88,10 @@ class Cell:
     def id(self) -> str:
         case, backend = self.case, self.backend
         identity = json.dumps(
-            [backend.stack.name, backend.public_options, case.params], sort_keys=True
+            [backend.stack.name, backend.public_options, as_typed(case.params)], sort_keys=True
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-        return f"{case.workload.spec.name}/{backend.name}/{digest}"
+        return f"{as_typed(case.workload.spec.name)}/{backend.name}/{digest}"
 
     @property
     def label(self) -> str:
@@ -105,7 +106,6 @@ class Plan:
     backend_tables: dict[str, dict[str, Any]]
     """Those of its rows, and of the pieces of its stacks, as they are stored."""
     quality: QualityRequest
-    tries_other_prompt_length: bool = True
 
     @property
     def settings(self) -> RunSettings:
@@ -141,7 +141,6 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
-            other_prompt_length=self.tries_other_prompt_length,
             quality=self.quality if is_judged else None,
             save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )
@@ -162,4 +161,9 @@ class Plan:
                 if name not in sweep or name in workload
             }
         tables = {"run": run, "workload": workload, "backends": self.backend_tables, "sweep": sweep}
-        return Secrets().hidden_in_data(tables)
+        return Secrets().hidden_in_data(self.located(tables))
+
+    def located(self, tables: Mapping[str, Any]) -> dict[str, Any]:
+        """With paths that hold from any folder."""
+        specs = (case.workload.spec for case in self.cases)
+        return with_starting_folder(tables, (s.name for s in specs if s.name in s.fixed.values()))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..config.paths import split_start
 from ..results.store import RESULTS_FILE
 from ..secrets import digest
 
@@ -22,8 +23,9 @@ def entry_files(workloads: Iterable[str]) -> dict[Path, Path]:
     """The file of each `file.py:function` or `module:function`, and where its imports start."""
     found: dict[Path, Path] = {}
     for place in dict.fromkeys(name.rpartition(":")[0] for name in workloads):
-        module = Path(f"{place.replace('.', '/')}.py")
-        candidates = {Path(place): Path(place).parent, module: Path()}
+        start, name = split_start(place)
+        module = Path(start, f"{name.replace('.', '/')}.py")
+        candidates = {Path(place): Path(place).parent, module: Path(start)}
         found |= {file: root for file, root in candidates.items() if file.is_file()}
     return found
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from typing import Any
 
+from ..config.paths import as_typed
 from ..errors import ConfigError
 from ..perf_env_vars import perf_env_vars
 from ..planning.plan import Plan
@@ -84,7 +85,8 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
     may_be_added = _required_libraries(plan) | {key for key in setup if key.startswith(INPUT_KEYS)}
     added = may_be_added - stored.setup.keys()
     setup = {key: value for key, value in setup.items() if key not in added}
-    changes = [*differences(then, now), *differences(stored.setup, setup)]
+    # A project may have moved. The digests in `setup` say whether its files are the same.
+    changes = [*differences(as_typed(then), as_typed(now)), *differences(stored.setup, setup)]
     if changes:
         more = f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
         raise ConfigError(

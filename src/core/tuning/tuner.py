@@ -250,7 +250,6 @@ def _search_plan(plan: Plan) -> Plan:
         plan,
         config=replace(plan.config, run=replace(once, profile=False, resolutions=[])),
         quality=split_for_confirmation(plan.settings, plan.quality)[0],
-        tries_other_prompt_length=False,
     )
 
 

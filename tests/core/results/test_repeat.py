@@ -14,6 +14,7 @@ from bench_backends.core.planning import checking
 from bench_backends.core.protocol import ProbeReport
 from bench_backends.reports import html
 from bench_backends.toolkit.results import repeat_command, repeat_config
+from bench_backends.workloads.custom import _function_at
 from support import ROOT, planted_environment
 
 RUN = {"workload": "flux-tiny", "device": "cpu"}
@@ -61,10 +62,57 @@ def test_file_in_the_runs_folder_plans_the_same_rows(backends, tables):
     assert (rows_of(again), again.config, said) == (rows_of(run), run.config, [])
 
 
-def test_path_from_a_flag_is_found_from_the_same_folder():
-    Path("model.py").touch()
-    run = stored(workload="./model.py:build")
-    assert rows_of(compare(config=FILE, dry_run=True)) == rows_of(run)
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The starting folder, with a file for each kind of path."""
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("model.py", "nets/own.py", "saved/w", "style", "in/a.png", "e.pt", "prompts"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("def build(): return __file__")
+    Path("venv").mkdir()
+    Path("venv/python").symlink_to(sys.executable)
+    return folder
+
+
+@pytest.mark.parametrize("workload", ["model.py:build", "nets.own:build", "saved", "./saved"])
+def test_file_finds_the_paths_from_flags_from_any_folder(project, monkeypatch, workload):
+    options = {"lora": "style", "embeddings": "e.pt", "call": {"image": ["in/a.png"]}}
+    variants = {"own": {"use": "eager", "python": "venv/python"}}
+    given = {"workload": workload, "prompts": "prompts", "workload_options": options}
+    run = stored("own", config={"backends": variants}, **given)
+    assert rows_of(compare(config=FILE, out="out", resume=True, budget=1e-9)) == rows_of(run)
+
+    monkeypatch.chdir(project.parent)
+    again = compare(config=project / FILE, dry_run=True)
+    assert ([row.id for row in again], again.config) == ([row.id for row in run], run.config)
+    params = again["own"].params
+    paths = [params["lora"], params["embeddings"], *params["call"]["image"]]
+    paths += [again.config["run"]["prompts"], again.config["backends"]["own"]["python"]]
+    names = ("style", "e.pt", "in/a.png", "prompts", "venv/python")
+    assert list(map(Path, paths)) == [project / name for name in names]
+    if ":" in workload:
+        monkeypatch.setattr(sys, "path", sys.path[:])
+        assert Path(_function_at(params["source"])()).is_relative_to(project)
+        for module in ("model", "nets", "nets.own"):
+            sys.modules.pop(module, None)
+    else:
+        assert Path(params["source"]) == project / "saved"
+
+
+def test_a_name_is_not_taken_for_the_folder_that_is_called_the_same(project):
+    for name in ("flux-tiny", "random", "latent"):
+        Path(name).mkdir()
+    stored(workload_options={"prompt": "model.py", "call": {"output_type": "latent"}})
+    assert str(project) not in FILE.read_text()
+
+
+def test_a_moved_project_repeats_and_resumes(project, monkeypatch):
+    run, said = stored(workload="model.py:build"), []
+    monkeypatch.chdir(project.rename(project.with_name("moved")))
+    assert rows_of(compare(config=FILE, dry_run=True, on_progress=said.append)) == rows_of(run)
+    assert said[0].message.startswith(f"model.py:build is not in {project}, so it is taken from")
+    assert rows_of(stored(workload="model.py:build", resume=True)) == rows_of(run)
 
 
 def test_command_takes_env_from_the_shell(tmp_path):
