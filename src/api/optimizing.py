@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ..core.models.capture import Recording
     from ..core.planning.stacks import Stack
     from ..core.results.exports import Manifest
+    from ..core.tuning.loading import TunedRecipe
 
 P = TypeVar("P")
 
@@ -45,7 +47,8 @@ def optimize(
     `backend` may be a stack, such as `int8-linear+inductor`, and `options` are its stages'.
     Compilers that are lazy do their work on the next call.
     `saved` is a folder from `export`, with the backend and its options. It needs no example.
-    `recipe` is a file from `tune`, which also brings the backend and its options.
+    `recipe` is a file from `tune`, which also brings the backend and its options. It is refused
+    on another architecture and, if it skips work, in a generation with another number of steps.
     """
     import torch
 
@@ -64,16 +67,17 @@ def optimize(
     manifest = export.manifest if export else None
     if recipe and (backend or saved or options):
         raise ConfigError("a recipe brings its own backend and options; change them in the file")
-    stack, tuned_in = _choose_stack(backend, options, manifest, recipe)
+    stack, tuned = _choose_stack(backend, options, manifest, recipe)
     holder, all_parts = _parts_of(pipeline, next(iter(manifest.targets)) if manifest else "model")
     choice, step = stack.targets, all_parts[0].name
     _require_fit(holder, choose_parts(all_parts, choice), stack)
-    dtypes = {weight.dtype for weight in all_parts[0].module(holder).parameters()}
-    if tuned_in and getattr(torch, tuned_in) not in dtypes:
-        warnings.warn(f"{recipe} was measured in {tuned_in}, and {step} is not in it", stacklevel=2)
+    if tuned:
+        _hold_to_recipe(tuned, step, all_parts[0].module(holder))
 
     with torch.no_grad(), temporary_variables(stack.env):
         stages = StackedBackend.from_recipes(stack.recipes)
+        if tuned and stack.has_cache:
+            stages.check_steps = partial(tuned.require_steps, _default_steps(pipeline))
         recordings, order = _run_example(pipeline, holder, all_parts, example)
         parts = choose_parts(with_loop_as_default(all_parts, step, order), choice)
         left_eager = {} if example is None else _never_called(parts, order, choice)
@@ -110,6 +114,22 @@ def _require_fit(holder: Any, parts: Sequence[Part], stack: Stack) -> None:
             raise Unsupported(f"{stack.name} does not run on {device}, where {part.name} is")
 
 
+def _hold_to_recipe(recipe: TunedRecipe, name: str, module: Any) -> None:
+    recipe.require_model(name, module)
+    dtypes = {str(weight.dtype).removeprefix("torch.") for weight in module.parameters()}
+    if recipe.dtype and recipe.dtype not in dtypes:
+        problem = f"{recipe.file} was measured in {recipe.dtype}, and {name} is not in it"
+        warnings.warn(problem, stacklevel=3)
+
+
+def _default_steps(pipeline: Any) -> int | None:
+    from ..toolkit.pipelines.call import parameters_of
+
+    parameters = parameters_of(pipeline) if callable(pipeline) else {}
+    default = getattr(parameters.get("num_inference_steps"), "default", None)
+    return default if isinstance(default, int) else None
+
+
 def _never_called(parts: Sequence[Part], order: Sequence[str], choice: object) -> dict[str, str]:
     names = [part.name for part in parts if part.name not in order]
     if names and (isinstance(choice, list) or len(names) == len(parts)):
@@ -133,17 +153,17 @@ def _choose_stack(
     options: Mapping[str, Any],
     manifest: Manifest | None,
     recipe: str | os.PathLike[str] | None,
-) -> tuple[Stack, str | None]:
-    """With the dtype that a recipe was found in."""
+) -> tuple[Stack, TunedRecipe | None]:
     from ..core.planning.availability import missing_requirements
     from ..core.planning.stacks import Stack
     from ..core.registry import Registry
 
-    registry, dtype = Registry(), None
+    registry, tuned = Registry(), None
     if recipe:
-        from ..core.tuning.recipe import load_recipe
+        from ..core.tuning.loading import load_recipe
 
-        stack, dtype = load_recipe(Path(recipe), registry)
+        tuned = load_recipe(Path(recipe), registry)
+        stack = tuned.stack
     elif manifest:
         stack = Stack.named(manifest.backend, registry)
         if options or (name and Stack.named(name, registry).name != stack.name):
@@ -155,7 +175,7 @@ def _choose_stack(
         stack = Stack.named(name, registry)
     if missing := missing_requirements(stack.requires):
         raise Unsupported(f"{stack.name} {missing}")
-    return stack.with_options(options, "options"), dtype
+    return stack.with_options(options, "options"), tuned
 
 
 def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]]:

@@ -58,6 +58,7 @@ def bench_resolve_workload(name: str) -> WorkloadSpec | None:
         options=HubOptions,
         fixed={"source": name},
         check=f"{__name__}.hub:check",
+        denoiser_config=f"{__name__}.denoiser_configs:of_source",
         requires=REQUIRES,
         resizable=True,
     )

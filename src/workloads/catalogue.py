@@ -1,12 +1,14 @@
 """Each named model as a registered workload. Listing them imports no torch."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 from .. import Workload, WorkloadSpec
+from .denoiser_configs import of_named
 from .models import MODELS
 from .models.definition import NamedModel
 from .options import NamedOptions
@@ -34,6 +36,9 @@ class _Entry:
 
         return check_named(self.model, options)
 
+    def denoiser_config(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return of_named(self.model, options)
+
 
 # A spec names its code by an import string, so each model must be an attribute.
 ENTRIES = SimpleNamespace(**{re.sub(r"\W", "_", model.name): _Entry(model) for model in MODELS})
@@ -46,6 +51,7 @@ def model_specs() -> Iterator[WorkloadSpec]:
             model.name,
             f"{__name__}:ENTRIES.{attribute}.factory",
             check=f"{__name__}:ENTRIES.{attribute}.check",
+            denoiser_config=f"{__name__}:ENTRIES.{attribute}.denoiser_config",
             description=model.description,
             options=model.options,
             defaults=model.defaults,

@@ -137,6 +137,20 @@ class Variant:
             raise ValueError("CUDA_VISIBLE_DEVICES would move a row off its GPU; use --device")
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedOn:
+    """A recipe's `[tuned_on]` table. `optimize` holds a pipeline to it, and a run ignores it."""
+
+    model: str | None = None
+    """The class of the denoiser."""
+    sizes: dict[str, int | list[int]] = field(default_factory=dict)
+    steps: int | None = None
+    """Those that really ran, for a stack that skips work."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps")
+
+
 @dataclass(frozen=True)
 class Config:
     run: RunSettings
@@ -145,6 +159,7 @@ class Config:
     sweep: Mapping[str, Any]
     """As it was written, to be stored."""
     axes: list[Axis]
+    tuned_on: TunedOn = field(default_factory=TunedOn)
 
 
 def parse_config(*layers: Mapping[str, Any]) -> Config:
@@ -173,6 +188,9 @@ def parse_config(*layers: Mapping[str, Any]) -> Config:
         },
         sweep=sweep,
         axes=[list(map(_plain_swept, axis)) for axis in axes_of(sweep, ("sweep",))],
+        tuned_on=validate(
+            TunedOn, options_in(tables.get("tuned_on", {}), ("tuned_on",)), ("tuned_on",)
+        ),
     )
 
 
@@ -193,7 +211,7 @@ def _height_and_width(text: object) -> tuple[int, int]:
 def _require_tables(layer: Mapping[str, Any]) -> None:
     known = ("run", "workload", "backends", "sweep")
     for name, table in layer.items():
-        if name not in known:
+        if name not in (*known, "tuned_on"):  # only tune writes that one
             hint = " That key belongs in [run]." * (name in RunSettings.__annotations__)
             raise ConfigError(unknown("table", name, known) + hint, key=(name,))
         if not isinstance(table, Mapping):

@@ -106,6 +106,11 @@ class WorkloadSpec(RunnableSpec):
     """When no workload is named, the highest priority that fits the device runs."""
     gpu_memory_gib: float = 0
     """Free GPU memory that it needs to be chosen as the default. With 0 it needs no GPU."""
+    denoiser_config: str | None = None
+    """`module:function`, from a table of options to what is known of the denoiser's `config.json`.
+
+    It tells `optimize` the architecture of a recipe that names only this workload.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from ..contract.backend import Backend, Target, attribute_of
 from ..contract.specs import Kind
 from ..contract.workload import Part
@@ -15,6 +17,7 @@ from ..protocol import Recipe
 from .edits import Edits, Policy
 from .evidence import LayerCounter
 from .guard import guard_regions, guarded
+from .steps import Steps, steps_under_way
 from .targets import make_target
 
 
@@ -26,6 +29,8 @@ class StackedBackend:
         self.under_cache: set[str] = set()
         self.after_cache: Callable[[], None] = lambda: None
         """Called once a cache is on, and before any compiler."""
+        self.check_steps: Callable[[Steps], None] = lambda steps: None
+        """Called before each call of the denoiser, if there is a cache."""
 
     @classmethod
     def from_recipes(cls, recipes: Mapping[Kind, Recipe]) -> Self:
@@ -93,6 +98,9 @@ class StackedBackend:
                 with self.settings():
                     guard_regions(target, module, edits[part].regions, policies[part])
                 call = guarded(target, module, edits[part], policies[part], entries)(call)
+            # Only a denoiser: other parts may run before the pipeline has settled its steps.
+            if "cache" in self.stages and type(module) is type(parts[0].module(pipeline)):
+                call = self._counting_steps(pipeline, target, call)
             setattr(module, attribute, call)
         return refused
 
@@ -147,6 +155,26 @@ class StackedBackend:
                     raise
                 refused[target.name] = summarise(error)
         return refused
+
+    def _counting_steps(
+        self, pipeline: Any, target: Target, cached: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """What a cache loses holds only for the number of steps that it was judged at."""
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def count() -> None:
+            if not (steps := steps_under_way(pipeline)):
+                return
+            self.check_steps(steps)
+            if steps.is_in_a_pipeline:  # a worker's other generations are only ever shorter
+                target.notes["steps"] = max(steps.run, target.notes.get("steps", 0))
+
+        @functools.wraps(cached, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            count()
+            return cached(*args, **kwargs)
+
+        return call
 
     def _under_settings(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compiled, updated=())

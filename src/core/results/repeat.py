@@ -31,6 +31,7 @@ def repeat_config(run: Run) -> str:
         | ({"env": dict.fromkeys(table["env"], HIDDEN)} if table["env"] else {})
         for name, table in run.config.get("backends", {}).items()
     }
+    tables["tuned_on"] = run.config.get("tuned_on")
     gaps: list[Key] = []
     text = tomli_w.dumps(_writable({name: t for name, t in tables.items() if t}, (), gaps))
     notes = (f"# Not stored in full, so give it again: {_dotted(key)}\n" for key in gaps)

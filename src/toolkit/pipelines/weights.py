@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...core.errors import ConfigError
+from ...core.models.outline import outline_of
 from ..models import plain_tensors
 
 _SAMPLED_PER_TENSOR = 256
@@ -58,6 +59,7 @@ def describe_modules(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
             name: sum(weight.numel() for _, weight in module.named_parameters())
             for name, module in modules.items()
         },
+        "outlines": {name: outline_of(module) for name, module in modules.items()},
     }
 
 
