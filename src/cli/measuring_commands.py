@@ -36,11 +36,15 @@ Weights = Annotated[str | None, option("SOURCE", "random, pretrained or a folder
 Assignments = Annotated[
     list[str] | None, option("KEY=VALUE", "Set any key of bench.toml. Repeatable.", "--set")
 ]
-Prompts = Annotated[str | None, option("FILE", "Prompts to judge quality by, one a line.")]
+Prompts = Annotated[
+    str | None, option("FILE", "Prompts to judge quality by: .txt, .json, .jsonl, .csv or .tsv.")
+]
 Metrics = Annotated[str | None, option("A,B", "Further measures of quality.")]
 MinPsnr = Annotated[float | None, option("DB", "The least PSNR against eager's pictures.")]
 MinSsim = Annotated[float | None, option("X", "The least SSIM, which is up to 1.")]
 Timeout = Annotated[float | None, option("SECONDS", "Limit for each worker.")]
+Samples = Annotated[int | None, option("N", "Timed calls of each target.")]
+Strict = Annotated[bool, flag("--strict", "Fail on graph breaks, recompiles and eager targets.")]
 Out = Annotated[str | None, option("DIR", "Default: bench-results/<time>.")]
 Resume = Annotated[bool, flag("--resume", "Run only what --out still lacks.")]
 DryRun = Annotated[bool, flag("--dry-run", "Print the plan, and run nothing.")]
@@ -74,7 +78,7 @@ def run(
     timeout: Timeout = None,
     out: Out = None,
     budget: Annotated[float | None, option("SECONDS", "Limit for the whole run.")] = None,
-    samples: Annotated[int | None, option("N", "Timed calls of each target.")] = None,
+    samples: Samples = None,
     repeats: Annotated[int | None, option("N", "Fresh workers for each backend.")] = None,
     warm_start: Annotated[
         bool, flag("--warm-start", "Also time a start from warm caches.")
@@ -82,9 +86,7 @@ def run(
     resolutions: Annotated[
         str | None, option("WxH,WxH", "Also find what these shapes cost each backend.")
     ] = None,
-    strict: Annotated[
-        bool, flag("--strict", "Fail on graph breaks, recompiles and eager targets.")
-    ] = False,
+    strict: Strict = False,
     profile: Annotated[
         bool, flag("--profile", "Also trace each backend, and group its kernels.")
     ] = False,
@@ -138,6 +140,9 @@ def tune(
     min_ssim: MinSsim = None,
     timeout: Timeout = None,
     out: Out = None,
+    samples: Samples = None,
+    repeats: Annotated[int | None, option("N", "Fresh workers in each confirmation.")] = None,
+    strict: Strict = False,
     resume: Resume = False,
     dry_run: DryRun = False,
     verbose: Verbose = False,

@@ -322,6 +322,15 @@ class Tuning:
     contributions: list[Contribution] = field(default_factory=list)
     recipe: str | None = None
     """The text of `recipe.toml`."""
+    replaced_recipe: str | None = None
+    """What `recipe.toml` may still hold, if the tune was killed as it replaced that."""
+    unavailable: dict[str, str] = field(default_factory=dict)
+    """The stages that could not run, each with the cause."""
+    too_noisy: list[str] = field(default_factory=list)
+    """The labels of the stacks that could be called neither faster than eager nor no faster."""
+    prompts_held_out: int = 0
+    prompts_used: dict[str, int] = field(default_factory=dict)
+    """By the id of a confirmation's row, how many of the held-out prompts it had time for."""
 
 
 @dataclass(kw_only=True)

@@ -1,23 +1,43 @@
 """What a tune found, from its stored rows."""
 
 import math
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from .model import CUT_SHORT, Row, Run
-from .ranking import against_eager, eager_row, fastest_first
+from .model import CUT_SHORT, Row, Run, Tuning
+from .ranking import against_eager, fastest_first
 from .standing import Standing
 
 GIB = 2**30
 
+_LONGEST_CAUSE = 100
 
-def confirmation(row: Row, rows: Sequence[Row], max_memory_gib: float | None) -> Standing | None:
-    """Of a row against the eager of its case. None if either has no time, or it misses a limit.
 
-    Where eager does not fit, a stack need not be faster.
-    """
-    if not (eager := eager_row(rows)) or row.status != "ok" or not fits(row, max_memory_gib):
-        return None
-    return against_eager(row, rows) if fits(eager, max_memory_gib) else Standing.FASTER
+class Confirmation(NamedTuple):
+    row: Row
+    eager: Row
+    standing: Standing | None
+    """None if either has no time, or the row misses a limit."""
+
+
+def confirmations_of(run: Run, label: str) -> list[Confirmation]:
+    """Those of a stack that were not cut short, with the latest last."""
+    assert run.tuning
+    found, most_gib = [], run.tuning.max_memory_gib
+    for rows in list(run.by_case().values())[1:]:
+        finished = [row for row in rows if row.status not in CUT_SHORT]
+        row = next((each for each in finished if each.label == label), None)
+        eager = next((each for each in finished if each.is_baseline), None)
+        if not (row and eager):
+            continue
+        standing = None
+        if row.status == eager.status == "ok" and fits(row, most_gib):
+            # Where eager does not fit, a stack need not be faster.
+            standing = against_eager(row, rows) if fits(eager, most_gib) else Standing.FASTER
+        found.append(Confirmation(row, eager, standing))
+    return found
 
 
 def closeness(row: Row, metric: str | None) -> float | None:
@@ -47,63 +67,104 @@ def best_trade_offs(rows: Sequence[Row], metric: str | None) -> list[Row]:
 def tuning_sentences(run: Run) -> Iterator[str]:
     assert run.tuning
     eager, *_ = run.results
-    tuning, winner, most_gib = run.tuning, run.winner, run.tuning.max_memory_gib
+    tuning, winner = run.tuning, run.winner
     if winner and not winner.is_baseline:
         yield f"Use {winner.label}."
-        yield _confirmed(run, winner)
-        if winner.label in _too_noisy(run):
-            yield "That time is too noisy to be sure of, but in the search it was clearly faster."
+        yield from _confirmed(run, winner.label, is_winner=True)
     elif winner:
         yield f"Keep {winner.label}."
-        yield "No stack that was tried is clearly faster within the limits."
-        if noisy := _too_noisy(run):
-            yield f"It is too noisy to say whether {noisy[-1]} beats it; quiet the machine."
+        yield "No stack that was tried is clearly faster within the limits, by 3 % for each stage."
+    elif tuning.recipe:
+        yield f"The earlier recipe stays, and there is no new one: {_why_none(run)}."
     else:
-        yield f"There is no recipe: {_why_none(run, most_gib)}."
+        yield f"There is no recipe: {_why_none(run)}."
+    if tuning.too_noisy and not winner:
+        yield (
+            f"It is too noisy to say whether {' or '.join(tuning.too_noisy)} beats eager; "
+            "tune again on a quieter machine, or raise --repeats."
+        )
+    for label in dict.fromkeys(row.label for row in run if row.case and not row.is_baseline):
+        if not winner or label != winner.label:
+            yield from _confirmed(run, label, is_winner=False)
     if eager.model.get("random_weights"):
         yield "On random weights, quality and a cache's gain mean nothing, so no cache was tried."
+    if tuning.unavailable:
+        yield _unavailable(tuning)
     if tuning.untried and eager.status == "ok":
-        how = "--resume" + f" --budget {tuning.resume_budget_s}" * bool(tuning.resume_budget_s)
-        yield f"There was no time to try {', '.join(tuning.untried)}; {how} goes on from here."
+        budget = f" --budget {tuning.resume_budget_s}" if tuning.resume_budget_s else ""
+        untried = ", ".join(tuning.untried)
+        yield f"There was no time to try {untried}; --resume{budget} goes on from here."
 
 
-def _why_none(run: Run, most_gib: float | None) -> str:
+def _why_none(run: Run) -> str:
+    assert run.tuning
     (eager, *searched), *_ = run.by_case().values()
+    most_gib = run.tuning.max_memory_gib
     if eager.status not in ("ok", *CUT_SHORT):
         return f"{eager.label} itself ended {eager.status}"
     if eager.step and not any(row.status == "ok" and fits(row, most_gib) for row in run):
         return f"nothing that was tried fits {most_gib:g} GiB"
     if any(row.status == "failed" for row in searched) and not any(row.step for row in searched):
         return "every stack that could run failed"
+    if run.tuning.too_noisy:
+        return "the question is still open"
     return "the search ended before a stack was confirmed"
 
 
-def _too_noisy(run: Run) -> list[str]:
-    """The labels of the stacks whose latest confirmation was too noisy to judge."""
+def _confirmed(run: Run, label: str, is_winner: bool) -> Iterator[str]:
+    """How each confirmation of a stack ended. The quality is the worst of them all."""
     assert run.tuning
-    _, *confirmations = run.by_case().values()
-    standings = {
-        row.label: confirmation(row, rows, run.tuning.max_memory_gib)
-        for rows in confirmations
-        for row in rows
-        if not row.is_baseline and row.status not in CUT_SHORT
-    }
-    return [label for label, standing in standings.items() if standing is Standing.TOO_NOISY]
+    confirmations = confirmations_of(run, label)
+    if timed := [each for each in confirmations if each.standing]:
+        rows, subject = [each.row for each in timed], "it" if is_winner else label
+        *earlier, last = (f"{row.pipeline_speedup or row.speedup:.2f}x" for row in rows)
+        times = f"{', '.join(earlier)} and {last}" if earlier else last
+        sentence = f"On inputs that the search did not use, {subject} is {times} as fast as eager"
+        if earlier:
+            sentence += f" in {len(rows)} confirmations"
+        if scores := _worst_limited_scores(rows):
+            sentence += f", with a worst {' and '.join(scores)}"
+        yield f"{sentence}."
+        if timed[-1].standing is Standing.TOO_NOISY:
+            search = ", but in the search it was clearly faster" if is_winner else ""
+            yield f"That time is too noisy to be sure of{search}."
+        held_out = run.tuning.prompts_held_out
+        if (used := max(run.tuning.prompts_used.get(row.id, held_out) for row in rows)) < held_out:
+            yield f"There was time for {used} of the {held_out} prompts that were held out."
+    for row, eager, standing in confirmations:
+        if standing:
+            continue
+        if faulty := next((each for each in (row, eager) if each.status != "ok"), None):
+            who = "eager" if faulty is eager else "it"
+            cause = f" ({_short(faulty.reason)})" if faulty.reason else ""
+            yield f"In a confirmation of {label}, {who} ended {faulty.status}{cause}."
+        else:
+            yield f"In a confirmation, {label} needed more than {run.tuning.max_memory_gib:g} GiB."
+    if sum(row.label == label for row in run if row.case) > len(confirmations):
+        yield f"A confirmation of {label} was cut short."
 
 
-def _confirmed(run: Run, winner: Row) -> str:
-    """The time is that of its last confirmation, and the quality the worst of them all."""
-    speedup = winner.pipeline_speedup or winner.speedup
-    sentence = f"On inputs that the search did not use, it is {speedup:.2f}x as fast as eager"
-    _, *confirmations = run.by_case().values()
-    tries = [row for rows in confirmations for row in rows if row.label == winner.label]
-    limited = []
-    for name, score in winner.quality.scores.items() if winner.quality else ():
+def _worst_limited_scores(rows: Sequence[Row]) -> list[str]:
+    texts = []
+    for name, score in rows[-1].quality.scores.items() if rows[-1].quality else ():
         if score.limit is not None:
-            values = [each for row in tries if (each := closeness(row, name)) is not None]
-            worst = (min if score.higher_is_better else max)([score.worst, *values])
-            limited.append(f"{name} of {worst:.4g}")
-    return sentence + f", with a worst {' and '.join(limited)}" * bool(limited) + "."
+            values = [each for row in rows if (each := closeness(row, name)) is not None]
+            texts.append(f"{name} of {(min if score.higher_is_better else max)(values):.4g}")
+    return texts
+
+
+def _unavailable(tuning: Tuning) -> str:
+    by_cause: dict[str, list[str]] = {}
+    for name, cause in tuning.unavailable.items():
+        by_cause.setdefault(_short(cause), []).append(name)
+    groups = (f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
+    return f"These stages were unavailable: {'; '.join(groups)}."
+
+
+def _short(reason: str) -> str:
+    """Without the advice that follows the cause."""
+    cause = re.split(r"[;.]\s", reason)[0].rstrip(".")
+    return textwrap.shorten(cause, _LONGEST_CAUSE, placeholder="...")
 
 
 def fits(row: Row, max_memory_gib: float | None) -> bool:

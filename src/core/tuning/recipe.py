@@ -1,20 +1,16 @@
-"""`recipe.toml`: a `bench.toml` that lists one backend."""
+"""Write `recipe.toml`: a `bench.toml` that lists one backend, and says what it was tuned on."""
 
 import os
-import warnings
 from pathlib import Path
+from typing import Any
 
-from ..config.settings import parse_config
-from ..config.sources import naming_lines, read_file
 from ..errors import ConfigError
 from ..files import write_text
-from ..planning.backends import Definitions
 from ..planning.plan import BackendConfig, Plan
-from ..planning.stacks import Stack
-from ..registry import Registry
 from ..results.model import RECIPE_FILE, Row, Run
 from ..results.repeat import repeat_config
 from ..results.store import RESULTS_FILE, load_run
+from ..running.ledger import Ledger
 from ..secrets import Secrets
 
 _KEPT_SETTINGS = (
@@ -26,8 +22,6 @@ _KEPT_SETTINGS = (
 def recipe_of(plan: Plan, backend: BackendConfig, row: Row) -> str:
     config, name, variant = plan.resolved_config(), backend.stack.name, backend.variant
     run = {key: config["run"][key] for key in _KEPT_SETTINGS if config["run"][key]}
-    if plan.settings.prompts:  # a file's paths are relative to the file
-        run["prompts"] = str(Path(plan.settings.prompts).absolute())
     options = backend.stack.arguments
     if any(target.left_eager for target in row.targets.values()):
         options["targets"] = row.applied_to
@@ -37,11 +31,31 @@ def recipe_of(plan: Plan, backend: BackendConfig, row: Row) -> str:
         "python": variant.python,
         "packages": Secrets().hidden_in_data(list(variant.packages)),
     }
-    tables = {"run": run | {"backends": [name]}, "backends": {name: table}}
+    tables = {"run": run | {"backends": [name]}, "tuned_on": _tuned_on(row)}
+    tables |= plan.located({"backends": {name: table}})
     return repeat_config(Run(config=config | tables, results=[]))
 
 
-def save_recipe(text: str | None, folder: Path) -> None:
+def _tuned_on(row: Row) -> dict[str, Any]:
+    denoiser = next(iter(row.targets), None)
+    outline: dict[str, Any] = row.model.get("outlines", {}).get(denoiser, {})
+    noted = [target.notes["steps"] for target in row.targets.values() if "steps" in target.notes]
+    return outline | ({"steps": max(noted)} if noted else {})
+
+
+def save_recipe(text: str | None, ledger: Ledger) -> None:
+    """With the results. Wherever this is killed, they still know the file as their own."""
+    tuning = ledger.run.tuning
+    assert tuning
+    if text != tuning.recipe:
+        tuning.replaced_recipe, tuning.recipe = tuning.recipe, text
+        ledger.save()
+        write_recipe(text, ledger.out)
+        tuning.replaced_recipe = None
+    ledger.save()
+
+
+def write_recipe(text: str | None, folder: Path) -> None:
     if text is None:
         (folder / RECIPE_FILE).unlink(missing_ok=True)
     else:
@@ -53,31 +67,6 @@ def require_replaceable(folder: Path) -> None:
     if not os.path.lexists(file := folder / RECIPE_FILE):
         return
     tuning = load_run(folder).tuning if (folder / RESULTS_FILE).exists() else None
-    written = tuning and tuning.recipe
-    if not written or not file.is_file() or file.read_bytes() != written.encode():
+    texts = (tuning.recipe, tuning.replaced_recipe) if tuning else ()
+    if not file.is_file() or file.read_bytes() not in [text.encode() for text in texts if text]:
         raise ConfigError(f"this run would overwrite {file}; move it, or choose another --out")
-
-
-def load_recipe(file: Path, registry: Registry) -> tuple[Stack, str | None]:
-    """With the dtype that it was found in."""
-    tables = read_file(file)
-    with naming_lines([tables]):
-        config = parse_config(tables)
-        eager, *others = Definitions(config, registry).listed(config.run.backends or ())
-        rows = [row for definition in others for row in definition.rows]
-        if len(rows) > 1 or not config.run.backends:
-            raise ConfigError(f"{file} is no recipe: it has {len(rows)} backends, and needs one")
-    backend = rows[0] if rows else eager.unswept
-    if backend.variant.env:
-        raise ConfigError(
-            f"{file} sets {', '.join(backend.variant.env)}, which optimize cannot do in time; "
-            "set that before Python starts, and remove env from the file"
-        )
-    python = [f"python {backend.variant.python}"] * bool(backend.variant.python)
-    if measured_with := python + Secrets().hidden_in_data(list(backend.packages)):
-        warnings.warn(
-            f"{file} was measured with {', '.join(measured_with)}, and optimize uses what this "
-            "process has; once that is the same, remove python and packages from the file",
-            stacklevel=4,
-        )
-    return backend.stack, config.run.dtype

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from ..contract.specs import KINDS, Kind
 from ..results.model import CUT_SHORT, Choice, Figures, Row
-from ..results.standing import software
+from ..results.ranking import against_eager
+from ..results.standing import Standing, software
 
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
@@ -78,6 +79,26 @@ class Search:
 
     def best(self) -> Candidate | None:
         return self.fastest(self.rows)
+
+    def contenders(self) -> list[Candidate]:
+        """Fastest first, the stacks that beat eager, and those too noisy to say that they don't."""
+        ranked = sorted(filter(self._is_allowed, self.rows), key=self.handicapped_ms)
+        place = ranked.index(EAGER) if EAGER in ranked else len(ranked)
+        behind = ranked[place + 1 :]
+        return ranked[:place] + [c for c in behind if self.standing(c) is Standing.TOO_NOISY]
+
+    def standing(self, candidate: Candidate) -> Standing:
+        return against_eager(self.rows[candidate], [*self.rows.values()])
+
+    def unavailable(self) -> dict[str, str]:
+        """The stages that refused this model even alone, with their reasons."""
+        return {
+            choice.name: row.reason or row.status
+            for each, row in self.rows.items()
+            if row.status == "unavailable" and len(each) == 1
+            for choice in each
+            if not any(choice.name in self._names(timed) for timed in self._timed())
+        }
 
     def proposals(self) -> list[Candidate]:
         """Those that promise the most for their time come first."""
@@ -233,14 +254,12 @@ class Search:
         return any(row.status == "ok" and _includes(each, part) for each, row in self.rows.items())
 
     def fastest(self, candidates: Iterable[Candidate]) -> Candidate | None:
-        allowed = [
-            each
-            for each in candidates
-            if self.rows[each].status == "ok"
-            and each not in self._rejected
-            and (self.rows[each].peak_memory_bytes or 0) <= self._most_bytes
-        ]
-        return min(allowed, key=self.handicapped_ms, default=None)
+        return min(filter(self._is_allowed, candidates), key=self.handicapped_ms, default=None)
+
+    def _is_allowed(self, candidate: Candidate) -> bool:
+        row = self.rows[candidate]
+        fits = (row.peak_memory_bytes or 0) <= self._most_bytes
+        return row.status == "ok" and fits and candidate not in self._rejected
 
     def handicapped_ms(self, candidate: Candidate) -> float:
         parts = sum(1 + len(each.alternatives) for each in candidate)

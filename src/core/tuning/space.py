@@ -1,6 +1,6 @@
 """What there is to search: the stages, and the backend that a choice of them stands for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,46 +12,49 @@ from ..planning.availability import missing_requirements
 from ..planning.backends import Definitions
 from ..planning.plan import BackendConfig, Plan
 from ..planning.stacks import Stack, names_in
-from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import Choice
 from .search import Candidate, Stage
 
 
-def with_stages_listed(config: Config, registry: Registry, on_progress: OnProgress) -> Config:
-    """Its backends become the stages to search: those that it names, or all that are installed."""
+def with_stages_listed(config: Config, registry: Registry) -> tuple[Config, dict[str, str]]:
+    """Its backends become the stages to search: those that it names, or all that are installed.
+
+    Also returns the stages that are left out, each with the cause.
+    """
     if config.sweep:
         raise ConfigError.at(("sweep",), "tune takes one workload at one size; leave it out")
     tables = {name: replace(table, sweep={}) for name, table in config.backends.items()}
     config = replace(config, backends=tables)
     definitions, run = Definitions(config, registry), config.run
     named = [piece for text in run.backends or () for piece in names_in(text, registry)]
+    registered = [k for k, spec in registry.backends.items() if not isinstance(spec, StackSpec)]
     stages: dict[str, None] = {}
-    for name in named or _installed(registry):
+    unavailable = {}
+    for name in named or registered:
         try:
             definition = definitions.resolve(name)
         except ConfigError as error:  # one that needs options of the user's
             if named:
                 raise
-            on_progress(Progress(message=f"{name} is left out: {error}"))
+            unavailable[name] = str(error)
             continue
-        if run.quality_limits or definition.unswept.stack.tolerance is None:
+        if not run.quality_limits and definition.unswept.stack.tolerance is not None:
+            if named:
+                problem = f"{name} is lossy, so it needs a limit such as --min-psnr"
+                raise ConfigError.at(("run", "backends"), problem)
+        elif not named and (cause := _why_not_installed(registry.backends[name])):
+            unavailable[name] = cause
+        else:
             stages[definition.name] = None
-        elif named:
-            raise ConfigError.at(
-                ("run", "backends"), f"{name} is lossy, so it needs a limit such as --min-psnr"
-            )
-    return replace(config, run=replace(run, backends=list(stages)))
+    return replace(config, run=replace(run, backends=list(stages))), unavailable
 
 
-def _installed(registry: Registry) -> Iterator[str]:
-    for name, spec in registry.backends.items():
-        own = spec.environment
-        is_here = not own or (
-            own.unless_importable and not missing_requirements(own.unless_importable)
-        )
-        if is_here and not isinstance(spec, StackSpec) and not missing_requirements(spec.requires):
-            yield name
+def _why_not_installed(spec: BackendSpec) -> str | None:
+    own = spec.environment
+    if own and (not own.unless_importable or missing_requirements(own.unless_importable)):
+        return "needs an environment of its own, which is built only if --backends names it"
+    return missing_requirements(spec.requires)
 
 
 class Space:
@@ -61,6 +64,7 @@ class Space:
         self._has_limits = bool(plan.settings.quality_limits)
         self.eager, *others = plan.backends
         self._backends = {each.name: each for each in others if not each.unavailable}
+        self.unavailable = {each.name: each.unavailable for each in others if each.unavailable}
         self.stages = [self._stage(name) for name in self._backends]
 
     def backend(self, candidate: Candidate) -> BackendConfig:

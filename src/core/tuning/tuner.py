@@ -1,4 +1,4 @@
-"""A tune from its configuration to its recipe: search, confirm, and keep within the budget."""
+"""A tune from its configuration to its recipe: search, confirm, and conclude."""
 
 import math
 import time
@@ -15,24 +15,18 @@ from ..planning.quality import split_for_confirmation
 from ..progress import OnProgress, Progress
 from ..registry import Registry
 from ..results.model import CUT_SHORT, Contribution, Row, Run, Tuning
-from ..results.ranking import against_eager
 from ..results.standing import Standing
-from ..results.tuning import GIB, confirmation, fits
+from ..results.tuning import GIB, Confirmation, confirmations_of, fits
 from ..running.comparison import Session, configured, run_session
-from .recipe import recipe_of, require_replaceable, save_recipe
+from .budget import DEFAULT_BUDGET_S, Budget
+from .recipe import recipe_of, require_replaceable, save_recipe, write_recipe
 from .search import EAGER, Candidate, Search
 from .space import Space, with_stages_listed
-
-DEFAULT_BUDGET_S = 1800
 
 _SEED_OFFSET = 10_000
 """Past every seed that the search uses."""
 _CONFIRMING_GENERATIONS = 5
-_CONFIRMING_FACTOR = 1.5
-"""A confirmation's time over a search row's: it has more generations, prompts and checks."""
-_PAGE_S = 5
-_BUDGET_MARGIN = 1.2
-"""A factor on the advised budget, since start-up and workers vary in time."""
+_NO_GAIN = (Standing.TIED, Standing.SLOWER)
 
 
 def search_and_confirm(
@@ -44,10 +38,10 @@ def search_and_confirm(
         raise ConfigError(f"max_memory must be a number of GiB above 0, got {max_memory_gib!r}")
     registry = Registry()
     with configured(layers, on_progress) as config:
-        config = with_stages_listed(_with_budget(config), registry, on_progress)
+        config, unavailable = with_stages_listed(_with_budget(config), registry)
         if config.run.out:
             require_replaceable(Path(config.run.out))
-        tuning = Tuning(max_memory_gib=max_memory_gib)
+        tuning = Tuning(max_memory_gib=max_memory_gib, unavailable=unavailable)
         return run_session(
             config, registry, on_progress, lambda session: _Tuner(session, registry).run(), tuning
         )
@@ -64,26 +58,31 @@ class _Round(NamedTuple):
 
 class _Tuner:
     def __init__(self, session: Session, registry: Registry) -> None:
-        self._session, self._ledger = session, session.ledger
-        self._space = Space(session.plan, registry)
-        self._deadline = session.deadline - _PAGE_S
-        left_s = self._deadline - time.monotonic()
-        self._overhead_s = (session.plan.settings.budget or DEFAULT_BUDGET_S) - left_s
+        self._session, self._ledger, plan = session, session.ledger, session.plan
+        self._space = Space(plan, registry)
         assert self._ledger.run.tuning
         tuning = self._tuning = self._ledger.run.tuning
-        self._earlier = (session.stored and session.stored.tuning) or Tuning()
-        tuning.max_memory_gib = tuning.max_memory_gib or self._earlier.max_memory_gib
-        tuning.recipe = self._earlier.recipe
+        earlier = self._earlier = (session.stored and session.stored.tuning) or Tuning()
+        tuning.max_memory_gib = tuning.max_memory_gib or earlier.max_memory_gib
+        tuning.winner, tuning.recipe = earlier.winner, earlier.recipe
+        tuning.prompts_used = dict(earlier.prompts_used)
+        tuning.unavailable |= self._space.unavailable
         most_bytes = tuning.max_memory_gib and tuning.max_memory_gib * GIB
         self._search = Search(self._space.stages, most_bytes)
-        self._searching = _Round(_search_plan(session.plan), self._search.rows)
-        self._confirmations = [_Round(_confirmation_plan(session.plan, n), {}) for n in (1, 2, 3)]
-        """A stack goes on to the next only if its time was too noisy."""
+        self._searching = _Round(_search_plan(plan), self._search.rows)
+        self._rounds = [_Round(_confirmation_plan(plan, n), {}) for n in (1, 2, 3)]
+        """Of confirmation. A stack goes on to the next only if its time was too noisy."""
+        first = self._rounds[0]
+        tuning.prompts_held_out = len(first.plan.quality.prompts)
+        prompts = (len(self._searching.plan.quality.prompts), tuning.prompts_held_out)
+        self._budget = Budget(plan.settings, session.deadline, self._search, first.rows, prompts)
         session.on_progress = partial(self._report, session.on_progress)
 
     def run(self) -> None:
+        if self._session.stored:  # it may have been killed between its results and its recipe
+            write_recipe(self._tuning.recipe, self._ledger.out)
         self._take_up_earlier_rows()
-        self._measure([EAGER], self._deadline, self._searching)
+        self._measure([EAGER], self._budget.deadline, self._searching)
         if self._search.rows[EAGER].status == "ok":
             self._fit_to(self._search.rows[EAGER])
             while not self._session.interrupted and (self._search_on() or self._confirm_best()):
@@ -92,13 +91,12 @@ class _Tuner:
 
     def _report(self, on_progress: OnProgress, news: Progress) -> None:
         """The runner knows only of one batch."""
-        done = sum(len(each.rows) for each in (self._searching, *self._confirmations)) + news.done
-        left_s = max(0, self._deadline - time.monotonic())
-        on_progress(replace(news, done=done, total=None, left_s=left_s))
+        done = sum(len(each.rows) for each in (self._searching, *self._rounds)) + news.done
+        on_progress(replace(news, done=done, total=None, left_s=max(0, self._budget.left_s)))
 
     def _take_up_earlier_rows(self) -> None:
         candidates = list(dict.fromkeys(map(frozenset, self._earlier.tried.values())))
-        rounds = [self._searching, *self._confirmations]
+        rounds = [self._searching, *self._rounds]
         plans = [self._plan_of(candidates, each) for each in rounds]
         self._session.take_up(*plans)
         for each, plan in zip(rounds, plans, strict=True):
@@ -118,76 +116,58 @@ class _Tuner:
         self._session.on_progress(Progress(message=f"Searching {names}."))
 
     def _search_on(self) -> bool:
-        """Returns whether anything was worth the time. What wins must still be confirmed."""
-        search = self._search
-        left_s = self._deadline - time.monotonic() - self._confirming_s(EAGER)
-        most_s = min(left_s - self._reserved_s(), left_s / (1 + _CONFIRMING_FACTOR))
+        """Returns whether anything was worth the time."""
+        search, most_s = self._search, self._budget.for_a_row_s()
         batch = [each for each in search.proposals() if search.expected_s(each) < most_s]
         if batch := batch[: len(self._session.slots)]:
             self._measure(batch, time.monotonic() + most_s, self._searching)
         return bool(batch)
 
-    def _reserved_s(self) -> float:
-        """Time to confirm the best stack, and also the next best if the first is lossy."""
-        if not (best := self._search.best()):
-            return 0
-        return (1 + self._search.rows[best].lossy) * self._confirming_s(best)
-
-    def _resume_budget_s(self) -> int | None:
-        """A budget under which a resumed tune would start the next stack. See `_search_on`."""
-        if not (pending := self._search.pending()):
-            return None
-        row_s = self._search.expected_s(pending[0])
-        if cut_short := self._search.rows.get(pending[0]):
-            row_s = max(row_s, self._ledger.run.cut_short_s.get(cut_short.id, 0))
-        row_s += max(self._reserved_s(), row_s * _CONFIRMING_FACTOR)
-        needed_s = self._overhead_s + self._confirming_s(EAGER) + row_s
-        return 10 * math.ceil(_BUDGET_MARGIN * needed_s / 10)
-
     def _confirm_best(self) -> bool:
-        """Returns whether it was rejected, so that the search goes on."""
-        if not (best := self._search.best()):
-            return False
-        for each in self._confirmations:
-            if best not in each.rows:
-                is_first = each is self._confirmations[0]
-                if not is_first and not self._has_time_to_repeat(best):
-                    break
-                how = "on other prompts and seeds" if is_first else "again, as that was too noisy"
-                message = f"Confirming {self._search.rows[best].label} {how}."
-                self._session.on_progress(Progress(message=message))
-                self._measure([EAGER, best], self._deadline, each)
-            if self._session.interrupted or self._standing(best) is not Standing.TOO_NOISY:
+        """Returns whether a stack was rejected, so that the search goes on."""
+        for candidate in self._search.contenders():
+            self._confirm(candidate)
+            if candidate not in self._search.contenders():
+                return True
+            if self._session.interrupted or self._standing(candidate) not in _NO_GAIN:
                 break
-        return self._search.best() != best
+        return False
 
-    def _standing(self, candidate: Candidate | None) -> Standing | None:
-        """In its latest confirmation."""
-        if not (candidate and (finished := self._confirmations_of(candidate))):
-            return None
-        rows = finished[-1]
-        return confirmation(rows[candidate], [*rows.values()], self._tuning.max_memory_gib)
+    def _confirm(self, candidate: Candidate) -> None:
+        for each in self._rounds:
+            if not {EAGER, candidate} <= each.rows.keys():
+                is_first = each is self._rounds[0]
+                if not is_first and not self._has_time_to_repeat(candidate):
+                    return
+                how = "on other prompts and seeds" if is_first else "again, as that was too noisy"
+                message = f"Confirming {self._search.rows[candidate].label} {how}."
+                self._session.on_progress(Progress(message=message))
+                within = self._with_prompts_that_fit(candidate, each)
+                self._measure([EAGER, candidate], self._budget.deadline, within)
+            if self._session.interrupted or self._standing(candidate) is not Standing.TOO_NOISY:
+                return
 
-    def _confirmations_of(self, candidate: Candidate) -> list[dict[Candidate, Row]]:
-        rounds = (each.rows for each in self._confirmations if candidate in each.rows)
-        return [rows for rows in rounds if rows[candidate].status not in CUT_SHORT]
+    def _with_prompts_that_fit(self, candidate: Candidate, within: _Round) -> _Round:
+        plan = self._plan_of([candidate], within)
+        if candidate in within.rows or not plan.job(plan.cells[0]).quality:
+            return within
+        count = self._tuning.prompts_used[plan.cells[0].id] = self._budget.prompts_for(candidate)
+        quality = replace(plan.quality, prompts=plan.quality.prompts[:count])
+        return within._replace(plan=replace(plan, quality=quality))
 
     def _has_time_to_repeat(self, candidate: Candidate) -> bool:
-        rows = self._confirmations_of(candidate)[-1]
-        took_s = rows[EAGER].worker_s + rows[candidate].worker_s
-        return time.monotonic() + took_s < self._deadline
+        row, eager, _ = self._confirmations(candidate)[-1]
+        prompts = self._tuning.prompts_used.get(row.id, 0)
+        return self._budget.allows_repeating(candidate, [row, eager], prompts)
 
-    def _is_always_ahead(self, candidate: Candidate) -> bool:
-        """Clearly in the search, and at least by its median in every confirmation."""
-        searched = self._search.rows
-        rows = [each[candidate] for each in self._confirmations_of(candidate)]
-        is_clear = against_eager(searched[candidate], [*searched.values()]) is Standing.FASTER
-        return is_clear and all((row.pipeline_speedup or row.speedup or 0) > 1 for row in rows)
+    def _confirmations(self, candidate: Candidate) -> list[Confirmation]:
+        if not candidate or candidate not in self._search.rows:
+            return []
+        return confirmations_of(self._ledger.run, self._search.rows[candidate].label)
 
-    def _confirming_s(self, candidate: Candidate) -> float:
-        if candidate in self._confirmations[0].rows:
-            return 0
-        return _CONFIRMING_FACTOR * self._search.expected_s(candidate)
+    def _standing(self, candidate: Candidate) -> Standing | None:
+        """In its latest confirmation."""
+        return finished[-1].standing if (finished := self._confirmations(candidate)) else None
 
     def _measure(self, batch: list[Candidate], deadline: float, within: _Round) -> None:
         plan = self._plan_of(batch, within)
@@ -212,10 +192,17 @@ class _Tuner:
 
     def _conclude(self) -> None:
         tuning, search = self._tuning, self._search
-        tuning.untried, tuning.recipe = search.untried(), None
-        tuning.resume_budget_s = self._resume_budget_s()
-        if (winner := self._winner()) is not None:
-            row = (self._confirmations_of(winner)[-1] if winner else search.rows)[winner]
+        tuning.untried, tuning.resume_budget_s = search.untried(), self._resume_budget_s()
+        tuning.unavailable |= search.unavailable()
+        tuning.too_noisy = [search.rows[each].label for each in self._too_noisy()]
+        winner, held, recipe = self._winner(), self._earlier_winner(), tuning.recipe
+        if held is not None and self._is_disproved(held):
+            recipe = None
+        elif held and self._timed_confirmations(held):
+            winner = min(filter(None, (held, winner)), key=search.handicapped_ms)
+        tuning.winner = None
+        if winner is not None:
+            row = self._timed_confirmations(winner)[-1] if winner else search.rows[EAGER]
             pairs = {each.name: search.without(each, winner) for each in winner}
             tuning.contributions = [
                 Contribution(stage=name, without=pair[0].id, added=pair[1].id)
@@ -223,25 +210,62 @@ class _Tuner:
                 if (pair := pairs.get(name))
             ]
             tuning.winner = row.id
-            tuning.recipe = recipe_of(self._session.plan, self._space.backend(winner), row)
-        self._ledger.save()
-        save_recipe(tuning.recipe, self._ledger.out)
+            recipe = recipe_of(self._session.plan, self._space.backend(winner), row)
+        save_recipe(recipe, self._ledger)
+
+    def _resume_budget_s(self) -> int | None:
+        if not (pending := self._search.pending()):
+            return None
+        row_s = self._search.expected_s(pending[0])
+        if cut_short := self._search.rows.get(pending[0]):
+            row_s = max(row_s, self._ledger.run.cut_short_s.get(cut_short.id, 0))
+        return self._budget.needed_for_s(row_s)
 
     def _winner(self) -> Candidate | None:
-        """None if the budget, faults or Ctrl-C left the question open."""
+        """None if noise, the budget, faults or Ctrl-C left the question open."""
         search = self._search
-        if confirmed := [each for each in search.rows if self._standing(each) is Standing.FASTER]:
-            return min(confirmed, key=search.handicapped_ms)
+        confirmed = [each for each in search.rows if self._standing(each) is Standing.FASTER]
+        if found := confirmed or list(filter(self._is_always_ahead, self._too_noisy())):
+            return min(found, key=search.handicapped_ms)
         others = [row for each, row in search.rows.items() if each]
         has_learnt = any(row.step for row in others) or not (
             search.untried() or any(row.status == "failed" for row in others)
         )
-        standing = self._standing(best := search.best())
-        if self._session.interrupted or not has_learnt or not (best == EAGER or standing):
+        is_settled = all(self._standing(each) in _NO_GAIN for each in search.contenders())
+        if self._session.interrupted or not (has_learnt and is_settled):
             return None
-        if best and standing is Standing.TOO_NOISY and self._is_always_ahead(best):
-            return best
         return search.fastest([EAGER])
+
+    def _too_noisy(self) -> list[Candidate]:
+        """The stacks whose latest time can be told neither from eager's nor to tie with it."""
+        return [
+            each
+            for each in self._search.contenders()
+            if (self._standing(each) or self._search.standing(each)) is Standing.TOO_NOISY
+        ]
+
+    def _is_always_ahead(self, candidate: Candidate) -> bool:
+        """Clearly in the search, and at least by its median in every confirmation."""
+        rows = self._timed_confirmations(candidate)
+        is_ahead = all((row.pipeline_speedup or row.speedup or 0) > 1 for row in rows)
+        return bool(rows) and is_ahead and self._search.standing(candidate) is Standing.FASTER
+
+    def _timed_confirmations(self, candidate: Candidate) -> list[Row]:
+        return [each.row for each in self._confirmations(candidate) if each.standing]
+
+    def _earlier_winner(self) -> Candidate | None:
+        """Of the tune that is being resumed. Its recipe stays until it is beaten or disproved."""
+        choices = self._earlier.tried.get(self._earlier.winner or "")
+        return None if choices is None else frozenset(choices)
+
+    def _is_disproved(self, candidate: Candidate) -> bool:
+        """By missing a limit, or by showing no gain. A worker that fails proves nothing."""
+        if candidate not in self._search.rows:
+            return False
+        rows = [self._search.rows[candidate], *(c.row for c in self._confirmations(candidate))]
+        return self._standing(candidate) in _NO_GAIN or any(
+            row.status == "inaccurate" or not fits(row, self._tuning.max_memory_gib) for row in rows
+        )
 
 
 def _search_plan(plan: Plan) -> Plan:
