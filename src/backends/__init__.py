@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import BackendSpec, Environment, FamilySpec, hookimpl
 from .caches import CACHES
+from .extrapolate import EXTRAPOLATE
 from .fused import FAMILIES, is_a_default
 from .options import (
     AotiOptions,
@@ -238,6 +239,7 @@ def bench_register_backends() -> list[BackendSpec]:
             for name, package in _ATTENTION_PACKAGES.items()
             if find_spec(package)
         ),
+        EXTRAPOLATE,
         *CACHES,
         _NEXFORT,
     ]

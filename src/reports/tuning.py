@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .. import Row, Run
-from ..toolkit.results import best_trade_offs, closeness
+from ..toolkit.results import best_trade_offs, closeness, request_ms
 from .content import figure, time_text
 from .sheets import Sheet, sheet
 
@@ -32,7 +32,7 @@ def tuning_sheets(run: Run) -> list[Sheet]:
 def _trade_offs(rows: Sequence[Row]) -> Sheet:
     metric = leading_metric(rows)
     lines = [
-        [f"{number}. {row.label}", time_text(row.pipeline, 1000), figure(closeness(row, metric), 4)]
+        [f"{number}. {row.label}", time_text(row.new_length or row.pipeline, 1000), figure(closeness(row, metric), 4)]
         for number, row in enumerate(best_trade_offs(rows, metric), 1)
     ]
     header = {"backend": False, "generation s": True, quality_title(metric): True}
@@ -45,11 +45,8 @@ def _contributions(run: Run) -> Sheet:
     lines = []
     for each in run.tuning.contributions:
         before, after = rows[each.without], rows[each.added]
-        first, second = before.overall_time, after.overall_time
-        assert first
-        assert second
         ends = (figure(closeness(row, metric), 4) or "exact" for row in (before, after))
-        gain = f"{first.median_ms / second.median_ms:.2f}x"
+        gain = f"{request_ms(before) / request_ms(after):.2f}x"
         lines.append([each.stage, gain, " to ".join(ends), before.label])
     header = {"stage": False, "speed-up": True, quality_title(metric): True, "added to": False}
     return sheet("What each stage of the winner contributes", header, lines)

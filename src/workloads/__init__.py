@@ -10,7 +10,7 @@ from .catalogue import REQUIRES, model_specs
 from .options import CustomOptions, HubOptions, LumiereOptions
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
-_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+_FUNCTION = re.compile(r"(.+\.py|(/.*/\./)?[\w.]+):\w+")
 
 
 def _lumiere(name: str, **fields: Any) -> WorkloadSpec:
@@ -58,6 +58,7 @@ def bench_resolve_workload(name: str) -> WorkloadSpec | None:
         options=HubOptions,
         fixed={"source": name},
         check=f"{__name__}.hub:check",
+        denoiser_config=f"{__name__}.denoiser_configs:of_source",
         requires=REQUIRES,
         resizable=True,
     )

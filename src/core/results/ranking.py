@@ -17,7 +17,7 @@ def request_ms(row: Row) -> float:
     return row.overall_time.median_ms
 
 
-def contenders(rows: Sequence[Row]) -> list[Row]:
+def rankable(rows: Sequence[Row]) -> list[Row]:
     """A row that takes one length of prompt gives way to any that takes all and beats eager."""
     if any(row.new_length and row_vs_eager(row) is Standing.FASTER for row in rows):
         return [row for row in rows if row.takes_any_length]
@@ -29,7 +29,7 @@ def rank(rows: Sequence[Row]) -> Ranking | None:
 
     The rows that tie with it may take the lead by their targets, in order of generation time.
     """
-    if not (ordered := fastest_first(contenders(rows))):
+    if not (ordered := fastest_first(rankable(rows))):
         return None
     best = quickest = ordered[0]
     standings = [(row, compare_generations(row, quickest)) for row in ordered[1:]]
@@ -60,13 +60,9 @@ def eager_row(rows: Sequence[Row]) -> Row | None:
     return next((row for row in rows if row.is_baseline and row.status == "ok"), None)
 
 
-def against_eager(row: Row, rows: Sequence[Row]) -> Standing:
-    return row_vs_eager(row)
-
-
 def winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
     """The fastest row, if it clearly beats eager."""
     best = next((row for row in rows if ranking and row.label == ranking.fastest), None)
-    if not best or best.is_baseline or against_eager(best, rows) is not Standing.FASTER:
+    if not best or best.is_baseline or row_vs_eager(best) is not Standing.FASTER:
         return None
     return best

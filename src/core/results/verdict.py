@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from .model import Ranking, Row, Run, Verdict
-from .ranking import contenders, eager_row, rank
+from .ranking import rankable, eager_row, rank
 from .standing import Standing, compare_generations, compare_rows, row_vs_eager, software
 from .stats import spread
 from .tuning import tuning_sentences
@@ -55,7 +55,7 @@ def decide(rows: Sequence[Row]) -> Verdict:
         sentences += _leader_sentences(lossless, lossless_rows, rows)
     if lossy:
         sentences += _leader_sentences(lossy, lossy_rows, rows)
-    ranked = {row.id for rivals in (lossless_rows, lossy_rows) for row in contenders(rivals)}
+    ranked = {row.id for rivals in (lossless_rows, lossy_rows) for row in rankable(rivals)}
     if unranked := [row.label for row in (*lossless_rows, *lossy_rows) if row.id not in ranked]:
         sentences.append(f"Not ranked, for taking one length of prompt: {', '.join(unranked)}.")
     if any(row.is_unjudged_cache for row in finishers):

@@ -13,8 +13,9 @@ from statistics import median
 from typing import NamedTuple
 
 from ..contract.specs import KINDS, Kind
-from ..results.model import CUT_SHORT, Choice, Figures, Row
-from ..results.standing import software
+from ..results.model import CUT_SHORT, Choice, Row
+from ..results.ranking import rankable, request_ms
+from ..results.standing import Standing, row_vs_eager
 
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
@@ -78,6 +79,26 @@ class Search:
 
     def best(self) -> Candidate | None:
         return self.fastest(self.rows)
+
+    def contenders(self) -> list[Candidate]:
+        """Fastest first, the stacks that beat eager, and those too noisy to say that they don't."""
+        ranked = sorted(self._allowed(self.rows), key=self.handicapped_ms)
+        place = ranked.index(EAGER) if EAGER in ranked else len(ranked)
+        behind = ranked[place + 1 :]
+        return ranked[:place] + [c for c in behind if self.standing(c) is Standing.TOO_NOISY]
+
+    def standing(self, candidate: Candidate) -> Standing:
+        return row_vs_eager(self.rows[candidate])
+
+    def unavailable(self) -> dict[str, str]:
+        """The stages that refused this model even alone, with their reasons."""
+        return {
+            choice.name: row.reason or row.status
+            for each, row in self.rows.items()
+            if row.status == "unavailable" and len(each) == 1
+            for choice in each
+            if not any(choice.name in self._names(timed) for timed in self._timed())
+        }
 
     def proposals(self) -> list[Candidate]:
         """Those that promise the most for their time come first."""
@@ -233,14 +254,17 @@ class Search:
         return any(row.status == "ok" and _includes(each, part) for each, row in self.rows.items())
 
     def fastest(self, candidates: Iterable[Candidate]) -> Candidate | None:
-        allowed = [
-            each
+        return min(self._allowed(candidates), key=self.handicapped_ms, default=None)
+
+    def _allowed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        within_limits = {
+            each: row
             for each in candidates
-            if self.rows[each].status == "ok"
-            and each not in self._rejected
-            and (self.rows[each].peak_memory_bytes or 0) <= self._most_bytes
-        ]
-        return min(allowed, key=self.handicapped_ms, default=None)
+            if (row := self.rows[each]).status == "ok" and each not in self._rejected
+            if (row.peak_memory_bytes or 0) <= self._most_bytes
+        }
+        ranked = {row.id for row in rankable([*within_limits.values()])}
+        return [each for each, row in within_limits.items() if row.id in ranked]
 
     def handicapped_ms(self, candidate: Candidate) -> float:
         parts = sum(1 + len(each.alternatives) for each in candidate)
@@ -270,23 +294,13 @@ class Search:
         return [each - {choice} for each in timed if choice in each and each - {choice} in timed]
 
     def _ms(self, candidate: Candidate) -> float:
-        """Net of the machine's drift since eager's row, as the reported speed-ups are."""
-        row, eager = self.rows[candidate], self.rows[EAGER]
-        if row.baseline and software(row) == software(eager):
-            return _time_ms(row) * _time_ms(eager) / _time_ms(row.baseline)
-        return _time_ms(row)
+        return request_ms(self.rows[candidate])
 
     def _is_compiled(self, candidate: Candidate) -> bool:
         return any(self.stages[each.name].kind == "compiler" for each in candidate)
 
     def _lossy_part(self, candidate: Candidate) -> Candidate:
         return frozenset(each for each in candidate if self.stages[each.name].is_lossy)
-
-
-def _time_ms(figures: Figures) -> float:
-    timing = figures.overall_time
-    assert timing
-    return timing.median_ms
 
 
 def _alone(name: str, strength: int = 0) -> Candidate:

@@ -73,6 +73,8 @@ class Compilation:
 
         findings = self._followed = follow(generation, limits, begin_call, may_raise=optional)
         self.is_in_first_call = False
+        if computed := self.backend.computed:
+            self.skipped_share = 1 - computed.total() / sum(len(calls[name]) for name in computed)
         for name, error in findings.raised.items():
             self._leave_eager(name, error, undo[name])
         if not findings.raised:
@@ -155,6 +157,9 @@ class Compilation:
         spare = unnamed(self._chosen, self._job.targets, self._workload.step)
         with autocast_of(self._first_recording, device):
             self.left_eager = backend.apply(pipeline, self._chosen, targets, undo, spare)
+        self._generation.under_cache |= backend.under_cache
+        if "cache" in backend.stages and not backend.under_cache:
+            self.skipped_share = 0
         was_read = any(each.was_read for each in calls.values())
         for declared in (stage.needs_example for stage in backend.stages.values()):
             self.needs_example |= was_read if declared is None else declared
