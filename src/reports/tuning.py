@@ -32,7 +32,11 @@ def tuning_sheets(run: Run) -> list[Sheet]:
 def _trade_offs(rows: Sequence[Row]) -> Sheet:
     metric = leading_metric(rows)
     lines = [
-        [f"{number}. {row.label}", time_text(row.new_length or row.pipeline, 1000), figure(closeness(row, metric), 4)]
+        [
+            f"{number}. {row.label}",
+            time_text(row.new_length or row.pipeline, 1000),
+            figure(closeness(row, metric), 4),
+        ]
         for number, row in enumerate(best_trade_offs(rows, metric), 1)
     ]
     header = {"backend": False, "generation s": True, quality_title(metric): True}

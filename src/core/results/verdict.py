@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from .model import Ranking, Row, Run, Verdict
-from .ranking import rankable, eager_row, rank
+from .ranking import eager_row, rank, rankable
 from .standing import Standing, compare_generations, compare_rows, row_vs_eager, software
 from .stats import spread
 from .tuning import tuning_sentences

@@ -50,7 +50,7 @@ def tuned(tmp_path, monkeypatch, jobs):
 
             outcome = Outcome(status=end["status"], reason=end["reason"], compile_s=0)
             if end["status"] in ("ok", "inaccurate"):
-                outcome.baseline, outcome.measured = figures(100), figures(end["ms"])
+                outcome.measured = figures(end["ms"])
             request.metadata.place["kind"] = slot_kind
             request.folder.mkdir()
             write_json(request.folder / METADATA_FILE, asdict(request.metadata))

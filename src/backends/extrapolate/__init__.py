@@ -1,0 +1,74 @@
+"""`cache:extrapolate`, which skips whole calls of the denoiser. This file imports no torch."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from ... import BackendOptions, BackendSpec, Unsupported
+
+COMPUTED, SKIPPED = "x", "-"
+
+Method = Literal["linear", "corrected", "hold"]
+
+_LEADING_STEPS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtrapolateOptions(BackendOptions):
+    keep: float = 0.5
+    schedule: str | None = None
+    """One letter for each step, such as `xx-x--x-`. Unset, the steps are spread evenly."""
+    method: Method = "linear"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.keep <= 1:
+            raise ValueError(f"keep must be above 0 and at most 1, got {self.keep}")
+        if (schedule := self.schedule) is None:
+            return
+        if not re.fullmatch(f"{COMPUTED}[{COMPUTED}{SKIPPED}]*", schedule):
+            raise ValueError(
+                f"schedule needs an {COMPUTED} for each step that runs, the first one included, "
+                f"and a {SKIPPED} for each that is skipped; got {schedule!r}"
+            )
+        count, steps = schedule.count(COMPUTED), len(schedule)
+        if count != self.count_of(steps):
+            raise ValueError(
+                f"schedule runs {count} of {steps} steps, so keep must be {count / steps:.3g}; "
+                "for another share, leave schedule out"
+            )
+
+    def count_of(self, steps: int) -> int:
+        return max(1, round(self.keep * steps))
+
+    def schedule_for(self, steps: int) -> str:
+        if self.schedule is None:
+            return even_schedule(steps, self.count_of(steps))
+        if len(self.schedule) != steps:
+            raise Unsupported(
+                f"cache:extrapolate has a schedule for {len(self.schedule)} steps, and this "
+                f"generation runs {steps}; run that many, tune again, or leave schedule out"
+            )
+        return self.schedule
+
+
+def even_schedule(steps: int, count: int) -> str:
+    """A line needs two points, and large models change fastest at first, so those steps run."""
+    leading = _LEADING_STEPS - 1 if count > _LEADING_STEPS else 0
+    spread = (leading + n * (steps - leading) // (count - leading) for n in range(count - leading))
+    return as_schedule({*range(leading), *spread}, steps)
+
+
+def as_schedule(computed: set[int], steps: int) -> str:
+    return "".join(COMPUTED if step in computed else SKIPPED for step in range(steps))
+
+
+EXTRAPOLATE = BackendSpec(
+    "cache:extrapolate",
+    f"{__name__}.stage:Extrapolate",
+    description="a stage: skips whole steps of any pipeline, and extrapolates their outputs",
+    kind="cache",
+    wraps_calls=True,
+    options=ExtrapolateOptions,
+    compile_cost=0,
+    strengths=[{"keep": keep} for keep in (0.8, 0.7, 0.6, 0.5, 0.43, 0.37, 0.32, 0.27, 0.22, 0.17)],
+)
