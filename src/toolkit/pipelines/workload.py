@@ -26,7 +26,7 @@ from .call import (
     require_taken,
 )
 from .embeddings import for_batch, load_embeddings
-from .model_files import find_lora, hub_errors
+from .lora import load_lora
 from .noise import portable_noise
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
@@ -59,7 +59,7 @@ class DiffusersWorkload(Workload):
             guider = self.pipeline.guider.new(guidance_scale=options.guidance)
             self.pipeline.update_components(guider=guider)
         if options.lora:
-            self._load_lora(options.lora)
+            load_lora(self.pipeline, options.lora, options.lora_scale, options.fuse_lora)
         for module in modules_of(self.pipeline).values():
             freeze(module)
         self.parts = find_parts(self.pipeline)
@@ -180,20 +180,6 @@ class DiffusersWorkload(Workload):
             if hasattr(holder, "set_progress_bar_config"):
                 holder.set_progress_bar_config(disable=True)
             holders += getattr(holder, "sub_blocks", {}).values()
-
-    def _load_lora(self, lora: str) -> None:
-        options, pipeline = self.options, self.pipeline
-        if not hasattr(pipeline, "load_lora_weights"):
-            raise ConfigError(f"lora: {type(pipeline).__name__} cannot load one")
-        source, file = find_lora(lora)
-        with hub_errors(source):
-            pipeline.load_lora_weights(source, weight_name=file)
-        if not (adapters := pipeline.get_active_adapters()):  # diffusers only logs this
-            raise ConfigError(f"lora: no weight in {lora} belongs to this model")
-        pipeline.set_adapters(adapters, options.lora_scale)
-        if options.fuse_lora:
-            pipeline.fuse_lora()
-            pipeline.unload_lora_weights()
 
     def _seeded_pictures(self) -> list[str]:
         given = set(self.options.call)
