@@ -20,6 +20,8 @@ class LayerCounter:
     def __init__(self, module: nn.Module) -> None:
         layers = (layer for layer in module.modules() if next(layer.children(), None) is None)
         forwards = {inspect.unwrap(type(layer).forward) for layer in layers}
+        # A call that only passes through gives a compiler no graph, and so stays in Python.
+        forwards.discard(nn.Identity.forward)
         self._code = {id(forward.__code__) for forward in forwards if inspect.isfunction(forward)}
 
     def count(self, work: Callable[[], object]) -> int:

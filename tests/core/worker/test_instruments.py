@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from diffusers import StableAudioProjectionModel
 from torch import nn
 
 from bench_backends.core.models.evidence import LayerCounter
@@ -53,6 +54,15 @@ def test_compiling_a_vae_is_seen_to_leave_decode_eager(build):
     compiled(latents)
     assert layers.count(lambda: missed(latents)) == eager > 0
     assert layers.count(lambda: compiled(latents)) == 0
+
+
+def test_a_call_that_only_passes_through_has_no_layer_to_compile():
+    model, x = StableAudioProjectionModel(8, 8, min_value=0, max_value=32), torch.rand(1, 8)
+    layers, compiled = LayerCounter(model), torch.compile(model.forward, backend="eager")
+    assert layers.count(lambda: model(text_hidden_states=x)) == 0
+    assert layers.count(lambda: model(x, start_seconds=x[0])) == 2
+    compiled(x, start_seconds=x[0])
+    assert layers.count(lambda: compiled(x, start_seconds=x[0])) == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
