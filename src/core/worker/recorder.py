@@ -95,7 +95,8 @@ def add_references(generation: Generation, spread: bool) -> None:
 
     generation.replay(visit)
     for name, calls in record.calls.items():
-        if problem := _why_meaningless(calls, must_be_nonzero=name == generation.workload.step):
+        dtype = str(generation.workload.dtype).removeprefix("torch.")
+        if problem := _why_meaningless(calls, dtype, name == generation.workload.step):
             raise BenchError(f"the workload's accuracy cannot be checked: {name} {problem}")
 
 
@@ -130,18 +131,24 @@ def _add_reference(generation: Generation, call: TargetCall, expected: RecordedC
     }
 
 
-def _why_meaningless(calls: list[RecordedCall], must_be_nonzero: bool) -> str | None:
+def _why_meaningless(calls: list[RecordedCall], dtype: str, must_be_nonzero: bool) -> str | None:
     """Against such a record any backend would pass, or none."""
     outputs = [tensor for call in calls for tensor in call.outputs.values()]
     error = max((each.overall for call in calls for each in call.eager_errors.values()), default=0)
     if must_be_nonzero and not any(tensor.any() for tensor in outputs):
         return "returns no tensor, or only zeros"
-    if not all(each.isfinite().all() for call in calls for each in call.reference.values()):
-        return "returns NaN or infinity in float32"
+    # Eager goes first: the reference gets its inputs, and so inherits an earlier step's overflow.
     if not all(tensor.isfinite().all() for tensor in outputs):
-        return "returns NaN or infinity in eager; try another --dtype"
+        advice = {
+            "float16": "it overflows above 65504, so try --dtype bfloat16 or --dtype float32",
+            "bfloat16": "try --dtype float32",
+        }.get(dtype, "check its weights and inputs")
+        return f"returns NaN or infinity in {dtype}; {advice}"
+    if not all(each.isfinite().all() for call in calls for each in call.reference.values()):
+        return f"returns NaN or infinity in float32, though not in {dtype}, so it has no reference"
     if error >= _MOST_EAGER_ERROR:
-        return f"has error {error:.2g} already in eager; is it random, or --dtype too low?"
+        causes = "is it random" if dtype == "float32" else f"is it random, or {dtype} too coarse"
+        return f"has error {error:.2g} already in eager; {causes}?"
     return None
 
 

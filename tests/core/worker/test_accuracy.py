@@ -236,6 +236,13 @@ def test_model_that_differs_from_itself_cannot_be_a_reference(baseline_of):
         baseline_of(Guided(model=model))
 
 
+def test_overflow_is_blamed_on_the_dtype_that_overflowed(baseline_of):
+    model = Heads()
+    model.layers[2].weight.data *= 2e5
+    with pytest.raises(BenchError, match=r"infinity in float16; .* try --dtype bfloat16"):
+        baseline_of(Guided(torch.float16, model))
+
+
 def test_model_without_a_float32_form_is_held_to_eager_and_says_so(baseline_of):
     class OnlyHalf(Heads):
         def forward(self, x, text):
