@@ -46,22 +46,28 @@ def read_file(path: Path | None) -> dict[str, Any]:
     if path is None and not DEFAULT_FILE.exists():
         return {}
     path = path or DEFAULT_FILE
+    text = read_text(path)
+    try:
+        tables = FileTables(path, text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {_explained(error, text)}") from None
+    _anchor_paths(tables, path.absolute().parent)
+    return tables
+
+
+def read_text(path: Path) -> str:
+    """A file that a person wrote, in UTF-8 or UTF-16, with its line ends as `\\n`."""
     try:
         with path.open("rb") as file:
             raw = file.read(LARGEST_FILE_BYTES + 1)
         if len(raw) > LARGEST_FILE_BYTES:
             raise ConfigError(f"{path} is larger than the limit of 1 MiB")
-        text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
-        tables = FileTables(path, text)
+        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {_explained(error, text)}") from None
-    _anchor_paths(tables, path.absolute().parent)
-    return tables
 
 
 def read_assignment(text: str) -> dict[str, Any]:

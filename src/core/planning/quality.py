@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
+from ..config.prompts import read_prompts
 from ..config.settings import RunSettings
 from ..errors import ConfigError, unknown
 from ..protocol import Metric, QualityRequest
@@ -21,7 +22,6 @@ _HELD_OUT_PROMPTS = (
     "a glass teapot and three lemons on a white cloth",
     "a snowy owl landing on a fence post at dusk",
 )
-_MOST_PROMPTS = 1000
 _MOST_SEARCHED = 8
 
 
@@ -60,13 +60,7 @@ def _enough(prompts: Sequence[str]) -> list[str]:
 
 
 def _read(file: Path) -> list[str]:
-    key = ("run", "prompts")
     try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not in UTF-8"
-        raise ConfigError.at(key, f"cannot read {file}: {cause}") from error
-    prompts = [line.strip() for line in lines if line.strip()]
-    if not 0 < len(prompts) <= _MOST_PROMPTS:
-        raise ConfigError.at(key, f"{file} must have 1 to {_MOST_PROMPTS} prompts, one a line")
-    return prompts
+        return read_prompts(file)
+    except ConfigError as error:
+        raise ConfigError.at(("run", "prompts"), str(error)) from None

@@ -195,7 +195,7 @@ def test_a_search_never_sees_a_prompt_of_its_confirmation(planned, tmp_path, tex
     ("settings", "words"),
     [
         ({"prompts": "absent.txt"}, "cannot read absent.txt"),
-        ({"prompts": "/dev/null"}, "must have 1 to 1000 prompts"),
+        ({"prompts": "/dev/null"}, "must have 1 to 2000 prompts"),
         ({"metrics": ["dino"]}, "dinov2"),
         ({"min_ssim": 30}, "at most 1"),
     ],
