@@ -28,11 +28,13 @@ def compare_runs(
     if rows is None:
         if new is None:
             raise ConfigError("give a second run, or two rows of this one, as in --rows a,b")
-        return changes_between(matched_rows(before.results, after.results), same_run=False)
+        pairs = matched_rows(before.results, after.results)
+        return changes_between(pairs, same_run=False, runs=(before, after))
     if isinstance(rows, str) or len(rows) != 2:
         raise ConfigError(f"rows must be a pair of names, got {rows!r}")
     first, second = pick_row(before, rows[0]), pick_row(after, rows[1])
-    return changes_between([(f"{first.label} to {second.label}", first, second)], new is None)
+    pair = (f"{first.label} to {second.label}", first, second)
+    return changes_between([pair], same_run=new is None, runs=(before, after))
 
 
 def export(run: RunSource, backend: str, to: str | os.PathLike[str]) -> None:

@@ -36,13 +36,33 @@ def compare(
     fail_above: Annotated[
         float | None, option("PERCENT", "Exit 1 on a significant slowdown beyond this.")
     ] = None,
+    fail_memory_above: Annotated[
+        float | None, option("PERCENT", "Exit 1 if peak memory grows by more.")
+    ] = None,
+    fail_compile_above: Annotated[
+        float | None, option("PERCENT", "Exit 1 if compiling takes significantly longer, by more.")
+    ] = None,
+    fail_quality_drop: Annotated[
+        str | None,
+        option(
+            "DB",
+            "Exit 1 if the worst PSNR or SNR falls by more; 3 under any other --fail flag. "
+            "Or by metric, as in psnr=2,ssim=0.01.",
+        ),
+    ] = None,
     name: Annotated[str, option("NAME", "text or markdown.", "--format")] = "text",
 ) -> None:
     """Show what changed between two runs, or between two rows of one."""
-    from .comparing import describe_changes
+    from .comparing import describe_changes, parse_quality_drop
 
     with errors_as_exit_codes():
-        text, has_regressed = describe_changes(old, new, rows, fail_above, name)
+        thresholds = {
+            "above_percent": fail_above,
+            "memory_percent": fail_memory_above,
+            "compile_percent": fail_compile_above,
+            "quality_drop": parse_quality_drop(fail_quality_drop),
+        }
+        text, has_regressed = describe_changes(old, new, rows, thresholds, name)
         _write(text, as_file=name != "text")
     raise typer.Exit(EXIT_FAULT if has_regressed else 0)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from .. import Change, Changes, RowChange
+from .. import Change, Changes, Row, RowChange
 from ..toolkit.results import Estimate
 from . import markdown
 from .content import error_text, figure, is_lopsided, printable
@@ -47,6 +47,20 @@ def _lines(row: RowChange) -> Iterator[list[str | None]]:
     for name, (change, shown) in figures.items():
         if change:
             yield [name, shown(change.old), shown(change.new), _percent(change), _finding(change)]
+    if row.old and row.new:
+        yield from _quality_lines(row.old, row.new)
+
+
+def _quality_lines(*sides: Row) -> Iterator[list[str | None]]:
+    """A score changes by a difference: a percentage of decibels would mean nothing."""
+    old, new = (side.quality.scores if side.quality else {} for side in sides)
+    for name in old | new:
+        values = [figure(each[name].worst, 4) if name in each else None for each in (old, new)]
+        gap = new[name].worst - old[name].worst if name in old and name in new else None
+        finding = None
+        if gap:
+            finding = "better" if (gap > 0) == new[name].higher_is_better else "worse"
+        yield [f"worst {name}", *values, None if gap is None else f"{gap:+.3g}", finding]
 
 
 def _percent(change: Change) -> str | None:

@@ -1,12 +1,14 @@
 """What changed between two runs, or two rows, and whether it is more than drift."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from ..errors import ConfigError
 from .differences import differences
-from .model import TIMER_NAMES, Figures, Row, Timing
+from .model import TIMER_NAMES, Figures, Row, Run, Score, Timing
 from .standing import SINGLE_PROCESS_FLOOR
 from .stats import Estimate, ratio, ratio_of_means, spread, widened
 from .verdict import run_warnings, share_eager
@@ -15,6 +17,9 @@ from .verdict import run_warnings, share_eager
 _RUN_DRIFT = 0.01
 _RUN_DRIFT_WITHOUT_REPEATS = 0.05
 _COMPILE_DRIFT_WITHOUT_REPEATS = 0.25
+
+_IN_DECIBELS = ("psnr", "snr")
+_USUAL_DROP_DB = 3.0
 
 _HARDWARE = ("device", "cpu", "cpu_threads", "power_limit_w")
 _WHERE_ONLY = ("host", "gpu", "node", "interpreter")
@@ -25,7 +30,7 @@ class Change:
     old: float
     new: float
     ci95: tuple[float, float] | None = None
-    """Of new over old. Memory and error, which hardly vary, have none."""
+    """Of new over old. Memory, error and quality, which hardly vary, have none."""
     has_repeats: bool = False
 
     @property
@@ -35,6 +40,10 @@ class Change:
     @property
     def is_significant(self) -> bool:
         return bool(self.ci95 and not self.ci95[0] <= 1 <= self.ci95[1])
+
+    def exceeds(self, percent: float) -> bool:
+        """Whether it grew by more than that, and by more than any noise that it has."""
+        return (self.percent or 0) > percent and (self.is_significant or self.ci95 is None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +58,8 @@ class RowChange:
     compile: Change | None = None
     memory: Change | None = None
     error: Change | None = None
-
-    def regression(self, above_percent: float) -> str | None:
-        if self.old is None or self.old.status != "ok":
-            return None
-        if self.new is None:
-            return f"{self.label} vanished"
-        if self.new.status != "ok":
-            return f"{self.label} was ok, and is now {self.new.status}: {self.new.reason}"
-        for what, change in (("step", self.step), ("generation", self.generation)):
-            if change and change.is_significant and (change.percent or 0) > above_percent:
-                return f"the {what} of {self.label} is {change.percent:.1f}% slower"
-        return None
+    quality: dict[str, Change] = field(default_factory=dict)
+    """The worst value of each metric that both sides have."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +69,95 @@ class Changes:
     """Between the environments, parameters and options of matched rows."""
     warnings: list[str] = field(default_factory=list)
 
-    def regressions(self, above_percent: float) -> list[str]:
-        """Significant slowdowns beyond that share, and rows that vanished or stopped being ok."""
-        return [found for row in self.rows if (found := row.regression(above_percent))]
+    def regressions(
+        self,
+        above_percent: float | None = None,
+        *,
+        memory_percent: float | None = None,
+        compile_percent: float | None = None,
+        quality_drop: float | Mapping[str, float] | None = None,
+    ) -> list[str]:
+        """Changes beyond these thresholds, and rows or figures that vanished or stopped being ok.
+
+        `quality_drop` is how much worse a worst score may get: by metric, or in dB for `psnr` and
+        `snr`. Those two are held to 3 dB unless it says otherwise.
+        """
+        named = dict(quality_drop) if isinstance(quality_drop, Mapping) else {}
+        judged = {name for row in self.rows for name in _scores(row.old)}
+        for name in sorted(named.keys() - judged):
+            raise ConfigError(
+                f"no old row has a score called {name!r}, so it cannot be held to one"
+            )
+        if quality_drop is None or isinstance(quality_drop, Mapping):
+            quality_drop = _USUAL_DROP_DB
+        drops = dict.fromkeys(_IN_DECIBELS, quality_drop) | named
+        percents = {
+            "step": above_percent,
+            "generation": above_percent,
+            "compile time": compile_percent,
+            "peak memory": memory_percent,
+        }
+        for what, limit in (percents | drops).items():
+            if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+                raise ConfigError(f"the threshold for {what} must be from 0 up, got {limit!r}")
+        return [found for row in self.rows for found in _regressions(row, percents, drops)]
 
 
-def changes_between(pairs: Sequence[tuple[str, Row | None, Row | None]], same_run: bool) -> Changes:
+def _regressions(
+    row: RowChange, percents: Mapping[str, float | None], drops: Mapping[str, float]
+) -> Iterator[str]:
+    old, new = row.old, row.new
+    if old is None or old.status != "ok":
+        return
+    if new is None:
+        yield f"{row.label} vanished"
+        return
+    if new.status != "ok":
+        yield f"{row.label} was ok, and is now {new.status}: {new.reason}"
+        return
+    figures = {
+        "step": (row.step, old.step and not new.step),
+        "generation": (row.generation, old.pipeline and not new.pipeline),
+        "compile time": (
+            row.compile,
+            old.compile_s and new.compile_s is None and not new.is_baseline,
+        ),
+        "peak memory": (row.memory, old.peak_memory_bytes and new.peak_memory_bytes is None),
+    }
+    for what, (change, is_lost) in figures.items():
+        if (limit := percents[what]) is None:
+            continue
+        if is_lost:
+            yield f"the {what} of {row.label} is no longer measured"
+        elif change and change.exceeds(limit):
+            how = {"compile time": "longer", "peak memory": "higher"}.get(what, "slower")
+            yield f"the {what} of {row.label} is {change.percent:.1f}% {how}"
+    # A row that is now lossless has passed stricter checks, and has no scores.
+    for name, score in _scores(old).items() if new.lossy else ():
+        if name not in drops:
+            continue
+        if (change := row.quality.get(name)) is None:
+            yield f"the {name} of {row.label} is no longer measured"
+        elif (change.old - change.new) * (1 if score.higher_is_better else -1) > drops[name]:
+            yield (
+                f"the worst {name} of {row.label} went from {change.old:.4g} to {change.new:.4g}, "
+                f"which is worse by more than {drops[name]:g}"
+            )
+
+
+def _scores(row: Row | None) -> dict[str, Score]:
+    return row.quality.scores if row and row.quality else {}
+
+
+def changes_between(
+    pairs: Sequence[tuple[str, Row | None, Row | None]], same_run: bool, runs: tuple[Run, Run]
+) -> Changes:
     rows = [_row_change(label, old, new, same_run) for label, old, new in pairs]
     matched = [(old, new) for _, old, new in pairs if old and new]
     differing = (found for old, new in matched for found in _differences(old, new))
     warnings = [warning for old, new in matched for warning in _warnings(old, new, same_run)]
+    same_file = _prompt_file(runs[0]) == _prompt_file(runs[1])
+    warnings += [warning for row in rows if (warning := _quality_warning(row, same_file))]
     return Changes(rows, list(dict.fromkeys(differing)), list(dict.fromkeys(warnings)))
 
 
@@ -143,6 +221,11 @@ def _row_change(label: str, old: Row | None, new: Row | None, same_run: bool) ->
         compile=_compile_change(old, new, same_run),
         memory=_plain(old.peak_memory_bytes, new.peak_memory_bytes),
         error=_plain(old.error, new.error),
+        quality={
+            name: Change(score.worst, _scores(new)[name].worst)
+            for name, score in _scores(old).items()
+            if name in _scores(new)
+        },
     )
 
 
@@ -199,6 +282,27 @@ def _warnings(old: Row, new: Row, same_run: bool) -> Iterator[str]:
                 "eager's step changed too: by the machine, or by code that eager shares. "
                 "To tell which, put both versions in one run"
             )
+
+
+def _quality_warning(row: RowChange, same_file: bool) -> str | None:
+    old, new = row.old, row.new
+    if not (old and new and new.lossy and old.status == new.status == "ok"):
+        return None
+    if not old.quality:
+        return f"the old side of {row.label} has no quality scores, so none is compared"
+    if not new.quality:
+        return None
+    params = _shared(old.params, new.params)
+    is_alike = all(params[0].get(key) == params[1].get(key) for key in ("prompt", "seed"))
+    if same_file and is_alike and old.quality.samples == new.quality.samples:
+        return None
+    return "quality was judged on different prompts or seeds, which alone can change its scores"
+
+
+def _prompt_file(run: Run) -> str | None:
+    """The digest of `run.prompts`, since a file can move, or change under its name."""
+    path = run.config.get("run", {}).get("prompts")
+    return run.setup.get(f"the file {Path(path)}", path) if path else None
 
 
 def _shared(old: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -61,10 +61,11 @@ def stored(folder, *rows):
 @pytest.mark.parametrize(
     ("new", "status", "words"),
     [
-        ([row("a", 103)], 0, "inconclusive"),
-        ([row("a", 108)], 0, "slower"),
-        ([row("a", 112)], 1, "the step of a is 12.0% slower"),
-        ([row("a", 50)], 0, "faster"),
+        ([row("a", 103, pipeline=timing(4000))], 0, "inconclusive"),
+        ([row("a", 108, pipeline=timing(4000))], 0, "slower"),
+        ([row("a", 112, pipeline=timing(4000))], 1, "the step of a is 12.0% slower"),
+        ([row("a", 50, pipeline=timing(4000))], 0, "faster"),
+        ([row("a", 100)], 1, "the generation of a is no longer measured"),
         ([row("a", 100, pipeline=timing(5000))], 1, "the generation of a is 25.0% slower"),
         ([row("a", 50, status="inaccurate", reason="wrong")], 1, "is now inaccurate: wrong"),
         ([row("b", 100)], 1, "a vanished"),
