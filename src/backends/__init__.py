@@ -28,6 +28,7 @@ from .toolchain import (
 
 # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
 _EIGHT_BIT_TOLERANCE = 0.1
+_TRITON = "triton>=3.6"
 _WORTH_TRYING = ({"cuda_graphs": True}, {"channels_last": True}, {"fuse_qkv": True})
 _ATTENTION_PACKAGES = {
     "flash": "flash_attn",
@@ -54,6 +55,7 @@ _INDUCTOR = BackendSpec(
     description="torch.compile of each whole target",
     options=InductorOptions,
     check=f"{__name__}.inductor:check",
+    requires=("torch>=2.6",),
     obstacle=inductor_obstacle,
     compile_cost=_cost(25, 90),
     alternatives=_WORTH_TRYING,
@@ -65,6 +67,7 @@ _AOTI = BackendSpec(
     options=AotiOptions,
     check=f"{__name__}.aoti.backend:check",
     conflicts=("cache",),  # an exported graph keeps no state
+    requires=("torch>=2.8",),
     obstacle=aoti_obstacle,
     compile_cost=_cost(80, 300),
     alternatives=_WORTH_TRYING,
@@ -76,7 +79,7 @@ _FUSED = BackendSpec(
     options=FusedOptions,
     fixed={"fp8": False, "int8": False},
     conflicts=("weights", "attention"),  # it brings its own linear layers and attention
-    requires=("triton",),
+    requires=(_TRITON, "diffusers>=0.35"),
     obstacle=fused_obstacle,
     default=is_a_default,
     compile_cost=6,
@@ -88,6 +91,7 @@ _FP8_LINEAR = BackendSpec(
     kind="weights",
     options=QuantisedOptions,
     fixed={"fp8": True},
+    requires=("torch>=2.7",),
     tolerance=_EIGHT_BIT_TOLERANCE,
     compile_cost=1,
 )
@@ -99,7 +103,7 @@ _FAST_ATTENTION = BackendSpec(
     options=AttentionOptions,
     fixed={"name": "fast-attention"},
     devices=("cuda",),
-    requires=("triton",),
+    requires=(_TRITON,),
     obstacle=fused_obstacle,
     compile_cost=5,
 )
@@ -260,6 +264,8 @@ def bench_resolve_backend(name: str) -> BackendSpec | None:
         options=DynamoOptions,
         fixed={"name": name.removeprefix("dynamo:")},
         check=f"{__name__}.dynamo:check",
+        # Before that, Dynamo's graph calls the layers themselves, which looks uncompiled.
+        requires=("torch>=2.5",) if name == "dynamo:eager" else (),
         compile_cost=50,
     )
 
@@ -272,6 +278,7 @@ def _attention(name: str) -> BackendSpec:
         options=AttentionOptions,
         fixed={"name": name},
         check=f"{__name__}.attention:check",
+        requires=("diffusers>=0.35",),
         tolerance=_EIGHT_BIT_TOLERANCE if "sage" in name else None,
         compile_cost=0,
     )

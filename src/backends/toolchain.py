@@ -1,16 +1,10 @@
 """Whether the programs that the compilers call are installed. Imports no torch."""
 
 import os
-import re
 import shutil
 import sys
 import sysconfig
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-
-_OLDEST_TRITON = (3, 6)
-_TRITON_DISTRIBUTIONS = ("triton", "pytorch-triton")  # the second comes with torch's nightlies
 
 
 def eager_obstacle(device: str) -> str | None:
@@ -44,17 +38,7 @@ def c_compiler_obstacle(device: str) -> str | None:
 def triton_obstacle(device: str) -> str | None:
     """Triton's interpreter runs kernels on a CPU, slowly, which is how they are tested there."""
     is_interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    return _old_triton() if device == "cuda" or is_interpreted else "needs an NVIDIA GPU"
-
-
-def _old_triton() -> str | None:
-    for distribution in _TRITON_DISTRIBUTIONS:
-        with suppress(PackageNotFoundError):
-            found = version(distribution)
-            is_old = tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRITON
-            oldest = ".".join(map(str, _OLDEST_TRITON))
-            return f"needs Triton {oldest} or later, and {found} is installed" if is_old else None
-    return None  # the spec's `requires` names a missing one
+    return None if device == "cuda" or is_interpreted else "needs an NVIDIA GPU"
 
 
 def _missing_python_header() -> str | None:

@@ -49,7 +49,7 @@ def model_specs() -> Iterator[WorkloadSpec]:
             description=model.description,
             options=model.options,
             defaults=model.defaults,
-            requires=REQUIRES,
+            requires=REQUIRES + model.requires,
             resizable=True,
             **model.spec_fields,
         )

@@ -6,7 +6,7 @@ import pytest
 
 from bench_backends.backends import toolchain
 from bench_backends.core.config.settings import parse_config
-from bench_backends.core.planning import checking
+from bench_backends.core.planning import availability, checking
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.protocol import Gpu, ProbeReport
 from bench_backends.core.registry import Registry
@@ -44,12 +44,12 @@ def test_missing_python_header(reasons, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("version", "reason"),
     [
-        ("3.5.1", "needs Triton 3.6 or later, and 3.5.1 is installed"),
+        ("3.5.1", "needs triton>=3.6 (3.5.1 is installed)"),
         ("3.6.0+git1234", ""),
         ("3.10.0", ""),
     ],
 )
 def test_fused_needs_a_recent_triton_unless_it_brings_one(reasons, monkeypatch, version, reason):
-    monkeypatch.setattr(toolchain, "version", lambda _: version)
+    monkeypatch.setattr(availability, "version", lambda name: version if name == "triton" else "99")
     found = reasons(["fused", "new"], new={"use": "fused", "packages": ["triton==3.6.0"]})
     assert found == {"eager": "", "fused": reason, "new": ""}

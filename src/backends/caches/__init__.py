@@ -112,6 +112,8 @@ def _cache(
         description=f"a stage: {description}",
         kind="cache",
         options=options,
+        # The others keep their state by cache context, which we restore in its form of 0.41.
+        requires=() if issubclass(options, _OfAttention) else ("diffusers>=0.41",),
         check=f"{__name__}.stage:check",
         compile_cost=0,
         strengths=[{dial: value, **beside} for value in values],

@@ -22,8 +22,6 @@ class StepCache(Backend):
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         require_schedule(pipeline)
-        if not hasattr(hooks, self.options.config_class):
-            raise Unsupported(f"this diffusers has no {self.options.config_class}")
         models = [target.module for target in targets if _takes_a_cache(target)]
         if not models:
             raise Unsupported(f"diffusers has no step cache for {type(targets[0].module).__name__}")
@@ -81,7 +79,7 @@ class StepCache(Backend):
 
 def check(options: CacheOptions) -> None:
     """diffusers' own checks. MagCache's need a model, and are made with it."""
-    if hasattr(hooks, options.config_class) and not isinstance(options, MagCacheOptions):
+    if not isinstance(options, MagCacheOptions):
         getattr(hooks, options.config_class)(**_given(options))
 
 

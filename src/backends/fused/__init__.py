@@ -7,9 +7,15 @@ from ... import FamilySpec
 from ...toolkit.families import family_specs
 
 
-def _family(name: str, models: str, default_for: str = "") -> FamilySpec:
+def _family(name: str, models: str, default_for: str = "", *, requires: str = "") -> FamilySpec:
     factory = f"{__name__}.families.{name.replace('-', '_')}:FAMILY"
-    return FamilySpec(name, factory, models=(*models.split(),), default_for=(*default_for.split(),))
+    return FamilySpec(
+        name,
+        factory,
+        models=(*models.split(),),
+        default_for=(*default_for.split(),),
+        requires=(*requires.split(),),
+    )
 
 
 FAMILIES = [
@@ -37,12 +43,14 @@ FAMILIES = [
         "QwenImageTransformer2DModel",
         """qwen-image qwen-image-tiny QwenImagePipeline QwenImageEditPipeline
         QwenImageEditPlusPipeline Qwen/Qwen-Image""",
+        requires="diffusers>=0.39",  # earlier blocks get their mask in other ways
     ),
     _family(
         "wan",
         "WanTransformer3DModel",
         """wan-1.3b wan-a14b wan-tiny WanPipeline WanImageToVideoPipeline
         Wan-AI/Wan2.1-T2V-1.3B-Diffusers Wan-AI/Wan2.2-T2V-A14B-Diffusers""",
+        requires="diffusers>=0.36",
     ),
     _family(
         "z-image",

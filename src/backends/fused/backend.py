@@ -8,6 +8,7 @@ from ... import Backend, ConfigError, FamilySpec, Target, UnknownTarget, Unsuppo
 from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
+from ...toolkit.options import missing_requirements
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
 from .model import FusedModel
@@ -51,6 +52,8 @@ class Fused(Backend):
 
     def _family_of(self, target: Target) -> Family:
         name = type(target.module).__name__
+        if name in self._specs and (lack := missing_requirements(self._specs[name].requires)):
+            raise Unsupported(f"{target.name}: fusing {name} {lack}")
         family: Family | None = load_family(self._specs[name]) if name in self._specs else None
         if family is None or family.method != target.method:
             known = ", ".join(self._specs)

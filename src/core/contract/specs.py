@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 from .backend import BackendOptions
+from .requirements import Requirement
 from .workload import WorkloadOptions
 
 Kind = Literal["weights", "attention", "cache", "compiler"]
@@ -42,12 +43,16 @@ class RunnableSpec(Spec):
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Option values that the name stands for, which the user therefore cannot set."""
     requires: tuple[str, ...] = ()
-    """Top-level modules that must be installed."""
+    """Top-level modules that must be installed, each with any bounds, as in "diffusers>=0.36"."""
     check: str | None = None
     """`module:function`, called with the options before the run, in a process that has torch.
 
     It raises ValueError to reject them. A workload's may return the names of its targets.
     """
+
+    def __post_init__(self) -> None:
+        for each in self.requires:
+            Requirement.parse(each)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +88,7 @@ class BackendSpec(RunnableSpec):
     """It leaves the model alone, and so is the row that every run includes."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.kind not in KINDS:
             raise ValueError(f"{self.name} has the kind {self.kind!r}, which is none of {KINDS}")
 
@@ -116,6 +122,8 @@ class FamilySpec(Spec):
     """The names of their classes."""
     default_for: tuple[str, ...] = ()
     """Workloads, and the classes of saved pipelines, for which `fused` runs unasked on a GPU."""
+    requires: tuple[str, ...] = ()
+    """What it needs beyond the fused backends themselves, as in a backend's spec."""
 
 
 @dataclass(frozen=True, kw_only=True)

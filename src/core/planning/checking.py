@@ -8,6 +8,7 @@ from ..config.validation import MOST_SUSPECTS, leaves
 from ..errors import BenchError, ConfigError, Key, unknown
 from ..processes.preflight import probe
 from ..protocol import Check, ProbeReport
+from .availability import missing_requirements
 from .configured import Configured, configure
 from .plan import BackendConfig, Case
 
@@ -20,7 +21,10 @@ class _Checked(NamedTuple):
 def check_in_this_environment(cases: Sequence[Case], backends: Sequence[BackendConfig]) -> None:
     """Workloads go first, since a backend's options may name functions of theirs."""
     workloads = [_Checked(("workload",), c.workload) for c in cases if c.workload.spec.check]
-    answers = _run(workloads + _of_backends(b for b in backends if not b.may_run_elsewhere), None)
+    here = (b for b in backends if not b.may_run_elsewhere)
+    # A check may need what its backend needs, and a crash would skip those after it.
+    runnable = (b for b in here if not missing_requirements(b.stack.requires))
+    answers = _run(workloads + _of_backends(runnable), None)
     for known in {tuple(answer) for answer in answers[: len(workloads)] if answer}:
         for backend in backends:
             targets = backend.stack.targets

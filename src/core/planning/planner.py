@@ -11,6 +11,7 @@ from ..errors import ConfigError
 from ..progress import OnProgress, Progress
 from ..protocol import Gpu
 from ..registry import Registry
+from .availability import missing_requirements, obstacle_of
 from .backends import Definition, Definitions
 from .cases import OpenCase, open_cases
 from .checking import check_in_other_environments, check_in_this_environment
@@ -77,7 +78,7 @@ class Planner:
         names = []
         for spec in self._registry.backends.values():
             if spec.default(workload, device) if callable(spec.default) else spec.default:
-                if obstacle := spec.obstacle and spec.obstacle(device):
+                if obstacle := obstacle_of(spec, device):
                     self._say(f"{spec.name} is left out: it {obstacle}.")
                 else:
                     names.append(spec.name)
@@ -94,6 +95,8 @@ class Planner:
             # Every worker times eager too, and so needs what that needs.
             specs = stack.specs + ([] if stack.environment else [self._registry.baseline()])
             reason = next(filter(None, (s.obstacle(device) for s in specs if s.obstacle)), None)
+            if not (reason or stack.environment):
+                reason = missing_requirements(stack.requires)
         return [replace(row, unavailable=reason) for row in rows]
 
     def _provisioned(self, rows: list[BackendConfig]) -> list[BackendConfig]:

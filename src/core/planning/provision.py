@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 
+from ..contract.requirements import Requirement
 from ..contract.specs import Environment
 from ..environments.cache import stored
 from ..environments.installer import InstallError
@@ -31,7 +32,8 @@ def environment_request(backend: BackendConfig, registry: Registry) -> Environme
     if not (version or packages):
         return None
     specs = [*backend.stack.specs, *registry.workloads.values()]
-    return derived_environment(version, packages, (m for spec in specs for m in spec.requires))
+    modules = (Requirement.parse(each).package for spec in specs for each in spec.requires)
+    return derived_environment(version, packages, modules)
 
 
 def provision(

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from typing import Any
 
+from ..contract.requirements import Requirement
 from ..errors import ConfigError
 from ..perf_env_vars import perf_env_vars
 from ..planning.plan import Plan
@@ -60,7 +61,7 @@ def _required_libraries(plan: Plan) -> set[str]:
         modules.update(cell.case.workload.spec.requires, stack.requires)
         modules.update(stack.environment.unless_importable if stack.environment else ())
     providers = packages_distributions() if modules else {}  # it reads every installed package
-    return {name for module in modules for name in providers.get(module.split(".")[0], ())}
+    return {name for m in modules for name in providers.get(Requirement.parse(m).package, ())}
 
 
 def _input_digests(plan: Plan) -> dict[str, str]:

@@ -36,6 +36,8 @@ class NamedModel:
     """Values of its options."""
     spec_fields: Mapping[str, Any] = field(default_factory=dict)
     """Other fields of its `WorkloadSpec`, such as the default dtypes."""
+    requires: tuple[str, ...] = ()
+    """The releases that have its classes, if our oldest diffusers does not."""
 
     pipeline: str
     """The name of a class of diffusers."""

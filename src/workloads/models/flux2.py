@@ -14,6 +14,7 @@ KLEIN = NamedModel(
         "repository": "black-forest-labs/FLUX.2-klein-4B",
     },
     spec_fields={"cpu_dtype": "bfloat16"},
+    requires=("diffusers>=0.37",),
     pipeline="Flux2KleinPipeline",
     components={
         "transformer": diffusers(

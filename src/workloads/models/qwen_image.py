@@ -49,6 +49,7 @@ QWEN_IMAGE = NamedModel(
     description="Qwen-Image at its true size, 20 B parameters",
     defaults={**FULL_SIZE, "steps": 50, "guidance": 4.0, "repository": "Qwen/Qwen-Image"},
     spec_fields={"cpu_dtype": "bfloat16"},
+    requires=("diffusers>=0.35",),
     pipeline="QwenImagePipeline",
     components={
         "transformer": diffusers("QwenImageTransformer2DModel"),

@@ -58,6 +58,7 @@ A14B = replace(
         "transformer": _TRANSFORMER_14B,
         "transformer_2": _TRANSFORMER_14B,
     },
+    requires=("diffusers>=0.35",),
     pipeline_config=lambda options: {"boundary_ratio": 0.875},
     call={"guidance_scale_2": 3.0},
     max_depth=40,

@@ -18,6 +18,7 @@ TURBO = NamedModel(
     description="Z-Image-Turbo at its true size, 6 B parameters",
     defaults={**FULL_SIZE, "steps": 8, "guidance": 0.0, "repository": "Tongyi-MAI/Z-Image-Turbo"},
     spec_fields={"cpu_dtype": "bfloat16"},
+    requires=("diffusers>=0.36",),
     pipeline="ZImagePipeline",
     components={
         "transformer": diffusers("ZImageTransformer2DModel", axes_lens=[1536, 512, 512]),
