@@ -180,14 +180,18 @@ class Compilation:
     def _settle(self, call: TargetCall, expected: RecordedCall) -> None:
         name, record = call.name, self._generation.record
         firsts = {each.index for each in record.first_of_each_shape(name)}
-        if call.index not in firsts or name not in {part.name for part in self.compiled}:
+        # A call may only pass its input through, and then proves nothing.
+        telling = next((each.index for each in record.calls[name] if each.layer_runs), 0)
+        if call.index not in {*firsts, telling} or name not in {
+            part.name for part in self.compiled
+        }:
             return
         work = FreshCalls(call.function, call.inputs)
         stopwatch = Stopwatch(self._workload.device, prepare=work.prepare)
         can_repeat = not self._generation.skips_work(name)
         laps = stopwatch.call_until_compiled(work) if can_repeat else []
         self._first_calls[name][call.index] = laps
-        if call.index == 0:
+        if call.index == telling:
             work.prepare(3)
             self._prove_compiled(name, work, expected.layer_runs)
             if can_repeat and not _output_survives(work):
