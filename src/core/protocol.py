@@ -81,6 +81,17 @@ class QualityRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Of a stage, on eager's model."""
+
+    name: str
+    stage: Recipe
+    strengths: Sequence[Mapping[str, Any]]
+    prompts: Sequence[str]
+    most_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     stages: Mapping[Kind, Recipe]
     """In the order in which they are applied."""
@@ -101,6 +112,7 @@ class Job:
     """Each a height and a width."""
     other_prompt_length: bool = True
     quality: QualityRequest | None = None
+    calibrations: Sequence[Calibration] = ()
     save: bool = False
     load_from: str | None = None
     records: str | None = None
@@ -108,7 +120,7 @@ class Job:
 
     @property
     def recipes(self) -> list[Recipe]:
-        return [*self.stages.values(), self.workload]
+        return [*self.stages.values(), *(each.stage for each in self.calibrations), self.workload]
 
     @property
     def packages(self) -> set[str]:
@@ -124,7 +136,12 @@ class Job:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
         stages = {kind: Recipe(**recipe) for kind, recipe in data["stages"].items()}
-        job = replace(cls(**data), stages=stages, workload=Recipe(**data["workload"]))
+        calibrations = [
+            Calibration(**each | {"stage": Recipe(**each["stage"])})
+            for each in data["calibrations"]
+        ]
+        workload = Recipe(**data["workload"])
+        job = replace(cls(**data), stages=stages, calibrations=calibrations, workload=workload)
         if quality := data.get("quality"):
             metrics = {name: Metric(*metric) for name, metric in quality["metrics"].items()}
             return replace(job, quality=QualityRequest(**quality | {"metrics": metrics}))
@@ -150,6 +167,7 @@ class Outcome:
     image_identical: bool | None = None
     quality: Quality | None = None
     skipped_share: float | None = None
+    calibrated: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)

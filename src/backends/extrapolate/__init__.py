@@ -1,7 +1,11 @@
 """`cache:extrapolate`, which skips whole calls of the denoiser. This file imports no torch."""
 
+import math
 import re
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from ... import BackendOptions, BackendSpec, Unsupported
@@ -10,14 +14,15 @@ COMPUTED, SKIPPED = "x", "-"
 
 Method = Literal["linear", "corrected", "hold"]
 
-_LEADING_STEPS = 2
+_EARLY_NEED, _EARLY_DECAY = 2, 12
+_LAST_GAP_SAVED = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtrapolateOptions(BackendOptions):
     keep: float = 0.5
     schedule: str | None = None
-    """One letter for each step, such as `xx-x--x-`. Unset, the steps are spread evenly."""
+    """One letter for each step, such as `xx-x--x-`. `tune` chooses it for a model."""
     method: Method = "linear"
 
     def __post_init__(self) -> None:
@@ -42,7 +47,7 @@ class ExtrapolateOptions(BackendOptions):
 
     def schedule_for(self, steps: int) -> str:
         if self.schedule is None:
-            return even_schedule(steps, self.count_of(steps))
+            return usual_schedule(steps, self.count_of(steps))
         if len(self.schedule) != steps:
             raise Unsupported(
                 f"cache:extrapolate has a schedule for {len(self.schedule)} steps, and this "
@@ -51,15 +56,23 @@ class ExtrapolateOptions(BackendOptions):
         return self.schedule
 
 
-def even_schedule(steps: int, count: int) -> str:
-    """A line needs two points, and large models change fastest at first, so those steps run."""
-    leading = _LEADING_STEPS - 1 if count > _LEADING_STEPS else 0
-    spread = (leading + n * (steps - leading) // (count - leading) for n in range(count - leading))
-    return as_schedule({*range(leading), *spread}, steps)
+def usual_schedule(steps: int, count: int) -> str:
+    """Closer at the start, where large models change fastest, and even from there on."""
+    needs = [1 + _EARLY_NEED * math.exp(-_EARLY_DECAY * n / steps) for n in range(steps)]
+    return spread_by(needs, count)
 
 
-def as_schedule(computed: set[int], steps: int) -> str:
-    return "".join(COMPUTED if step in computed else SKIPPED for step in range(steps))
+def spread_by(needs: Sequence[float], count: int) -> str:
+    """A schedule that runs `count` steps, more closely where their `needs` are higher."""
+    ends = [0, *accumulate(needs)]
+    # The last step's error reaches the picture as it is, so less is guessed after the last run.
+    gap = ends[-1] / (count - _LAST_GAP_SAVED)
+    computed, last = [], -1
+    for number in range(count):
+        wanted = bisect_right(ends, number * gap) - 1
+        last = min(max(wanted, last + 1), len(needs) - count + number)
+        computed.append(last)
+    return "".join(COMPUTED if step in computed else SKIPPED for step in range(len(needs)))
 
 
 EXTRAPOLATE = BackendSpec(

@@ -22,6 +22,7 @@ class Branch:
         self._noise, self._method = noise, "hold" if noise.is_stochastic else method
         # New noise is in the next output, but not in what that says of the clean sample.
         self._holds_the_clean_sample = noise.is_stochastic and is_denoiser
+        self.is_denoiser = is_denoiser
         self._points: list[_Point] = []
         self._output: Any = None
         self._shapes: dict[str, Any] = {}

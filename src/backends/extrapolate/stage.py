@@ -4,8 +4,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,22 +12,21 @@ import torch
 from ... import Backend, Call, Target, Unsupported
 from ...toolkit.generations import calling_pipeline, require_schedule
 from ...toolkit.models import tensors_in
-from . import COMPUTED, SKIPPED, ExtrapolateOptions
-from .branch import Branch
+from . import ExtrapolateOptions
+from .calibration import fit
+from .generation import Answer, Begin, Generation
 from .noise import NoiseLevels, require_followable
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "timestep_ratio", "sigma", "time")
-
-Answer = tuple[Any, Callable[[Any], Any] | None]
-"""A guess, or else what to do with the computed output."""
 
 
 class Extrapolate(Backend):
     needs_example = False
     options: ExtrapolateOptions
 
-    def __init__(self, options: ExtrapolateOptions) -> None:
+    def __init__(self, options: ExtrapolateOptions, begin: Begin = Generation) -> None:
         super().__init__(options)
+        self._begin = begin
         self._timestep_at: dict[str, tuple[int, str]] = {}
         self._thread = threading.local()  # a thread runs one generation at a time
 
@@ -58,6 +56,13 @@ class Extrapolate(Backend):
 
         return call
 
+    def calibrate(
+        self, strengths: Sequence[Mapping[str, Any]], judge: Callable[[Backend], float]
+    ) -> Sequence[Mapping[str, Any]]:
+        if self.options.schedule:
+            return []
+        return fit(self.options, strengths, lambda *arguments: judge(Extrapolate(*arguments)))
+
     def _answer(self, name: str, call: Call) -> Answer:
         scheduler = getattr(calling_pipeline(None), "scheduler", None)
         needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(call))
@@ -77,60 +82,8 @@ class Extrapolate(Backend):
         if step >= len(noise.levels):  # after the loop
             return None, lambda output: output
         if not (generation and is_same and step >= generation.step):
-            generation = self._thread.generation = self.begin(noise, step)
+            generation = self._thread.generation = self._begin(noise, step, self.options)
         return generation.answer(name, step, call)
-
-    def begin(self, noise: NoiseLevels, step: int) -> "Generation":
-        return Generation(noise, step, self.options)
-
-
-class Generation:
-    """All that one generation remembers."""
-
-    def __init__(self, noise: NoiseLevels, first: int, options: ExtrapolateOptions) -> None:
-        self.noise, self.first, self.step, self._options = noise, first, first, options
-        self._schedule = options.schedule_for(len(noise.levels) - first)
-        self._branches: dict[str, list[Branch]] = defaultdict(list)
-        """By target, in the order of their calls within a step."""
-        self._calls, self._earlier_calls = Counter[str](), Counter[str]()
-        self._guessed_in: dict[str, int] = {}
-
-    def answer(self, name: str, step: int, call: Call) -> Answer:
-        if step != self.step:
-            self._end_step()
-            self.step = step
-        branches, number = self._branches[name], self._calls[name]
-        self._calls[name] += 1
-        if number == len(branches):
-            is_denoiser = "controlnet" not in name.lower()
-            branches.append(Branch(self.noise, self._options.method, is_denoiser))
-        branch, is_last = branches[number], step == len(self.noise.levels) - 1
-        branch.see(call)
-        is_guessed = self._schedule[step - self.first] != COMPUTED and branch.can_guess
-        if is_guessed:
-            self._guessed_in[name] = step
-        if is_last:
-            branches[number] = Branch(self.noise, "hold", False)  # which frees its outputs
-            if SKIPPED in self._schedule and not self._guessed_in:
-                warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
-        if is_guessed:
-            return branch.guess(step, call), None
-        return None, torch.compiler.disable(lambda output: branch.add(step, call, output))
-
-    def _end_step(self) -> None:
-        """Where guidance begins or ends, a place in the order may now be the other half's."""
-        for name, count in self._calls.items():
-            if self._earlier_calls[name] in (0, count):
-                continue
-            first, second, *_ = branches = self._branches[name]
-            if self._guessed_in.get(name) == self.step and not first.is_told_from(second):
-                raise Unsupported(
-                    f"the number of {name}'s calls changed in a skipped step, and "
-                    "cache:extrapolate cannot tell them apart; guide in every step, or in none"
-                )
-            for branch in branches:
-                branch.forget_before(self.step)
-        self._earlier_calls, self._calls = self._calls, Counter()
 
 
 def _timestep_parameter(module: Any) -> tuple[int, str] | None:

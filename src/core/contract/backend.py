@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -133,6 +133,16 @@ class Backend:
         It comes after every stage's `compile`, so no compiler traces it, or captures it in a graph.
         """
         return target.forward
+
+    def calibrate(
+        self, strengths: Sequence[Mapping[str, Any]], judge: Callable[[Backend], float]
+    ) -> Sequence[Mapping[str, Any]]:
+        """For `tune`: further options for each of the spec's `strengths`, to suit this model.
+
+        It is called only for a spec that `wraps_calls`. `judge` runs a few generations under the
+        stage that it is given, and returns their mean PSNR against eager's.
+        """
+        return []
 
     def save(self, folder: Path) -> None:
         """Write what was compiled, so that `load` can start from it in another process."""

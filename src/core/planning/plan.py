@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ..config.paths import as_typed, with_starting_folder
 from ..config.settings import Config, RunSettings, Variant
 from ..contract.specs import WorkloadSpec
-from ..protocol import Job, QualityRequest
+from ..protocol import Calibration, Job, QualityRequest
 from ..results.model import labelled
 from ..secrets import Secrets
 from .configured import Configured
@@ -106,6 +106,8 @@ class Plan:
     backend_tables: dict[str, dict[str, Any]]
     """Those of its rows, and of the pieces of its stacks, as they are stored."""
     quality: QualityRequest
+    calibrations: Sequence[Calibration] = ()
+    """For its eager row to make."""
 
     @property
     def settings(self) -> RunSettings:
@@ -142,6 +144,7 @@ class Plan:
             profile=settings.profile,
             resolutions=settings.further_sizes,
             quality=self.quality if is_judged else None,
+            calibrations=self.calibrations if backend.stack.is_baseline else (),
             save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from ..config.paths import as_typed
 from ..errors import ConfigError
 from .differences import differences
 from .model import TIMER_NAMES, Row, Run, Score, Timing
@@ -298,7 +299,8 @@ def _quality_warning(row: RowChange, same_file: bool) -> str | None:
 def _prompt_file(run: Run) -> str | None:
     """The digest of `run.prompts`, since a file can move, or change under its name."""
     path = run.config.get("run", {}).get("prompts")
-    return run.setup.get(f"the file {Path(path)}", path) if path else None
+    keys = (f"the file {Path(each)}" for each in (path, as_typed(path)) if each)
+    return next((run.setup[key] for key in keys if key in run.setup), path)
 
 
 def _shared(old: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -232,6 +232,8 @@ class Row(Figures):
     quality: Quality | None = None
     skipped_share: float | None = None
     """Of its denoisers' layers in a generation. None for a row without a cache stage."""
+    calibrated: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """In the eager row of a tune: by stage, the options found for each of its strengths."""
     diagnosis: Diagnosis | None = None
     profile: Profile | None = None
     resizes: list[Resize] = field(default_factory=list)
@@ -263,7 +265,8 @@ class Row(Figures):
 
     @property
     def worker_s(self) -> float:
-        return sum(self.phases_s.values())
+        """Without a calibration, which other workers do not repeat."""
+        return sum(seconds for phase, seconds in self.phases_s.items() if phase != "calibration")
 
     @property
     def applied_to(self) -> list[str]:

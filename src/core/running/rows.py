@@ -55,7 +55,7 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
     row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
     row.other_prompt_length = first.outcome.other_prompt_length
     row.needs_example = first.outcome.needs_example
-    row.skipped_share = first.outcome.skipped_share
+    row.skipped_share, row.calibrated = first.outcome.skipped_share, first.outcome.calibrated
     if quality := first.outcome.quality:
         row.quality = replace(quality, worst_pair=_relative(first.folder / WORST_PAIR_FILE, out))
     if profile := first.outcome.profile:

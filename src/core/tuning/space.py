@@ -1,6 +1,7 @@
 """What there is to search: the stages, and the backend that a choice of them stands for."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..planning.availability import missing_requirements
 from ..planning.backends import Definitions
 from ..planning.plan import BackendConfig, Plan
 from ..planning.stacks import Stack, names_in
+from ..protocol import Calibration
 from ..registry import Registry
 from ..results.model import Choice
 from .search import Candidate, Stage
@@ -66,6 +68,21 @@ class Space:
         self._backends = {each.name: each for each in others if not each.unavailable}
         self.unavailable = {each.name: each.unavailable for each in others if each.unavailable}
         self.stages = [self._stage(name) for name in self._backends]
+        self.calibrated: Mapping[str, Sequence[Mapping[str, Any]]] = {}
+        """As the eager row has it."""
+
+    def calibrations(self, prompts: Sequence[str], most_s: float) -> list[Calibration]:
+        return [
+            Calibration(
+                name=name,
+                stage=backend.stack.stages[-1].recipe(),
+                strengths=self._strengths(name),
+                prompts=prompts,
+                most_s=most_s,
+            )
+            for name, backend in self._backends.items()
+            if self._spec(name).wraps_calls and not backend.python
+        ]
 
     def backend(self, candidate: Candidate) -> BackendConfig:
         if not candidate:
@@ -73,9 +90,10 @@ class Space:
         choices = sorted(candidate, key=lambda each: KINDS.index(self._spec(each.name).kind))
         joined = self._definitions.resolve("+".join(each.name for each in choices)).unswept
         stack, labels = joined.stack, dict[str, Any]()
-        for choice in filter(self._options, choices):
+        for choice in choices:
             options = self._options(choice)
-            stack = _with(stack, self._spec(choice.name), options)
+            if everything := options | self._calibrated_for(choice):
+                stack = _with(stack, self._spec(choice.name), everything)
             labels |= {(f"{choice.name}.{k}" if k in labels else k): v for k, v in options.items()}
         # A stage that has an environment of its own takes the others there.
         home = max((self._backends[each.name] for each in choices), key=lambda b: bool(b.python))
@@ -88,7 +106,7 @@ class Space:
             kind=self._spec(name).kind,
             is_lossy=stack.tolerance is not None,
             compile_cost=stack.compile_cost,
-            strengths=len(self._allowed(name, self._spec(name).strengths)) or 1,
+            strengths=len(self._strengths(name)),
             alternatives=len(self._alternatives(name)),
             conflicts=frozenset(k for k, b in self._backends.items() if _clash(stack, b.stack)),
         )
@@ -98,18 +116,27 @@ class Space:
         return self._backends[name].stack.specs[-1]
 
     def _options(self, choice: Choice) -> dict[str, Any]:
-        spec = self._spec(choice.name)
-        strengths = self._allowed(choice.name, spec.strengths) or [{}]
-        alternatives = self._alternatives(choice.name)
+        strengths, alternatives = self._strengths(choice.name), self._alternatives(choice.name)
         chosen = [strengths[choice.strength], *(alternatives[n] for n in choice.alternatives)]
         return {name: value for options in chosen for name, value in options.items()}
+
+    def _calibrated_for(self, choice: Choice) -> dict[str, Any]:
+        found = self.calibrated.get(choice.name)
+        own = {option.path[0] for option in self._backends[choice.name].stack.stages[-1].given}
+        return {k: v for k, v in found[choice.strength].items() if k not in own} if found else {}
+
+    def _strengths(self, name: str) -> list[Mapping[str, Any]]:
+        return self._allowed(name, self._spec(name).strengths) or [{}]
 
     def _allowed(self, name: str, settings: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """Not those that override the user's own options, or that lose quality without a limit."""
         stack = self._backends[name].stack
         stage = stack.stages[-1]
         own = {option.path[0] for option in stage.given}
-        tried = [(options, _with(stack, stage.spec, options)) for options in settings]
+        tried = []
+        for options in settings:
+            with suppress(ConfigError):  # it contradicts one of the user's
+                tried.append((options, _with(stack, stage.spec, options)))
         return [
             options
             for options, changed in tried

@@ -26,6 +26,7 @@ from .space import Space, with_stages_listed
 _SEED_OFFSET = 10_000
 """Past every seed that the search uses."""
 _CONFIRMING_GENERATIONS = 5
+_CALIBRATING_SHARE = 0.25
 _NO_GAIN = (Standing.TIED, Standing.SLOWER)
 
 
@@ -69,7 +70,7 @@ class _Tuner:
         tuning.unavailable |= self._space.unavailable
         most_bytes = tuning.max_memory_gib and tuning.max_memory_gib * GIB
         self._search = Search(self._space.stages, most_bytes)
-        self._searching = _Round(_search_plan(plan), self._search.rows)
+        self._searching = _Round(_search_plan(plan, self._space), self._search.rows)
         self._rounds = [_Round(_confirmation_plan(plan, n), {}) for n in (1, 2, 3)]
         """Of confirmation. A stack goes on to the next only if its time was too noisy."""
         first = self._rounds[0]
@@ -95,6 +96,8 @@ class _Tuner:
         on_progress(replace(news, done=done, total=None, left_s=max(0, self._budget.left_s)))
 
     def _take_up_earlier_rows(self) -> None:
+        if stored := self._session.stored:  # the other rows' ids follow from it
+            self._space.calibrated = stored.results[0].calibrated
         candidates = list(dict.fromkeys(map(frozenset, self._earlier.tried.values())))
         rounds = [self._searching, *self._rounds]
         plans = [self._plan_of(candidates, each) for each in rounds]
@@ -105,7 +108,7 @@ class _Tuner:
                     self._note(cell, candidate, each)
 
     def _fit_to(self, eager: Row) -> None:
-        stages = self._search.stages
+        stages, self._space.calibrated = self._search.stages, eager.calibrated
         if self._session.plan.settings.quality_limits and not (
             eager.image or eager.model.get("sound")
         ):
@@ -270,12 +273,15 @@ class _Tuner:
         )
 
 
-def _search_plan(plan: Plan) -> Plan:
+def _search_plan(plan: Plan, space: Space) -> Plan:
     once = replace(plan.settings, repeats=1, warm_start=False, keep_compiled=False)
+    quality = split_for_confirmation(plan.settings, plan.quality)[0]
+    most_s = _CALIBRATING_SHARE * (plan.settings.budget or DEFAULT_BUDGET_S)
     return replace(
         plan,
         config=replace(plan.config, run=replace(once, profile=False, resolutions=[])),
-        quality=split_for_confirmation(plan.settings, plan.quality)[0],
+        quality=quality,
+        calibrations=space.calibrations(quality.prompts, most_s),
     )
 
 

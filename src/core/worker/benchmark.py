@@ -18,6 +18,7 @@ from ..protocol import Job, Outcome
 from ..results.model import Diagnosis, Figures
 from .accuracy import Findings, follow
 from .baseline import Baseline
+from .calibration import calibrate
 from .compiling import RECOMPILE_LIMIT, Compilation, hit_recompile_limit
 from .diagnosis import CompilerLog, strict_fault
 from .environment import describe_environment
@@ -81,6 +82,9 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
             outcome.profile = take_profile(baseline.main, job.generations or 1, folder)
     quality.report_samples(media, outcome, folder)
     new_shapes.report(result.figures, outcome)
+    for request in job.calibrations:
+        with _optional(f"{request.name} could not be fitted to this model", outcome):
+            outcome.calibrated[request.name] = calibrate(baseline, request, result.figures)
 
     outcome.measured, step = result.figures, result.figures.targets[workload.step]
     outcome.measured.error = step.error

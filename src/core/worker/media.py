@@ -96,6 +96,23 @@ class Media:
             if (_swing(own) < _SILENT_SHARE * _swing(eager)).any():
                 yield "its sound is silent, unlike eager's"
 
+    def likeness_db(self, original: Media) -> float:
+        """The PSNR of its pictures or the SNR of its waveform, whichever is lower."""
+        if not (self.is_finite and self.has_size_of(original)):
+            return 0
+        found = [math.inf]
+        if self.pixels is not None and original.pixels is not None:
+            found.append(psnr_db(self.pixels, original.pixels))
+        if (
+            self.sound is not None
+            and original.sound is not None
+            and self.sound.dist(original.sound)
+        ):
+            found.append(
+                20 * (original.sound.norm() / self.sound.dist(original.sound)).log10().item()
+            )
+        return min(found)
+
     def save_pictures(self, folder: Path) -> None:
         if self.image:
             self.image.save(folder / IMAGE_FILE, compress_level=1)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -25,7 +26,7 @@ _REPEATS_ITSELF_DB = 40
 _UNLIKE_DB = 15
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     prompt: str | None
     """None is the workload's own."""
     seed: int
@@ -39,26 +40,35 @@ class _Sample(NamedTuple):
         )
 
 
+def eagers_samples(baseline: Baseline, prompts: Sequence[str]) -> list[Sample]:
+    """Each with a seed of its own. None for a workload that repeats itself, or makes nothing."""
+    workload, samples = baseline.workload, []
+    varies = overrides(workload, "generate_with_seed", "generate_sample")
+    for index, text in enumerate(
+        prompts if varies and Media.load(baseline.own_media).kinds else ()
+    ):
+        prompt = text if workload.has_prompt else None
+        seed = workload.options.seed + _FIRST_SEED + index
+        samples.append(Sample(prompt, seed, baseline.sample(prompt, seed)))
+    return samples
+
+
 class QualityCheck:
     """Create it while the model is eager: it takes eager's pictures."""
 
     def __init__(self, baseline: Baseline) -> None:
         workload, job = baseline.workload, baseline.meter.job
         self._baseline, self._workload, self._request = baseline, workload, job.quality
-        self._own = _Sample(None, workload.options.seed, baseline.own_media)
-        self._others: list[_Sample] = []
+        self._own = Sample(None, workload.options.seed, baseline.own_media)
+        self._others: list[Sample] = []
         if workload.has_random_weights and not (job.quality and job.quality.is_asked_for):
             self._request = None
         if job.is_baseline:
             return
         baseline.meter.phases.begin("eager quality")
         baseline.keep_own_media()
-        varies = overrides(workload, "generate_with_seed", "generate_sample")
-        if self._request and varies and Media.load(baseline.own_media).kinds:
-            for index, text in enumerate(self._request.prompts):
-                prompt = text if workload.has_prompt else None
-                seed = workload.options.seed + _FIRST_SEED + index
-                self._others.append(_Sample(prompt, seed, baseline.sample(prompt, seed)))
+        if self._request:
+            self._others = eagers_samples(baseline, self._request.prompts)
 
     def report_own(self, file: Path, outcome: Outcome, folder: Path) -> None:
         """Of the workload's own generation, which every row makes."""
@@ -101,13 +111,13 @@ class QualityCheck:
         scorer.report(outcome, folder)
         if "cache" in self._baseline.meter.job.stages:
             again = run_free(self._baseline.main, workload.generate).media(workload)
-            if not _is_repeat(again, own):
+            if again.likeness_db(own) < _REPEATS_ITSELF_DB:
                 outcome.reject("inaccurate", "its result depends on earlier generations")
 
 
 class _Judged(NamedTuple):
     value: float
-    sample: _Sample
+    sample: Sample
     original: Tensor
     got: Tensor
 
@@ -147,7 +157,7 @@ class _Scorer:
                 return f"its {name} cannot be judged: the workload makes no {metric.medium}"
         return None
 
-    def add(self, sample: _Sample, media: Media, outcome: Outcome) -> None:
+    def add(self, sample: Sample, media: Media, outcome: Outcome) -> None:
         original = Media.load(sample.original)
         if defect := next(media.defects(original), None):
             outcome.reject("inaccurate", f"{defect}, {sample.where}")
@@ -227,15 +237,3 @@ def _misses(metric: Metric, value: float, limit: float) -> bool:
 
 def _worse(metric: Metric, value: float, other: float | None) -> float:
     return other if other is not None and _misses(metric, other, value) else value
-
-
-def _is_repeat(again: Media, first: Media) -> bool:
-    if not again.has_size_of(first):
-        return False
-    if again.sound is not None and first.sound is not None:
-        most = first.sound.norm() * 10 ** (-_REPEATS_ITSELF_DB / 20)
-        if again.sound.dist(first.sound) > most:
-            return False
-    if again.pixels is None or first.pixels is None:
-        return True
-    return psnr_db(again.pixels, first.pixels) >= _REPEATS_ITSELF_DB

@@ -1,0 +1,71 @@
+"""What one generation remembers: which steps run, and the latest outputs of each call."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import Call, Unsupported
+from . import COMPUTED, SKIPPED, ExtrapolateOptions
+from .branch import Branch
+from .noise import NoiseLevels
+
+Answer = tuple[Any, Callable[[Any], Any] | None]
+"""A guess, or else what to do with the computed output."""
+
+
+class Generation:
+    """All that one generation remembers."""
+
+    def __init__(self, noise: NoiseLevels, first: int, options: ExtrapolateOptions) -> None:
+        self.noise, self.first, self.step, self._options = noise, first, first, options
+        self._schedule = options.schedule_for(len(noise.levels) - first)
+        self._branches: dict[str, list[Branch]] = defaultdict(list)
+        """By target, in the order of their calls within a step."""
+        self._calls, self._earlier_calls = Counter[str](), Counter[str]()
+        self._guessed_in: dict[str, int] = {}
+
+    def answer(self, name: str, step: int, call: Call) -> Answer:
+        if step != self.step:
+            self._end_step()
+            self.step = step
+        branches, number = self._branches[name], self._calls[name]
+        self._calls[name] += 1
+        if number == len(branches):
+            is_denoiser = "controlnet" not in name.lower()
+            branches.append(Branch(self.noise, self._options.method, is_denoiser))
+        branch, is_last = branches[number], step == len(self.noise.levels) - 1
+        branch.see(call)
+        is_guessed = self._schedule[step - self.first] != COMPUTED and branch.can_guess
+        if is_guessed:
+            self._guessed_in[name] = step
+        if is_last:
+            branches[number] = Branch(self.noise, "hold", False)  # which frees its outputs
+            if SKIPPED in self._schedule and not self._guessed_in:
+                warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
+        if is_guessed:
+            return branch.guess(step, call), None
+        return None, torch.compiler.disable(lambda output: self.add(branch, call, output))
+
+    def add(self, branch: Branch, call: Call, output: Any) -> Any:
+        return branch.add(self.step, call, output)
+
+    def _end_step(self) -> None:
+        """Where guidance begins or ends, a place in the order may now be the other half's."""
+        for name, count in self._calls.items():
+            if self._earlier_calls[name] in (0, count):
+                continue
+            first, second, *_ = branches = self._branches[name]
+            if self._guessed_in.get(name) == self.step and not first.is_told_from(second):
+                raise Unsupported(
+                    f"the number of {name}'s calls changed in a skipped step, and "
+                    "cache:extrapolate cannot tell them apart; guide in every step, or in none"
+                )
+            for branch in branches:
+                branch.forget_before(self.step)
+        self._earlier_calls, self._calls = self._calls, Counter()
+
+
+Begin = Callable[[NoiseLevels, int, ExtrapolateOptions], Generation]
