@@ -1,5 +1,6 @@
 """Miniatures of pipeline classes that bench-backends has no code for."""
 
+import time
 from pathlib import Path
 
 import diffusers as d
@@ -115,6 +116,13 @@ def sd3():
     return d.StableDiffusion3Pipeline(
         transformer, scheduler, vae(shift_factor=0.1), *clips, t5, tokenizer()
     )
+
+
+def slow_sd3():
+    """A sleep stands for its work, so that skipping shows on a busy machine too."""
+    pipeline = sd3()
+    pipeline.transformer.proj_out.register_forward_hook(lambda *_: time.sleep(0.02))
+    return pipeline
 
 
 def pixart():

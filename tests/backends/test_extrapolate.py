@@ -1,0 +1,317 @@
+"""`cache:extrapolate`: which calls it skips, what it answers, and what it refuses."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from bench_backends import ConfigError, Unsupported, compare, optimize, tune
+from bench_backends.backends.extrapolate import spread_by, usual_schedule
+from support import ROOT
+
+CACHE = "cache:extrapolate"
+SMALL = {"depth": 1, "height": 32, "width": 32, "steps": 8}
+
+
+class Field(diffusers.ModelMixin, diffusers.ConfigMixin):
+    """Its outputs are a polynomial in the timestep, times the text."""
+
+    def __init__(self, degree=1):
+        super().__init__()
+        self.layer, self.degree, self.calls = nn.Linear(1, 1), degree, []
+
+    def forward(self, sample, timestep, text):
+        self.calls.append(timestep)
+        video = text * (1 + timestep / 1000) ** self.degree + torch.zeros_like(sample)
+        return video, -2 * video[:, :1]
+
+
+class Guided(diffusers.DiffusionPipeline):
+    def __init__(self, transformer, scheduler):
+        super().__init__()
+        self.register_modules(transformer=transformer, scheduler=scheduler)
+
+    def __call__(self, text=1.0, steps=12, guided=range(99), is_remade=False, between=None):
+        texts, x, sound = torch.tensor([[-1.0], [text]]).unbind(), torch.ones(1, 2, 4, 4), 0
+        self.scheduler.set_timesteps(steps)
+        for step, t in enumerate(self.scheduler.timesteps):
+            used = texts if step in guided else texts[1:]
+            outputs = [self.transformer(x, t, each + 0 if is_remade else each) for each in used]
+            sound += outputs[-1][1].sum()
+            x = self.scheduler.step(outputs[-1][0].mul_(2) - outputs[0][0] / 2, t, x)[0]
+            if between:
+                between(step)
+        return torch.cat([x.flatten(), sound[None]])
+
+
+def guided(degree=1, scheduler=None, **options):
+    pipe = Guided(Field(degree), scheduler or diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0))
+    return optimize(pipe, CACHE, **options) if options else pipe
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=60), st.floats(0, 1))
+def test_a_schedule_runs_exactly_its_count_from_the_first_step(needs, share):
+    count = max(1, round(share * len(needs)))
+    for schedule in (spread_by(needs, count), usual_schedule(len(needs), count)):
+        assert (schedule[0], schedule.count("x"), len(schedule)) == ("x", count, len(needs))
+
+
+def test_steps_run_more_closely_where_they_are_needed():
+    assert spread_by([1] * 8 + [4] * 4, 6) == "x---x---xxxx"
+    assert usual_schedule(28, 14).startswith("xxxx-")
+
+
+@pytest.mark.parametrize("method", ["linear", "corrected"])
+def test_a_straight_line_is_followed_exactly_in_every_output_and_branch(method):
+    pipe = guided(keep=0.5, method=method)
+    torch.testing.assert_close(pipe(), guided()())
+    assert len(pipe.transformer.calls) == 2 * 6
+
+
+def test_on_a_curve_each_method_beats_the_one_before():
+    exact = guided(3)(steps=24)[:-1]
+    errors = [
+        guided(3, keep=0.33, method=method)(steps=24)[:-1].dist(exact)
+        for method in ("hold", "linear", "corrected")
+    ]
+    assert errors[0] > 2 * errors[1] > 4 * errors[2] > 0
+
+
+@pytest.mark.parametrize("steps", [range(5), range(1, 99), range(4, 8)])
+def test_where_guidance_begins_or_ends_no_half_gets_the_others_output(steps):
+    pipe = guided(0, keep=0.34, schedule="xx-x------x-")
+    torch.testing.assert_close(pipe(guided=steps), guided(0)(guided=steps))
+    assert len(pipe.transformer.calls) < 10
+
+
+def test_halves_that_cannot_be_told_apart_are_refused_when_their_order_changes():
+    pipe = guided(keep=0.34, schedule="xx-x------x-")
+    torch.testing.assert_close(pipe(is_remade=True), guided()())
+    with pytest.raises(Unsupported, match="cannot tell them apart"):
+        pipe(guided=range(5), is_remade=True)
+
+
+def test_an_interrupted_generation_leaves_nothing_to_the_next():
+    pipe = guided(3, keep=0.5)
+    expected = pipe()
+    with suppress(ZeroDivisionError):
+        pipe(text=5.0, between=lambda step: 1 / (step - 6))
+    assert torch.equal(pipe(), expected)
+
+
+def test_threads_that_share_a_denoiser_each_get_what_they_would_alone():
+    first, in_step = guided(3, keep=0.5), threading.Barrier(2, timeout=60)
+    pipes = {1.0: first, 5.0: Guided(first.transformer, copy.deepcopy(first.scheduler))}
+    alone = [pipe(text) for text, pipe in pipes.items()]
+    with ThreadPoolExecutor(2) as pool:
+        both = pool.map(lambda text: pipes[text](text, between=lambda _: in_step.wait()), pipes)
+        assert all(map(torch.equal, both, alone))
+
+
+def test_a_call_outside_a_pipeline_is_computed_and_says_so():
+    pipe = guided(3, keep=0.25)
+    with suppress(ZeroDivisionError):
+        pipe(between=lambda step: 1 / (step - 6))
+    call = (torch.ones(1, 2, 4, 4), pipe.scheduler.timesteps[7], torch.ones(1))
+    with pytest.warns(UserWarning, match="outside a pipeline's call"):
+        assert torch.equal(pipe.transformer(*call)[0], Field(3)(*call)[0])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "words"),
+    [
+        (diffusers.HeunDiscreteScheduler(), "more than once for a step"),
+        (diffusers.FlowMatchHeunDiscreteScheduler(), "more than once for a step"),
+        (diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True), "adds new noise"),
+    ],
+)
+def test_a_scheduler_that_it_cannot_follow_is_refused_now_or_later(scheduler, words):
+    with pytest.raises(Unsupported, match=words):
+        guided(scheduler=scheduler, keep=0.5)
+    pipe = guided(keep=0.5)
+    pipe.scheduler = scheduler
+    with pytest.raises(Unsupported, match=words):
+        pipe()
+
+
+class Denoiser(diffusers.ModelMixin, diffusers.ConfigMixin):
+    """The exact one for data that is all 0.5."""
+
+    def __init__(self, scheduler):
+        super().__init__()
+        self.layer, self.signals, self.calls = nn.Linear(1, 1), scheduler.alphas_cumprod, 0
+        self.register_to_config(sample_size=4, in_channels=1)
+
+    def forward(self, sample, timestep):
+        self.calls += 1
+        signal = self.signals[int(timestep)]
+        return diffusers.models.unets.unet_2d.UNet2DOutput(
+            (sample - 0.5 * signal.sqrt()) / (1 - signal).sqrt()
+        )
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "call"), [(diffusers.DDPMPipeline, {}), (diffusers.DDIMPipeline, {"eta": 1.0})]
+)
+def test_a_stochastic_samplers_new_noise_is_still_removed(pipeline, call):
+    scheduler = diffusers.DDPMScheduler(clip_sample=False)
+    pipe = optimize(
+        pipeline(Denoiser(scheduler), scheduler), CACHE, keep=0.3, schedule="xx--x-----"
+    )
+    picture = pipe(num_inference_steps=10, output_type="np", **call).images
+    assert (pipe.unet.calls, abs(picture - 0.75).max() < 0.02) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"keep": 0}, "above 0 and at most 1"),
+        ({"keep": 50}, "above 0 and at most 1"),
+        ({"schedule": "-xx-"}, "the first one included"),
+        ({"schedule": "xxx-"}, "keep must be 0.75"),
+        ({"method": "cubic"}, "linear"),
+    ],
+)
+def test_mistakes_are_named(options, words):
+    with pytest.raises(ConfigError, match=words):
+        guided(**options)
+
+
+def test_a_schedule_refuses_another_number_of_steps():
+    with pytest.raises(Unsupported, match="for 4 steps, and this generation runs 12"):
+        guided(schedule="xx--")()
+
+
+def test_an_output_that_it_cannot_copy_is_computed_and_says_so(monkeypatch):
+    monkeypatch.setattr(Field, "forward", lambda _, x, timestep, text: (x, x, SimpleNamespace()))
+    with pytest.warns(UserWarning, match="could skip no call"):
+        guided(keep=0.5)()
+
+
+def draw(workload, **changes):
+    workload._arguments |= {"output_type": "latent"} | changes
+    return next(each for each in workload.generate().values() if each is not None)
+
+
+def counting(pipeline, name):
+    """The calls that reach the model's own code."""
+    calls, module = [], getattr(pipeline, name)
+    first = next(layer for layer in module.modules() if isinstance(layer, nn.Linear))
+    first.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "options", "denoisers"),
+    [
+        ("sdxl", {}, ["unet"]),
+        ("modular_sdxl", {}, ["unet"]),
+        ("sd3", {}, ["transformer"]),
+        ("pixart", {}, ["transformer"]),
+        ("img2img", {"call": {"strength": 0.5}, "steps": 32}, ["unet"]),
+        ("controlled", {"arguments": {"nets": 2}}, ["unet", "controlnet"]),
+    ],
+)
+def test_any_pipeline_runs_half_its_steps_and_stays_close(build, function, options, denoisers):
+    def run(**cache):
+        sizes = {"height": 16, "width": 16, "steps": 16} | options
+        workload = build(f"{ROOT}/tests/tiny_pipelines.py:{function}", **sizes)
+        workload.pipeline.scheduler.register_to_config(clip_sample=False)  # it makes noise chaotic
+        if cache:
+            optimize(workload.pipeline, CACHE, **cache)
+        calls = [counting(workload.pipeline, name) for name in denoisers]
+        return draw(workload), [len(each) for each in calls]
+
+    exact, all_calls = run()
+    half, calls = run(keep=0.5)
+    assert [2 * each for each in calls] == all_calls
+    assert half.dist(exact) < run(keep=0.1)[0].dist(exact) / 2
+    assert torch.equal(run(keep=1)[0], exact)
+
+
+@pytest.mark.slow
+def test_a_second_denoiser_computes_its_first_step(build):
+    workload = build("wan-tiny", steps=12, depth=1, guidance=1)
+    optimize(workload.pipeline, CACHE, keep=0.17, schedule="xx----------")
+    calls = [counting(workload.pipeline, name) for name in ("transformer", "transformer_2")]
+    assert draw(workload).isfinite().all()
+    assert [len(each) for each in calls] == [2, 1]
+
+
+@pytest.mark.slow
+def test_it_outlasts_offloading(build):
+    expected, workload = build("flux-tiny", **SMALL), build("flux-tiny", **SMALL)
+    workload.pipeline.enable_model_cpu_offload(device="cpu")
+    for each in (expected, workload):
+        optimize(each.pipeline, CACHE)
+    assert all(torch.equal(draw(workload), draw(expected)) for _ in range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiler", "options"),
+    [
+        ("dynamo:eager", {"fullgraph": True}),
+        ("fused", {}),
+        ("aoti-regional", {}),
+        pytest.param("inductor", {"cuda_graphs": True}, marks=pytest.mark.gpu),
+    ],
+)
+def test_under_a_compiler_it_gives_the_same(build, device, compiler, options):
+    if options.get("cuda_graphs") and device == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    plain, workload = (build("flux-tiny", dtype, device, **SMALL) for _ in range(2))
+    optimize(plain.pipeline, CACHE)
+    options |= {"example": workload.generate, "targets": ["transformer"]}
+    optimize(workload.pipeline, f"{CACHE}+{compiler}", **options)
+    expected = draw(plain).float()
+    for _ in range(2):
+        error = draw(workload).float().dist(expected) / expected.norm()
+        assert error < (0.05 if device == "cuda" else 1e-4)
+
+
+@pytest.mark.gpu
+def test_after_the_first_step_the_host_never_waits(build):
+    workload = build("flux-tiny", torch.bfloat16, "cuda", **SMALL)
+    optimize(workload.pipeline, CACHE, method="corrected")
+
+    def forbid_syncs(pipeline, step, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 1 else "default")
+        return tensors
+
+    try:
+        assert draw(workload, callback_on_step_end=forbid_syncs).isfinite().all()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.slow
+def test_a_run_reports_the_share_that_it_skips(tmp_path):
+    stack, small = f"{CACHE}+dynamo:eager", {"workload_options": SMALL, "samples": 2}
+    row = compare([stack], "flux-tiny", out=tmp_path, device="cpu", **small)[stack]
+    assert (row.status, row.lossy, row.skipped_share) == ("ok", True, 0.5)
+    assert (row.step.timer, row.targets["transformer"].compiled) == ("generation", True)
+
+
+@pytest.mark.slow
+def test_tune_chooses_the_steps_and_stores_them_in_the_recipe(tmp_path):
+    limits = {"backends": CACHE, "min_psnr": 40, "samples": 3, "generations": 3}
+    source, small = f"{ROOT}/tests/tiny_pipelines.py:slow_sd3", {"steps": 12, "height": 16}
+    run = tune(source, device="cpu", out=tmp_path, workload_options=small, **limits)
+    options = run.winner.options
+    assert {key: options[key] for key in ("schedule", "method")} in run.results[0].calibrated[CACHE]
+    assert f'schedule = "{options["schedule"]}"' in run.tuning.recipe
+    assert run.winner.label == f"{CACHE} [keep={options['keep']}]"
+    again = tune(source, device="cpu", out=tmp_path, workload_options=small, resume=True, **limits)
+    assert [row.id for row in again] == [row.id for row in run]
