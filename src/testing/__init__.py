@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from .. import Row, compare, optimize
 from ..core.contract.hooks import PROJECT
+from ..core.planning.stacks import Stack
 from ..core.registry import Registry
 
 _IMPORTS_TORCH = (
@@ -69,14 +70,29 @@ def check_changes(
 
     `model` is a module that the backend takes, and `inputs` the keyword arguments of a call; by
     default, a small one on `device`. `options` go to `optimize`. Returns what each change met.
+    Under a cache, `model` is a denoiser that takes a `timestep`, and runs in a small pipeline.
     """
     __tracebackhide__ = True
     from .changes import small_model, try_changes
+    from .denoising import Pipelines, small_denoiser
 
-    model, inputs = small_model(device) if model is None else (model, inputs or {})
-    results = try_changes(
-        model, inputs, lambda each: optimize(each, name, example=inputs, **options)
-    )
+    has_cache = name is not None and "cache" in Stack.named(name, Registry()).recipes
+    small = small_denoiser if has_cache else small_model
+    model, inputs = small(device) if model is None else (model, inputs or {})
+
+    def optimized(each: Any) -> Any:
+        return optimize(each, name, example=inputs, **options)
+
+    if has_cache:
+        pipelines = Pipelines()
+        results = try_changes(
+            model,
+            inputs,
+            lambda each: optimized(pipelines.around(each)).transformer,
+            lambda each, given: pipelines.around(each)(**given),
+        )
+    else:
+        results = try_changes(model, inputs, optimized)
     ignored = [f"it ignores {change}" for change, result in results.items() if result == "ignored"]
     _assert_none(name or "the export", ignored)
     return results

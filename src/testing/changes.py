@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from ..core.models.tensors import tensors_in
 
 Result = Literal["followed", "refused", "no effect", "ignored"]
 Change = Callable[[nn.Module], AbstractContextManager[object]]
+Caller = Callable[[nn.Module, dict[str, Any]], Any]
 
 CHANGES: dict[str, Change] = {}
 _FLOOR = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -43,41 +44,45 @@ def small_model(device: str) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def try_changes(
-    model: nn.Module, inputs: dict[str, Any], optimize: Callable[[nn.Module], nn.Module]
+    model: nn.Module,
+    inputs: dict[str, Any],
+    optimize: Callable[[nn.Module], nn.Module],
+    call: Caller = lambda model, inputs: model(**inputs),
 ) -> dict[str, Result]:
     """Each change is undone before the next. A model that stays refused is compiled again."""
     results: dict[str, Result] = {}
     twin, compiled = copy.deepcopy(model), None
+
+    def run(model: nn.Module) -> Tensor:
+        return _result(model, call(model, copy.deepcopy(inputs)))
+
+    def attempt(model: nn.Module, change: Change = nullcontext) -> Tensor | None:
+        try:
+            with change(model):
+                return run(model)
+        except Unsupported:
+            return None
+
     with torch.no_grad():
         loading: dict[str, Change] = {
             "load_state_dict": partial(_loaded_negated, model.state_dict())
         }
         for name, change in (CHANGES | loading).items():
-            original = _run(twin, inputs)
-            if compiled is None or (before := _attempt(compiled, inputs)) is None:
+            original = run(twin)
+            if compiled is None or (before := attempt(compiled)) is None:
                 compiled = optimize(copy.deepcopy(model))
-                before = _run(compiled, inputs)
+                run(compiled)
+                before = run(compiled)  # a backend's own state must not pass for a change
             with change(twin):
-                expected = _run(twin, inputs)
-            with ExitStack() as undo:
-                got = _attempt(compiled, inputs, lambda: undo.enter_context(change(compiled)))  # noqa: B023
+                expected = run(twin)
+            got = attempt(compiled, change)
             results[name] = _judge(got, expected, original, _distance(before, original))
     return results
 
 
-def _attempt(
-    model: nn.Module, inputs: dict[str, Any], prepare: Callable[[], object] = lambda: None
-) -> Tensor | None:
-    try:
-        prepare()
-        return _run(model, inputs)
-    except Unsupported:
-        return None
-
-
-def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-    """The output or, with gradients on, the gradient of a weight."""
-    output = tensors_in(model(**copy.deepcopy(inputs)))[0]
+def _result(model: nn.Module, outputs: Any) -> Tensor:
+    """The first output or, with gradients on, the gradient of a weight."""
+    output = tensors_in(outputs)[0]
     if not torch.is_grad_enabled():
         return output.clone()
     if not output.requires_grad:

@@ -1,17 +1,40 @@
-"""Tell one generation from the next, for a stage that keeps state between steps."""
+"""Tell one generation from another, for a stage that keeps state between steps."""
 
 import functools
-import inspect
+import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from types import FrameType
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from ..core.contract.backend import Call
 from ..core.errors import Unsupported
+from ..core.models.capture import is_outside_generations, outside_generations
+from .schedule import Schedule, timestep_reader
 
-_is_outside = ContextVar("is_outside", default=False)
+__all__ = [
+    "Generation",
+    "at_each_generation",
+    "calling_pipeline",
+    "current_generation",
+    "outside_generations",
+    "require_schedule",
+]
+
+_LOCAL = "<generation>"
+_POLL_S = 0.005
+_SHARED_SCHEDULER = (
+    "two threads are generating with one scheduler, so a cache cannot tell their steps apart; "
+    "give each a pipeline with a scheduler of its own, as from_pipe(pipe, scheduler=...) does"
+)
+
+_own_loops = threading.local()
+_latest_by_scheduler: WeakValueDictionary[int, "Generation"] = WeakValueDictionary()
+_turns_by_pipeline: WeakValueDictionary[int, "_Turns"] = WeakValueDictionary()
 
 
 def require_schedule(pipeline: Any) -> None:
@@ -20,23 +43,43 @@ def require_schedule(pipeline: Any) -> None:
 
 
 def calling_pipeline(default: Any) -> Any:
-    """The one whose call is under way. `from_pipe` makes others that share the same denoiser."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
-        if hasattr(type(caller), "components") and hasattr(caller, "scheduler"):
-            return caller
-    return default
+    """The innermost one that has a method under way. `from_pipe` makes others with one denoiser."""
+    return next(_pipeline_frames(), (default, None))[0]
 
 
-@contextmanager
-def outside_generations() -> Iterator[None]:
-    """Each call in here begins a generation, so that no cache skips it, or builds on it later."""
-    token = _is_outside.set(True)
-    try:
-        yield
-    finally:
-        _is_outside.reset(token)
+class Generation:
+    """One pass of one thread over a scheduler's timesteps."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.schedule, self.thread = Schedule(scheduler), threading.get_ident()
+        self.state: dict[object, Any] = {}
+        """For what a cache remembers. It is freed with the pipeline's call."""
+        self.is_checked = False
+        """Whether each call is held to the schedule, as in a loop that is no pipeline's call."""
+        self.has_lost_scheduler = False
+
+    def is_running(self) -> bool:
+        """Whether its pipeline's method is under way. It may have raised, and told nobody."""
+        frames = _method_frames(sys._current_frames().get(self.thread))
+        return any(frame.f_locals.get(_LOCAL) is self for frame in frames)
+
+
+def current_generation(default: Any, timestep: Any) -> Generation:
+    """The one that a call with this `timestep` is part of. `default` is the optimized pipeline."""
+    if is_outside_generations():
+        return Generation(default.scheduler)
+    pipeline, frame = _generating_frame(default)
+    if frame and frame.f_code.co_name == "__call__":
+        generation: Generation | None = frame.f_locals.get(_LOCAL)
+        if generation and generation.has_lost_scheduler:
+            raise Unsupported(_SHARED_SCHEDULER)
+        if not generation or generation.schedule.source is not pipeline.scheduler.timesteps:
+            generation = _begin(pipeline.scheduler)
+    else:
+        generation = _in_own_loop(pipeline, timestep)
+    if frame:  # kept among its locals, the generation ends with the call, however that ends
+        frame.f_locals[_LOCAL] = generation
+    return generation
 
 
 def at_each_generation(
@@ -44,21 +87,129 @@ def at_each_generation(
 ) -> Callable[..., Any]:
     """`forward`, with `begin(steps)` before its first call in each generation.
 
-    A pipeline makes its timesteps anew each time, so this holds after one that was interrupted too.
+    `forward` has one state for all, so generations take turns.
     """
+    turns = _turns_by_pipeline.setdefault(id(pipeline), _Turns(pipeline))
+    read_timestep = timestep_reader(_model_code(pipeline, forward))
     latest = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def notice() -> None:
+    def notice(args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal latest
-        timesteps, is_outside = calling_pipeline(pipeline).scheduler.timesteps, _is_outside.get()
-        if is_outside or timesteps is not latest:
-            latest = None if is_outside else timesteps
-            begin(len(timesteps))
+        generation = current_generation(pipeline, read_timestep(Call(args, kwargs)))
+        turns.take(generation)
+        if generation is not latest:
+            begin(len(generation.schedule.source))
+            latest = generation
 
     @functools.wraps(forward, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        notice()
-        return forward(*args, **kwargs)
+        with turns.lock:
+            notice(args, kwargs)
+            return forward(*args, **kwargs)
 
     return call
+
+
+class _Turns:
+    """One for all of a pipeline's targets, or two generations could each wait for the other's."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline  # so that no other gets its id
+        self.lock = threading.Condition()
+        self._owner: Generation | None = None
+        self._waiting: deque[Generation] = deque()
+        self._served: WeakSet[Generation] = WeakSet()
+
+    def take(self, generation: Generation) -> None:
+        """Nobody waits for a loop outside a pipeline, since it may never come back."""
+        if generation is self._owner:
+            return
+        if generation in self._served:
+            raise Unsupported(
+                "another generation has used this cache since this one's last step, and it has "
+                "one state for both; run them one after the other"
+            )
+        owner = self._owner
+        is_within_owner = owner and owner.thread == generation.thread and owner.is_running()
+        self._waiting.append(generation)
+        try:
+            while not is_within_owner and not self._is_free_for(generation):
+                self.lock.wait(_POLL_S)
+        finally:
+            self._waiting.remove(generation)
+        self._owner = generation
+        self._served.add(generation)
+
+    def _is_free_for(self, generation: Generation) -> bool:
+        return self._waiting[0] is generation and not (self._owner and self._owner.is_running())
+
+
+def _begin(scheduler: Any) -> Generation:
+    generation, other = Generation(scheduler), _latest_by_scheduler.get(id(scheduler))
+    if other and other.thread != generation.thread:
+        other.has_lost_scheduler = True
+        if other.is_running():
+            raise Unsupported(_SHARED_SCHEDULER)
+    _latest_by_scheduler[id(scheduler)] = generation
+    return generation
+
+
+def _in_own_loop(pipeline: Any, timestep: Any) -> Generation:
+    """Only the timesteps show where such a loop begins, so each call must have the next of them."""
+    scheduler = pipeline.scheduler
+    loops: dict[int, Generation] = vars(_own_loops)  # type: ignore[assignment]
+    generation = before = loops.get(id(scheduler))
+    if not generation or generation.schedule.source is not scheduler.timesteps:
+        for key in [key for key, each in loops.items() if each.schedule.is_finished]:
+            del loops[key]
+        generation = loops[id(scheduler)] = _begin(scheduler)
+    if not _is_pipeline(pipeline):  # a workload's holder of modules, which only the harness runs
+        return generation
+    generation.is_checked = True
+    if not generation.schedule.advance_in_order(timestep):
+        del loops[id(scheduler)]
+        raise Unsupported(
+            "under a cache, a loop of your own must call set_timesteps on the pipeline's scheduler "
+            "before each generation, and then give the denoiser those timesteps in order"
+        )
+    was_cut_off = before and before.has_lost_scheduler and not before.schedule.is_finished
+    if was_cut_off and (generation is before or generation.schedule.index):
+        del loops[id(scheduler)]
+        raise Unsupported(_SHARED_SCHEDULER)
+    return generation
+
+
+def _model_code(pipeline: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A cache's `forward` seldom names its arguments, and the denoiser's does."""
+    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    return forward if denoiser is None else type(denoiser).forward.__get__(denoiser)  # type: ignore[no-any-return]
+
+
+def _generating_frame(default: Any) -> tuple[Any, FrameType | None]:
+    """The calling pipeline with its `__call__` or, failing that, its innermost method."""
+    frames = _pipeline_frames()
+    pipeline, innermost = next(frames, (default, None))
+    if innermost and innermost.f_code.co_name != "__call__":
+        for each, frame in frames:
+            if each is pipeline and frame.f_code.co_name == "__call__":
+                return pipeline, frame
+    return pipeline, innermost
+
+
+def _pipeline_frames() -> Iterator[tuple[Any, FrameType]]:
+    for frame in _method_frames(sys._getframe(1)):
+        if _is_pipeline(caller := frame.f_locals.get("self")):
+            yield caller, frame
+
+
+def _method_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the inside out. Reading a frame's locals is slow, and its code tells which to read."""
+    while frame:
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+            yield frame
+        frame = frame.f_back
+
+
+def _is_pipeline(value: Any) -> bool:
+    return hasattr(type(value), "components") and hasattr(value, "scheduler")

@@ -1,11 +1,15 @@
 """diffusers' hooks on a module, such as a step cache's, stay in charge of its faster forward."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
-from .models import is_replaced
+from ..core.contract.backend import Call, Target
+from .models import is_replaced, observing
+
+_OFFLOADING = ("_hf_hook", "_old_forward")
 
 
 def hooks_of(module: nn.Module) -> dict[str, Any]:
@@ -26,6 +30,31 @@ def forward_under_hooks(module: nn.Module) -> Any:
 
 def install_under_hooks(module: nn.Module, forward: Callable[..., Any]) -> None:
     setattr(*_innermost(module), forward)
+
+
+def observing_under_hooks(
+    module: nn.Module, on_call: Callable[[Call], None]
+) -> AbstractContextManager[None]:
+    """Sees only the calls that the hooks let through."""
+    return observing(*_innermost(module), on_call)
+
+
+def patched_forward(target: Target, patch: Callable[[], object]) -> Callable[..., Any]:
+    """What `patch` makes of the target's `forward`, for a library that assigns that itself.
+
+    Offloading must stay outermost, so `patch` gets the model without it.
+    """
+    attributes = vars(target.module)
+    around = {
+        name: attributes.pop(name) for name in ("forward", *_OFFLOADING) if name in attributes
+    }
+    attributes["forward"] = target.forward
+    try:
+        patch()
+        return target.module.forward
+    finally:
+        del attributes["forward"]
+        attributes.update(around)
 
 
 def _innermost(module: Any) -> tuple[Any, str]:

@@ -6,7 +6,14 @@ from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.precision import autocast_dtype
-from ..core.models.tensors import copied, map_tensors, shapes_in, tensors_in, weights_in
+from ..core.models.tensors import (
+    copied,
+    map_tensors,
+    named_leaves,
+    shapes_in,
+    tensors_in,
+    weights_in,
+)
 from ..core.models.torch_private import (
     attention_backend_of_process,
     forward_hooks,
@@ -29,6 +36,7 @@ __all__ = [
     "is_merged_adapter",
     "is_replaced",
     "map_tensors",
+    "named_leaves",
     "observing",
     "own_tensors",
     "plain_tensors",

@@ -59,8 +59,8 @@ def test_git_url_runs(tmp_path):
 def with_plugins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     sources = copy_of_sources(folder / "sources")
-    plugins = [sources / "plugins/example", sources / "plugins/torchao"]
-    return pip_install_beside(folder / "venv", sources, *plugins, "torchao")
+    plugins = [sources / "plugins" / name for name in ("example", "torchao", "cache-dit")]
+    return pip_install_beside(folder / "venv", sources, *plugins, "torchao", "cache-dit")
 
 
 @pytest.mark.xdist_group("plugins")
@@ -90,7 +90,7 @@ class TestPlugins:
         planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
         assert planned == [row.backend for row in stored]
 
-    @pytest.mark.parametrize("plugin", ["example", "torchao"])
+    @pytest.mark.parametrize("plugin", ["example", "torchao", "cache-dit"])
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
         command = [with_plugins / "python", "-m", "pytest", "-q", ROOT / "plugins" / plugin]
         done = subprocess.run(command, capture_output=True, text=True)

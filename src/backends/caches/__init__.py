@@ -10,6 +10,7 @@ from ...toolkit.options import require_positive
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions(BackendOptions):
+    stage: ClassVar[str]
     config_class: ClassVar[str]
 
 
@@ -23,11 +24,13 @@ class _Thresholded(CacheOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FirstBlockOptions(_Thresholded):
+    stage = "cache:first-block"
     config_class = "FirstBlockCacheConfig"
 
 
 @dataclass(frozen=True, kw_only=True)
 class MagCacheOptions(_Thresholded):
+    stage = "cache:magcache"
     config_class = "MagCacheConfig"
     max_skip_steps: int | None = None
     retention_ratio: float | None = None
@@ -36,6 +39,7 @@ class MagCacheOptions(_Thresholded):
 
 @dataclass(frozen=True, kw_only=True)
 class SeaCacheOptions(_Thresholded):
+    stage = "cache:seacache"
     config_class = "SeaCacheConfig"
     residual_order: int | None = None
     retention_steps: int | None = None
@@ -46,6 +50,7 @@ class SeaCacheOptions(_Thresholded):
 
 @dataclass(frozen=True, kw_only=True)
 class TaylorSeerOptions(CacheOptions):
+    stage = "cache:taylorseer"
     config_class = "TaylorSeerCacheConfig"
     cache_interval: int | None = None
     disable_cache_before_step: int | None = None
@@ -78,6 +83,7 @@ class _OfAttention(CacheOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PyramidOptions(_OfAttention):
+    stage = "cache:pyramid-attention"
     config_class = "PyramidAttentionBroadcastConfig"
     cross_attention_block_skip_range: int | None = None
     cross_attention_timestep_skip_range: list[int] | None = None
@@ -86,6 +92,7 @@ class PyramidOptions(_OfAttention):
 
 @dataclass(frozen=True, kw_only=True)
 class FasterCacheOptions(_OfAttention):
+    stage = "cache:fastercache"
     config_class = "FasterCacheConfig"
     low_frequency_weight_update_timestep_range: list[int] | None = None
     high_frequency_weight_update_timestep_range: list[int] | None = None
@@ -99,7 +106,6 @@ class FasterCacheOptions(_OfAttention):
 
 
 def _cache(
-    name: str,
     options: type[CacheOptions],
     description: str,
     dial: str,
@@ -107,7 +113,7 @@ def _cache(
     **beside: Any,
 ) -> BackendSpec:
     return BackendSpec(
-        f"cache:{name}",
+        options.stage,
         f"{__name__}.stage:StepCache",
         description=f"a stage: {description}",
         kind="cache",
@@ -123,21 +129,18 @@ _SKIP_RANGE = "spatial_attention_block_skip_range"
 
 CACHES = [
     _cache(
-        "first-block",
         FirstBlockOptions,
         "skips a step if its first block changed little",
         "threshold",
         _THRESHOLDS,
     ),
     _cache(
-        "magcache",
         MagCacheOptions,
         "skips the steps that a model's known magnitudes allow",
         "threshold",
         _THRESHOLDS,
     ),
     _cache(
-        "taylorseer",
         TaylorSeerOptions,
         "extrapolates layers' outputs between full steps",
         "cache_interval",
@@ -145,21 +148,18 @@ CACHES = [
         use_lite_mode=True,  # otherwise it skips attention alone
     ),
     _cache(
-        "seacache",
         SeaCacheOptions,
         "skips a step if its filtered latents changed little",
         "threshold",
         _THRESHOLDS,
     ),
     _cache(
-        "pyramid-attention",
         PyramidOptions,
         "uses attention's outputs for several steps",
         _SKIP_RANGE,
         (2, 3, 4),
     ),
     _cache(
-        "fastercache",
         FasterCacheOptions,
         "extrapolates attention's outputs",
         _SKIP_RANGE,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from .precision import autocast_dtype
 from .tensors import copied, shapes_in
 
 K = TypeVar("K")
+
+_is_outside = ContextVar("is_outside", default=False)
 
 
 @dataclass
@@ -66,6 +69,20 @@ def observing(module: Any, method: str, on_call: Callable[[Call], None]) -> Iter
 
     with replaced(module, method, observed):
         yield
+
+
+@contextmanager
+def outside_generations() -> Iterator[None]:
+    """For recorded calls: each is a generation, so that no cache skips it or builds on it later."""
+    token = _is_outside.set(True)
+    try:
+        yield
+    finally:
+        _is_outside.reset(token)
+
+
+def is_outside_generations() -> bool:
+    return _is_outside.get()
 
 
 def is_replaced(layer: Any, method: str) -> bool:

@@ -1,13 +1,13 @@
 """What a backend did to a target, and hence which later changes to the model reach its code."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from torch import nn
 
 from ..contract.backend import ALL_CHANGES, FOLLOWED_BY_DYNAMO, ChangeKind, Target, attribute_of
-from .snapshot import CALL_ATTRIBUTES
+from .snapshot import CALL_ATTRIBUTES, CacheState
 from .torch_private import child_modules, forward_hooks, is_traced_from, own_tensors
 
 
@@ -17,11 +17,14 @@ class Policy:
     by_retracing: frozenset[ChangeKind] = ALL_CHANGES
     """The kinds of change that take effect once Dynamo has traced the model again."""
     on_change: Sequence[Callable[[], None]] = ()
+    cache_state: CacheState = field(default_factory=dict)
 
     def __and__(self, other: Self) -> "Policy":
-        reactions = (*self.on_change, *other.on_change)
         return Policy(
-            self.follows & other.follows, self.by_retracing & other.by_retracing, reactions
+            self.follows & other.follows,
+            self.by_retracing & other.by_retracing,
+            (*self.on_change, *other.on_change),
+            {**self.cache_state, **other.cache_state},
         )
 
 
@@ -76,6 +79,19 @@ class Edits:
         follows = frozenset(target.follows) | (FOLLOWED_BY_DYNAMO if is_only_traced else set())
         by_retracing = ALL_CHANGES if target.is_traced or is_only_traced else follows
         return Policy(follows, by_retracing, target.on_change)
+
+    @property
+    def cache_policy(self) -> Policy:
+        """A cache runs the live model, and the attributes that it has added are its own state."""
+        policy, state = self.policy, {}
+        for path, names in self._edited.items():
+            layer, before = self._module.get_submodule(path), self._before.get(path, {})
+            added = {name for name in vars(layer) if name in names and name not in before}
+            state[layer] = added - {self._entry, *CALL_ATTRIBUTES}
+        if self and not self._target.follows:
+            follows = ALL_CHANGES - {"gradients"}  # a skipped step has none
+            policy = replace(policy, follows=follows, by_retracing=follows)
+        return replace(policy, cache_state=state)
 
 
 def _identities(module: nn.Module) -> dict[str, dict[object, int]]:

@@ -2,7 +2,8 @@
 
 import cProfile
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 from torch import nn
@@ -33,6 +34,18 @@ class LayerCounter:
         finally:
             LayerCounter._profile = None
         return self._runs(profile)
+
+    @classmethod
+    @contextmanager
+    def paused(cls) -> Iterator[None]:
+        """For a stage's own checks, which are no part of a call's work."""
+        if profile := cls._profile:
+            profile.disable()
+        try:
+            yield
+        finally:
+            if profile:
+                profile.enable()
 
     def _runs(self, profile: cProfile.Profile) -> int:
         return sum(entry.callcount for entry in profile.getstats() if id(entry.code) in self._code)

@@ -29,7 +29,8 @@ def guard_regions(
     policy = replace(policy, follows=policy.follows | {"weights"})
     for path in regions if _needs_region_guards(policy) else ():
         region = module.get_submodule(path)
-        attribute, snapshot = attribute_of(region, "forward"), Snapshot(region, CALL_ATTRIBUTES)
+        attribute = attribute_of(region, "forward")
+        snapshot = Snapshot(region, CALL_ATTRIBUTES, policy.cache_state)
         guard = _Guard(f"{target.name}.{path}", region, target.device, policy, snapshot)
         vars(region)[attribute] = guard(vars(region)[attribute])
 
@@ -41,7 +42,8 @@ def guarded(
     # Around regions that have guards of their own, the model's own code still runs.
     is_left_to_regions = edits.stays_in_regions and _needs_region_guards(policy)
     watched = (ALL_CHANGES - policy.follows) & {"weights"} if is_left_to_regions else ALL_CHANGES
-    snapshot = Snapshot(module, (*entries, *CALL_ATTRIBUTES)) if watched else None
+    outside = (*entries, *CALL_ATTRIBUTES)
+    snapshot = Snapshot(module, outside, policy.cache_state) if watched else None
     code = CodeWatch(module, target.method)
     return _Guard(target.name, module, target.device, policy, snapshot, watched, code)
 

@@ -1,6 +1,6 @@
 """What a model is made of, in a form that takes well under a millisecond to compare with it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,9 @@ from .torch_private import child_modules, forward_hooks, own_tensors, plain_tens
 
 CALL_ATTRIBUTES = ("forward", "_old_forward", "_compiled_call_impl")
 """What a layer runs when it is called, if it has any of these as its own."""
+
+CacheState = Mapping[nn.Module, Collection[str]]
+"""By layer, the attributes in which a cache keeps its state. They are no part of the model."""
 
 _TRAINING = ("training", "gradient_checkpointing", "_gradient_checkpointing_func")
 _NO_SETTINGS = {
@@ -47,8 +50,13 @@ class Change(NamedTuple):
 class Snapshot:
     """`outside` names the attributes of `module` that run around compiled code, as its hooks do."""
 
-    def __init__(self, module: nn.Module, outside: Collection[str] = ()) -> None:
-        self._module, self._outside = module, outside
+    def __init__(
+        self,
+        module: nn.Module,
+        outside: Collection[str] = (),
+        cache_state: CacheState | None = None,
+    ) -> None:
+        self._module, self._outside, self._cache_state = module, outside, cache_state or {}
         self._layers: dict[str, _Layer] = {}
         self._read_layers()
         self._marks = self._read_marks()
@@ -92,11 +100,12 @@ class Snapshot:
 
         def read(path: str, module: nn.Module) -> None:
             if path and is_merged_adapter(module):
-                merged_adapters.append(_Layer(path, module, ()))
+                merged_adapters.append(_Layer(path, module, (), ()))
                 module = without_adapter(module)
             layer = known.get(path)
             if not (layer and layer.module is module and layer.is_current()):
-                layer = _Layer(path, module, () if path else self._outside)
+                state = self._cache_state.get(module, ())
+                layer = _Layer(path, module, () if path else self._outside, state)
             self._layers[path] = layer
             if module not in seen:
                 seen.add(module)
@@ -127,7 +136,9 @@ class Snapshot:
 class _Layer:
     """One module without its children. `live` are its own containers, to compare with `copies`."""
 
-    def __init__(self, path: str, module: nn.Module, outside: Collection[str]) -> None:
+    def __init__(
+        self, path: str, module: nn.Module, outside: Collection[str], cache_state: Collection[str]
+    ) -> None:
         self.path, self.module, self.type = path, module, type(module)
         hooks = [] if outside else forward_hooks(module)
         self.live: list[Any] = [vars(module), child_modules(module), *own_tensors(module), *hooks]
@@ -140,7 +151,7 @@ class _Layer:
             if weight is not None:
                 self._add_tensor(name, weight, is_weight=True)
         for name, value in vars(module).items():
-            if name in _NO_SETTINGS or name in outside:
+            if name in _NO_SETTINGS or name in outside or name in cache_state:
                 continue
             if name in CALL_ATTRIBUTES or callable(getattr(self.type, name, None)):
                 self._add_method(name, value)

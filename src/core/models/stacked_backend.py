@@ -13,6 +13,7 @@ from ..contract.specs import Kind
 from ..contract.workload import Part
 from ..errors import BenchError, UnknownTarget, Unsupported, summarise
 from ..protocol import Recipe
+from .capture import outside_generations
 from .edits import Edits, Policy
 from .evidence import LayerCounter
 from .guard import guard_regions, guarded
@@ -129,16 +130,20 @@ class StackedBackend:
         edits = {part: Edits(target) for part, target in targets.items()}
         if stage is self.compiler:
             self.layers = {target.name: LayerCounter(target.module) for target in targets.values()}
-        stage.compile_pipeline(pipeline, list(targets.values()))
+        with outside_generations():
+            stage.compile_pipeline(pipeline, list(targets.values()))
+        is_cache = stage is self.stages.get("cache")
         for part, target in targets.items():
             originals[part].graphs += target.graphs
             module = part.module(pipeline)
             if not callable(compiled := getattr(module, attribute_of(module, part.method))):
                 raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
             edits[part].read(module)
-            if edits[part] and stage is self.stages.get("cache"):
+            if edits[part] and is_cache:
                 self.under_cache.add(part.name)
-        return {part: edits[part].policy for part in targets}
+        return {
+            part: each.cache_policy if is_cache else each.policy for part, each in edits.items()
+        }
 
     def _refusals(
         self,
