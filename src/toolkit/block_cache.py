@@ -74,7 +74,7 @@ class BlockCache:
         """The layers that it may skip."""
         self.warm_up_steps = 1
         """How many steps it computes before it skips one, even if nothing changes."""
-        self.lock = threading.RLock()
+        self.lock = target.lock = threading.RLock()
         """Held during a call, while the layers have that call's state."""
         self._pipeline = pipeline
         self._read_timestep = timestep_reader(type(self.model).forward.__get__(self.model))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 
@@ -52,8 +52,8 @@ class Generation:
 
     def __init__(self, scheduler: Any) -> None:
         self.schedule, self.thread = Schedule(scheduler), threading.get_ident()
-        self.state: dict[object, Any] = {}
-        """For what a cache remembers. It is freed with the pipeline's call."""
+        self.state: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+        """By cache, what it remembers. It is freed with the pipeline's call."""
         self.is_checked = False
         """Whether each call is held to the schedule, as in a loop that is no pipeline's call."""
         self.has_lost_scheduler = False

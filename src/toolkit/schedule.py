@@ -61,13 +61,14 @@ class Schedule:
 
     def advance_in_order(self, timestep: Any) -> bool:
         """Also whether the call has the timestep of this step or of the next."""
-        is_first = self.index is None
-        allowed = (
-            range(len(self.source)) if is_first else range(self.index or 0, self._next_index() + 1)
-        )
-        if timestep is None or not self.advance(timestep) or self.index not in allowed:
+        first, last = 0, len(self.source)
+        if self.index is not None:
+            first, last = self.index, self._next_index()
+        if timestep is None or not self.advance(timestep):
             return False
-        return self._nearest(timestep, range(self.index, self.index + 1)) is not None
+        index = self.index or 0
+        has_its_timestep = self._nearest(timestep, range(index, index + 1)) is not None
+        return has_its_timestep and first <= index <= last
 
     def _next_index(self) -> int:
         """Schedulers of the second order list a timestep twice."""

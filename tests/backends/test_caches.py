@@ -16,39 +16,17 @@ from bench_backends.core.models.torch_private import compiler_activity
 from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.registry import Registry
 from bench_backends.toolkit.blocks import repeated_blocks
+from cache_checks import BOLD_OPTIONS, SMALL, Stop, draw, stop_midway
 from support import doc_blocks
 
-SMALL = {"depth": 2, "height": 32, "width": 32, "steps": 8}
-BOLD = {
-    "first-block": {"threshold": 0.6},
-    "magcache": {"threshold": 0.6},
-    "taylorseer": {"cache_interval": 3, "disable_cache_before_step": 2, "use_lite_mode": True},
-    "seacache": {"threshold": 5.0},
-    "pyramid-attention": {"spatial_attention_timestep_skip_range": [0, 990]},
-    "fastercache": {"spatial_attention_timestep_skip_range": [0, 990]},
-}
+BOLD = {name.removeprefix("cache:"): options for name, options in BOLD_OPTIONS.items()}
 MODELS = dict.fromkeys(BOLD, "flux-tiny") | {"seacache": "wan-tiny"}
-
-
-def draw(workload, seed=0, **changes):
-    call = workload.arguments(other=False) | {"output_type": "latent"} | changes
-    return workload.pipeline(**call, generator=torch.manual_seed(seed))[0]
 
 
 def cached(build, name, compiler="eager", **options):
     workload = build(MODELS[name], **SMALL)
     optimize(workload.pipeline, f"cache:{name}+{compiler}", **BOLD[name], **options)
     return workload
-
-
-class Stop(Exception):
-    pass
-
-
-def stop_midway(pipeline, step, timestep, tensors):
-    if step == 4:
-        raise Stop
-    return tensors
 
 
 @pytest.mark.parametrize("name", BOLD)

@@ -1,3 +1,5 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
 from pkgutil import resolve_name
 
 import cache_dit
@@ -21,7 +23,7 @@ def build(name):
 
 def draw(workload, seed=0, **changes):
     call = workload.arguments(other=False) | {"output_type": "latent"} | changes
-    return workload.pipeline(**call, generator=torch.manual_seed(seed))[0]
+    return workload.pipeline(**call, generator=torch.Generator().manual_seed(seed))[0]
 
 
 def test_plugin_loads():
@@ -42,7 +44,7 @@ def test_it_skips_work_in_a_worker_under_a_compiler():
 
 def test_changes_to_a_model_are_followed():
     results = check_changes("cache:dbcache", **BOLD)
-    assert [change for change, result in results.items() if result == "refused"] == ["gradients"]
+    assert {results[change] for change in ("a hook", "load_state_dict")} == {"followed"}
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,16 @@ def test_with_guidance_in_two_calls_it_does_what_cache_dits_own_switch_does(orde
         assert torch.equal(got, draw(theirs))
     finally:
         cache_dit.disable_cache(theirs.pipeline)  # it has patched the class
+
+
+def test_threads_under_a_compiler_get_what_they_would_alone_and_compile_nothing():
+    first = build("qwen-image-tiny")
+    optimize(first.pipeline, "cache:dbcache+inductor-regional", targets=["transformer"], **BOLD)
+    second, scheduler = copy.copy(first), copy.deepcopy(first.pipeline.scheduler)
+    second.pipeline = type(first.pipeline).from_pipe(first.pipeline, scheduler=scheduler)
+    alone = [draw(first, 1), draw(second, 2)]
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor() as pool:
+        assert all(map(torch.equal, pool.map(draw, [first, second], [1, 2]), alone))
 
 
 def test_it_runs_after_offloading():

@@ -204,8 +204,19 @@ class _SeaCache(_OfResiduals):
 
 
 class _TaylorSeer(HookedCache):
+    def check_model(self) -> None:
+        if self.given.get("use_lite_mode") and not self._projections():
+            kind = type(self.model).__name__
+            raise self.refusal(f"with use_lite_mode needs a layer proj_out, which {kind} lacks")
+
+    def _projections(self) -> list[str]:
+        return [name for name, _ in self.model.named_children() if name.endswith("proj_out")]
+
     def make_config(self) -> Any:
         config = super().make_config()
+        if config.use_lite_mode:  # diffusers' own would extrapolate a video and forget its sound
+            config.use_lite_mode, config.cache_identifiers = False, self._projections()
+            config.skip_predict_identifiers = list(hooks.taylorseer_cache._BLOCK_IDENTIFIERS)
         self.warm_up_steps = config.disable_cache_before_step
         return config
 

@@ -62,6 +62,8 @@ class Target:
     """A cache keeps state between its calls, in Python. A graph of all of it would freeze that."""
     on_change: list[Callable[[], None]] = field(default_factory=list)
     """Called after a change other than to the weights' values. They may raise `Unsupported`."""
+    lock: AbstractContextManager[object] | None = None
+    """Re-entrant, and held around each whole call, for a stage that rearranges the model in one."""
 
     def install(self, compiled: Callable[..., Any]) -> None:
         """Make the module run `compiled` in place of its method."""

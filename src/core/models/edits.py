@@ -1,6 +1,7 @@
 """What a backend did to a target, and hence which later changes to the model reach its code."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ class Policy:
     """The kinds of change that take effect once Dynamo has traced the model again."""
     on_change: Sequence[Callable[[], None]] = ()
     cache_state: CacheState = field(default_factory=dict)
+    locks: Sequence[AbstractContextManager[object]] = ()
 
     def __and__(self, other: Self) -> "Policy":
         return Policy(
@@ -25,6 +27,7 @@ class Policy:
             self.by_retracing & other.by_retracing,
             (*self.on_change, *other.on_change),
             {**self.cache_state, **other.cache_state},
+            (*self.locks, *other.locks),
         )
 
 
@@ -78,7 +81,8 @@ class Edits:
         )
         follows = frozenset(target.follows) | (FOLLOWED_BY_DYNAMO if is_only_traced else set())
         by_retracing = ALL_CHANGES if target.is_traced or is_only_traced else follows
-        return Policy(follows, by_retracing, target.on_change)
+        locks = () if target.lock is None else (target.lock,)
+        return Policy(follows, by_retracing, target.on_change, locks=locks)
 
     @property
     def cache_policy(self) -> Policy:

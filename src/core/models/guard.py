@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
@@ -26,7 +27,7 @@ def guard_regions(
 ) -> None:
     """A model's own code can change a block within a call, as it does for a LoRA's `scale`."""
     # The weights' values are the concern of the guard around the whole target.
-    policy = replace(policy, follows=policy.follows | {"weights"})
+    policy = replace(policy, follows=policy.follows | {"weights"}, locks=())
     for path in regions if _needs_region_guards(policy) else ():
         region = module.get_submodule(path)
         attribute = attribute_of(region, "forward")
@@ -81,7 +82,12 @@ class _Guard:
                 return compiled(*args, **kwargs)
             if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
-            return self._run(compiled, args, kwargs)
+            if not self._policy.locks:
+                return self._run(compiled, args, kwargs)
+            with ExitStack() as held:  # or it would see the model amid another thread's call
+                for lock in self._policy.locks:
+                    held.enter_context(lock)
+                return self._run(compiled, args, kwargs)
 
         return call
 
