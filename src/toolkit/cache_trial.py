@@ -15,7 +15,7 @@ from ..core.errors import BenchError, summarise
 from .hooks import observing_under_hooks
 from .models import LayerCounter, copied, map_tensors, named_leaves, tensors_in
 
-# A right cache only rounds, though TaylorSeer does so to bfloat16. Wrong ones are 0.2 or more off.
+# A right cache only rounds. The wrong ones that are known are 0.2 or more off.
 _LIMIT, _LIMIT_IN_16_BITS = 0.02, 0.05
 _FAINT = 0.5
 _CRASHES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)

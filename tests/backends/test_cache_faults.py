@@ -39,7 +39,7 @@ def assert_right(pipeline, cache, layer, *branches, first=0, **options):
     computed = computed_calls(pipeline.transformer, layer)
     got = pipeline(*branches, first=first)
     assert not all(computed)
-    assert max(distance(*pair) for pair in zip(got, expected, strict=True)) < 0.01
+    assert max(distance(*pair) for pair in zip(got, expected, strict=True)) < 1e-4
 
 
 def flux(kind=diffusers.FluxTransformer2DModel):

@@ -80,4 +80,4 @@ def test_it_is_right_or_refused(family, cache):
         return
     outputs, runs = run()
     assert runs < eager_runs
-    assert max(distance(*pair) for pair in zip(outputs, expected, strict=True)) < 0.01
+    assert max(distance(*pair) for pair in zip(outputs, expected, strict=True)) < 1e-4

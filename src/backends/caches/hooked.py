@@ -214,6 +214,8 @@ class _TaylorSeer(HookedCache):
 
     def make_config(self) -> Any:
         config = super().make_config()
+        # Each output keeps its dtype, since extrapolating would multiply the rounding to bfloat16.
+        config.taylor_factors_dtype = None
         if config.use_lite_mode:  # diffusers' own would extrapolate a video and forget its sound
             config.use_lite_mode, config.cache_identifiers = False, self._projections()
             config.skip_predict_identifiers = list(hooks.taylorseer_cache._BLOCK_IDENTIFIERS)
