@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
@@ -26,10 +27,11 @@ def guard_regions(
 ) -> None:
     """A model's own code can change a block within a call, as it does for a LoRA's `scale`."""
     # The weights' values are the concern of the guard around the whole target.
-    policy = replace(policy, follows=policy.follows | {"weights"})
+    policy = replace(policy, follows=policy.follows | {"weights"}, locks=())
     for path in regions if _needs_region_guards(policy) else ():
         region = module.get_submodule(path)
-        attribute, snapshot = attribute_of(region, "forward"), Snapshot(region, CALL_ATTRIBUTES)
+        attribute = attribute_of(region, "forward")
+        snapshot = Snapshot(region, CALL_ATTRIBUTES, policy.cache_state)
         guard = _Guard(f"{target.name}.{path}", region, target.device, policy, snapshot)
         vars(region)[attribute] = guard(vars(region)[attribute])
 
@@ -41,7 +43,8 @@ def guarded(
     # Around regions that have guards of their own, the model's own code still runs.
     is_left_to_regions = edits.stays_in_regions and _needs_region_guards(policy)
     watched = (ALL_CHANGES - policy.follows) & {"weights"} if is_left_to_regions else ALL_CHANGES
-    snapshot = Snapshot(module, (*entries, *CALL_ATTRIBUTES)) if watched else None
+    outside = (*entries, *CALL_ATTRIBUTES)
+    snapshot = Snapshot(module, outside, policy.cache_state) if watched else None
     code = CodeWatch(module, target.method)
     return _Guard(target.name, module, target.device, policy, snapshot, watched, code)
 
@@ -79,7 +82,12 @@ class _Guard:
                 return compiled(*args, **kwargs)
             if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
-            return self._run(compiled, args, kwargs)
+            if not self._policy.locks:
+                return self._run(compiled, args, kwargs)
+            with ExitStack() as held:  # or it would see the model amid another thread's call
+                for lock in self._policy.locks:
+                    held.enter_context(lock)
+                return self._run(compiled, args, kwargs)
 
         return call
 
