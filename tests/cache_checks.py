@@ -4,6 +4,7 @@ import torch
 
 SMALL = {"depth": 2, "height": 32, "width": 32, "steps": 8}
 BOLD_OPTIONS = {
+    "cache:extrapolate": {"keep": 0.5},
     "cache:first-block": {"threshold": 0.6},
     "cache:magcache": {"threshold": 0.6},
     "cache:taylorseer": {
@@ -15,7 +16,7 @@ BOLD_OPTIONS = {
     "cache:pyramid-attention": {"spatial_attention_timestep_skip_range": [0, 990]},
     "cache:fastercache": {"spatial_attention_timestep_skip_range": [0, 990]},
 }
-"""With these, each of diffusers' caches skips some of a few steps."""
+"""With these, each cache skips some of a few steps."""
 
 
 def draw(workload, seed=0, **changes):

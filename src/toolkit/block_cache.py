@@ -15,7 +15,7 @@ from ..core.contract.backend import Call, Target
 from ..core.errors import Unsupported
 from ..core.models.capture import is_outside_generations
 from .cache_trial import find_fault, kind_of
-from .generations import Generation, current_generation
+from .generations import current_generation
 from .models import shapes_in
 from .schedule import Schedule, timestep_reader
 
@@ -77,7 +77,7 @@ class BlockCache:
         self.lock = target.lock = threading.RLock()
         """Held during a call, while the layers have that call's state."""
         self._pipeline = pipeline
-        self._read_timestep = timestep_reader(type(self.model).forward.__get__(self.model))
+        self._read_timestep = timestep_reader(self.model)
         self._tried: set[object] = set()
 
     def new_state(self) -> Any:
@@ -120,7 +120,9 @@ class BlockCache:
         call, stack = Call(args, kwargs), ExitStack()
         if not self.is_on():
             return stack
-        generation = self._generation_of(call)
+        generation = current_generation(self._pipeline, self._read_timestep(call))
+        if generation.schedule.index is None and not is_outside_generations():
+            raise self.refusal(f"cannot tell which step a call of {self._model_name} belongs to")
         step = _step_of(generation.schedule)
         if not is_outside_generations() and (kind := kind_of(call)) not in self._tried:
             self._try(forward, call, step)
@@ -130,14 +132,6 @@ class BlockCache:
         state = branches.state_of((self.branch_name(), shapes_in(call)), self.new_state)
         stack.enter_context(self.using(state, step))
         return stack
-
-    def _generation_of(self, call: Call) -> Generation:
-        timestep = self._read_timestep(call)
-        generation = current_generation(self._pipeline, timestep)
-        is_located = generation.is_checked or is_outside_generations()
-        if not (is_located or generation.schedule.advance(timestep)):
-            raise self.refusal(f"cannot tell which step a call of {self._model_name} belongs to")
-        return generation
 
     def _try(self, forward: Callable[..., Any], call: Call, step: Step) -> None:
         self.check_call(call)

@@ -13,15 +13,16 @@ import torch
 
 from ..core.contract.backend import Call
 from ..core.errors import Unsupported
+from ..core.models.callers import is_pipeline, method_frames, pipeline_call
 from ..core.models.capture import is_outside_generations, outside_generations
 from .schedule import Schedule, timestep_reader
 
 __all__ = [
     "Generation",
     "at_each_generation",
-    "calling_pipeline",
     "current_generation",
     "outside_generations",
+    "pipeline_call",
     "require_schedule",
 ]
 
@@ -42,11 +43,6 @@ def require_schedule(pipeline: Any) -> None:
         raise Unsupported("a cache needs a pipeline with a scheduler, to see a generation begin")
 
 
-def calling_pipeline(default: Any) -> Any:
-    """The innermost one that has a method under way. `from_pipe` makes others with one denoiser."""
-    return next(_pipeline_frames(), (default, None))[0]
-
-
 class Generation:
     """One pass of one thread over a scheduler's timesteps."""
 
@@ -54,18 +50,19 @@ class Generation:
         self.schedule, self.thread = Schedule(scheduler), threading.get_ident()
         self.state: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         """By cache, what it remembers. It is freed with the pipeline's call."""
-        self.is_checked = False
-        """Whether each call is held to the schedule, as in a loop that is no pipeline's call."""
         self.has_lost_scheduler = False
 
     def is_running(self) -> bool:
         """Whether its pipeline's method is under way. It may have raised, and told nobody."""
-        frames = _method_frames(sys._current_frames().get(self.thread))
+        frames = method_frames(sys._current_frames().get(self.thread))
         return any(frame.f_locals.get(_LOCAL) is self for frame in frames)
 
 
 def current_generation(default: Any, timestep: Any) -> Generation:
-    """The one that a call with this `timestep` is part of. `default` is the optimized pipeline."""
+    """The one that a call with this `timestep` is part of, with its schedule at that step.
+
+    `default` is the optimized pipeline. The schedule has no index if the step cannot be told.
+    """
     if is_outside_generations():
         return Generation(default.scheduler)
     pipeline, frame = _generating_frame(default)
@@ -75,6 +72,7 @@ def current_generation(default: Any, timestep: Any) -> Generation:
             raise Unsupported(_SHARED_SCHEDULER)
         if not generation or generation.schedule.source is not pipeline.scheduler.timesteps:
             generation = _begin(pipeline.scheduler)
+        generation.schedule.advance(timestep)
     else:
         generation = _in_own_loop(pipeline, timestep)
     if frame:  # kept among its locals, the generation ends with the call, however that ends
@@ -90,7 +88,8 @@ def at_each_generation(
     `forward` has one state for all, so generations take turns.
     """
     turns = _turns_by_pipeline.setdefault(id(pipeline), _Turns(pipeline))
-    read_timestep = timestep_reader(_model_code(pipeline, forward))
+    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    read_timestep = timestep_reader(denoiser)
     latest = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -164,9 +163,9 @@ def _in_own_loop(pipeline: Any, timestep: Any) -> Generation:
         for key in [key for key, each in loops.items() if each.schedule.is_finished]:
             del loops[key]
         generation = loops[id(scheduler)] = _begin(scheduler)
-    if not _is_pipeline(pipeline):  # a workload's holder of modules, which only the harness runs
+    if not is_pipeline(pipeline):  # a workload's holder of modules, which only the harness runs
+        generation.schedule.advance(timestep)
         return generation
-    generation.is_checked = True
     if not generation.schedule.advance_in_order(timestep):
         del loops[id(scheduler)]
         raise Unsupported(
@@ -178,12 +177,6 @@ def _in_own_loop(pipeline: Any, timestep: Any) -> Generation:
         del loops[id(scheduler)]
         raise Unsupported(_SHARED_SCHEDULER)
     return generation
-
-
-def _model_code(pipeline: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A cache's `forward` seldom names its arguments, and the denoiser's does."""
-    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
-    return forward if denoiser is None else type(denoiser).forward.__get__(denoiser)  # type: ignore[no-any-return]
 
 
 def _generating_frame(default: Any) -> tuple[Any, FrameType | None]:
@@ -198,18 +191,6 @@ def _generating_frame(default: Any) -> tuple[Any, FrameType | None]:
 
 
 def _pipeline_frames() -> Iterator[tuple[Any, FrameType]]:
-    for frame in _method_frames(sys._getframe(1)):
-        if _is_pipeline(caller := frame.f_locals.get("self")):
+    for frame in method_frames(sys._getframe(1)):
+        if is_pipeline(caller := frame.f_locals.get("self")):
             yield caller, frame
-
-
-def _method_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From the inside out. Reading a frame's locals is slow, and its code tells which to read."""
-    while frame:
-        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            yield frame
-        frame = frame.f_back
-
-
-def _is_pipeline(value: Any) -> bool:
-    return hasattr(type(value), "components") and hasattr(value, "scheduler")

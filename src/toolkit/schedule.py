@@ -6,16 +6,21 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..core.contract.backend import Call
 
-_NAMES = ("timestep", "timesteps", "t")
+_NAMES = ("timestep", "timesteps", "t", "timestep_ratio", "sigma", "time")
 _TRAINING_STEPS = 1000
 
 
-def timestep_reader(forward: Callable[..., Any]) -> Callable[[Call], Any]:
-    """A function that picks the timestep from a call of `forward`, or None if it has none."""
-    parameters = list(inspect.signature(forward).parameters)
+def takes_a_timestep(model: nn.Module) -> bool:
+    return any(name in _NAMES for name in _parameters_of(model))
+
+
+def timestep_reader(model: nn.Module | None) -> Callable[[Call], Any]:
+    """A function that picks the timestep from a call of `model`, or None if it has none."""
+    parameters = [] if model is None else _parameters_of(model)
 
     def read(call: Call) -> Any:
         given = dict(zip(parameters, call.args, strict=False)) | call.kwargs
@@ -98,6 +103,11 @@ class Schedule:
         }
         close = (index for index, error in errors.items() if error <= rounding)
         return min(close, key=errors.__getitem__, default=None)
+
+
+def _parameters_of(model: nn.Module) -> list[str]:
+    """The class's, since a cache's `forward` seldom names its arguments."""
+    return list(inspect.signature(type(model).forward).parameters)[1:]
 
 
 def _largest(timestep: Any) -> float:

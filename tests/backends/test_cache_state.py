@@ -15,13 +15,14 @@ import tiny_pipelines
 from bench_backends import Backend, Part, Unsupported, optimize
 from bench_backends.core.models.stacked_backend import StackedBackend
 from bench_backends.core.models.targets import make_target
-from bench_backends.toolkit.generations import calling_pipeline
+from bench_backends.toolkit.generations import pipeline_call
 from cache_checks import BOLD_OPTIONS, Stop, computed_calls
 from support import doc_blocks
 from tiny_pipelines import small_flux, small_flux_inputs
 
 MANUALS = "the manual's"
-BOTH_WAYS = ["cache:taylorseer", MANUALS]
+OURS = "cache:extrapolate"
+EACH_WAY = ["cache:taylorseer", OURS, MANUALS]
 PATIENCE_S = 30
 
 
@@ -103,7 +104,7 @@ def test_requests_in_threads_get_what_they_would_alone(cache):
         assert torch.equal(future.result(PATIENCE_S), expected)
 
 
-@pytest.mark.parametrize("cache", BOTH_WAYS)
+@pytest.mark.parametrize("cache", EACH_WAY)
 @pytest.mark.parametrize("is_own_loop", [False, True])
 def test_nobody_waits_for_an_interrupted_generation(cache, is_own_loop):
     def stop(step):
@@ -120,17 +121,18 @@ def test_nobody_waits_for_an_interrupted_generation(cache, is_own_loop):
         assert torch.equal(in_thread(lambda each=each: each(1)).result(PATIENCE_S), expected), kept
 
 
-def test_a_generation_within_another_is_served_or_refused():
+@pytest.mark.parametrize("cache", ["cache:taylorseer", OURS])
+def test_a_generation_within_another_is_served_or_refused(cache):
     def with_another_inside(pipeline):
         return pipeline(1, on_step=lambda step: step == 2 and twin_of(pipeline)(2))
 
-    pipeline = cached("cache:taylorseer")
+    pipeline = cached(cache)
     assert torch.equal(with_another_inside(pipeline), pipeline(1))
     with pytest.raises(Unsupported, match="one state for both"):
         in_thread(lambda: with_another_inside(cached(MANUALS))).result(PATIENCE_S)
 
 
-@pytest.mark.parametrize("cache", BOTH_WAYS)
+@pytest.mark.parametrize("cache", EACH_WAY)
 def test_two_threads_with_one_scheduler_are_both_refused(cache):
     def start_another(step):
         with pytest.raises(Unsupported, match="one scheduler"):
@@ -143,13 +145,18 @@ def test_two_threads_with_one_scheduler_are_both_refused(cache):
     assert torch.equal(pipeline(1), expected)
 
 
-@pytest.mark.parametrize("cache", BOTH_WAYS)
+@pytest.mark.parametrize("cache", EACH_WAY)
 @pytest.mark.parametrize(
     "scheduler", [diffusers.FlowMatchEulerDiscreteScheduler, diffusers.DDIMScheduler]
 )
 def test_a_loop_of_ones_own_is_served_if_it_follows_the_pipelines_scheduler(cache, scheduler):
     pipeline = cached(cache, scheduler)
     model, expected = pipeline.transformer, [pipeline(seed) for seed in (1, 2)]
+    if cache == OURS and scheduler is diffusers.DDIMScheduler:
+        pipeline.scheduler.set_timesteps(6)
+        with pytest.raises(Unsupported, match="cannot see whether DDIM adds noise"):
+            denoise(model, pipeline.scheduler, 1)
+        return
     computed = computed_calls(model, model.transformer_blocks[1].ff)
     for seed, picture in enumerate(expected, start=1):
         pipeline.scheduler.set_timesteps(6)
@@ -159,7 +166,7 @@ def test_a_loop_of_ones_own_is_served_if_it_follows_the_pipelines_scheduler(cach
         denoise(model, pipeline.scheduler, 3)
 
 
-@pytest.mark.parametrize("cache", BOTH_WAYS)
+@pytest.mark.parametrize("cache", EACH_WAY)
 def test_a_loop_with_a_scheduler_of_its_own_is_refused(cache):
     pipeline, scheduler = cached(cache), diffusers.FlowMatchEulerDiscreteScheduler()
     scheduler.set_timesteps(6)
@@ -167,7 +174,7 @@ def test_a_loop_with_a_scheduler_of_its_own_is_refused(cache):
         denoise(pipeline.transformer, scheduler, 1)
 
 
-@pytest.mark.parametrize("cache", BOTH_WAYS)
+@pytest.mark.parametrize("cache", EACH_WAY)
 def test_a_pipeline_that_keeps_its_timesteps_starts_afresh_too(cache):
     pipeline = cached(cache, diffusers.DDIMScheduler)
     expected = pipeline(1, steps=5)
@@ -186,17 +193,15 @@ def test_a_generations_state_is_freed_when_it_ends():
     assert [each() for each in kept] == [None] * 6
 
 
-def test_the_calling_pipeline_is_found_in_any_method_and_in_a_modular_one():
-    class WithMethod(Pipeline):
-        def generate(self):
-            return calling_pipeline(None)
-
-    plain, found = WithMethod(small_flux()[0], diffusers.DDIMScheduler()), []
-    assert (plain.generate(), calling_pipeline(None)) == (plain, None)
-    modular = tiny_pipelines.modular_sdxl()
-    modular.unet.register_forward_hook(lambda *_: found.append(calling_pipeline(None)))
-    modular(prompt="a", num_inference_steps=1, height=16, width=16)
-    assert {*map(id, found)} == {id(modular)}
+def test_the_pipelines_call_is_found_with_its_arguments():
+    found, modular = [], tiny_pipelines.modular_sdxl()
+    plain = Pipeline(small_flux()[0], diffusers.DDIMScheduler())
+    plain(1, steps=1, on_step=lambda _: found.append(pipeline_call()))
+    modular.unet.register_forward_hook(lambda *_: found.append(pipeline_call()))
+    modular(prompt="a", num_inference_steps=1, height=16, width=16, eta=0.5)
+    assert (found[0].pipeline, found[0].variables["seed"]) == (plain, 1)
+    assert (found[1].pipeline, found[1].variables["eta"]) == (modular, 0.5)
+    assert pipeline_call() is None
 
 
 def test_the_guard_tells_a_caches_state_from_a_users_change():

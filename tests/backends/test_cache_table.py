@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from diffusers import DDIMScheduler, DDPMScheduler
 
 from bench_backends import Unsupported, optimize
 from bench_backends.backends import bench_register_backends
@@ -17,6 +18,7 @@ OK = None
 NO_CACHE, NOT_WAN = "has no step cache", "only for Wan"
 FAMILIES = ["flux", "flux2-klein", "hunyuan-dit", "qwen-image", "sdxl", "wan", "z-image"]
 EXPECTED = {
+    "cache:extrapolate": [OK, OK, OK, OK, OK, OK, OK],
     "cache:first-block": [OK, "fails on this call", NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
     "cache:magcache": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
     "cache:taylorseer": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
@@ -59,6 +61,9 @@ def standing_still(workload):
 def family(request, build):
     with torch.no_grad():
         workload = build(request.param, **SMALL)
+        # Under new noise, the right output of a skipped step is not the one before.
+        if isinstance(scheduler := workload.pipeline.scheduler, DDPMScheduler):
+            workload.pipeline.scheduler = DDIMScheduler.from_config(scheduler.config)
         outputs, runs = standing_still(copy.deepcopy(workload))
     assert len({float(each.sum()) for each in outputs}) <= 4  # two prompts, two denoisers
     return request.param, workload, outputs, runs

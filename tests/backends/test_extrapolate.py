@@ -1,9 +1,5 @@
 """`cache:extrapolate`: which calls it skips, what it answers, and what it refuses."""
 
-import copy
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from types import SimpleNamespace
 
 import diffusers
@@ -100,30 +96,10 @@ def test_halves_that_cannot_be_told_apart_are_refused_when_their_order_changes()
         pipe(guided=range(5), is_remade=True)
 
 
-def test_an_interrupted_generation_leaves_nothing_to_the_next():
-    pipe = guided(3, keep=0.5)
-    expected = pipe()
-    with suppress(ZeroDivisionError):
-        pipe(text=5.0, between=lambda step: 1 / (step - 6))
-    assert torch.equal(pipe(), expected)
-
-
-def test_threads_that_share_a_denoiser_each_get_what_they_would_alone():
-    first, in_step = guided(3, keep=0.5), threading.Barrier(2, timeout=60)
-    pipes = {1.0: first, 5.0: Guided(first.transformer, copy.deepcopy(first.scheduler))}
-    alone = [pipe(text) for text, pipe in pipes.items()]
-    with ThreadPoolExecutor(2) as pool:
-        both = pool.map(lambda text: pipes[text](text, between=lambda _: in_step.wait()), pipes)
-        assert all(map(torch.equal, both, alone))
-
-
-def test_a_call_outside_a_pipeline_is_computed_and_says_so():
-    pipe = guided(3, keep=0.25)
-    with suppress(ZeroDivisionError):
-        pipe(between=lambda step: 1 / (step - 6))
-    call = (torch.ones(1, 2, 4, 4), pipe.scheduler.timesteps[7], torch.ones(1))
-    with pytest.warns(UserWarning, match="outside a pipeline's call"):
-        assert torch.equal(pipe.transformer(*call)[0], Field(3)(*call)[0])
+def test_a_call_that_needs_gradients_is_computed_and_says_so():
+    call = (torch.ones(1, 2, 4, 4), torch.tensor(500.0), torch.ones(1, requires_grad=True))
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
+        assert torch.equal(guided(3, keep=0.25).transformer(*call)[0], Field(3)(*call)[0])
 
 
 @pytest.mark.parametrize(

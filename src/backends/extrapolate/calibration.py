@@ -12,7 +12,7 @@ from ... import Call
 from ...toolkit.models import tensors_in
 from . import ExtrapolateOptions, Method, spread_by, usual_schedule
 from .branch import Branch
-from .generation import Begin, Generation
+from .history import Begin, History
 from .noise import NoiseLevels
 
 _TYPICAL_KEEP = 0.35
@@ -42,7 +42,7 @@ def fit(
 
     @cache
     def quality(schedule: str, method: Method) -> float:
-        return judge(replace(typical, schedule=schedule, method=method), Generation)
+        return judge(replace(typical, schedule=schedule, method=method), History)
 
     decay = max((None, *_DECAYS), key=lambda each: quality(schedule(typical, each), options.method))
     method = max(get_args(Method), key=lambda each: quality(schedule(typical, decay), each))
@@ -55,7 +55,7 @@ def _misses(
     """For each step, how far a guess from the two before it would have moved the sample."""
     found: dict[int, list[float]] = defaultdict(list)
 
-    class Survey(Generation):
+    class Survey(History):
         def __init__(self, noise: NoiseLevels, first: int, options: ExtrapolateOptions) -> None:
             super().__init__(noise, first, options)
             for position in range(len(noise.levels) - first):

@@ -1,18 +1,17 @@
-"""What a scheduler says of a generation: the step under way, and each step's level of noise."""
+"""What a scheduler says of a generation: each step's level of noise, and whether it adds any."""
 
-import inspect
 import math
 import re
 from typing import Any
 
-import torch
-
 from ... import Unsupported
+from ...toolkit.generations import pipeline_call
+from ...toolkit.schedule import Schedule
 
 _STOCHASTIC = re.compile(
     r"DDPM|Ancestral|SDE|Sde|LCM|TCD|SCM|UnCLIP|CogVideoXDPM|SASolver|RePaint|Consistency|Stochastic"
 )
-_CLOSE = 0.01  # a timestep may have been rounded to bfloat16
+_CLOSE = 0.01
 
 
 def require_followable(scheduler: Any) -> None:
@@ -32,36 +31,14 @@ def require_followable(scheduler: Any) -> None:
 class NoiseLevels:
     """Of one generation. Creating it copies the scheduler's few numbers to the host."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, schedule: Schedule) -> None:
+        self._scheduler = scheduler = schedule.scheduler
         require_followable(scheduler)
-        self.timesteps = scheduler.timesteps
-        self.is_stochastic = _adds_noise(scheduler)
-        self._scheduler, self._values = scheduler, torch.as_tensor(self.timesteps).tolist()
-        self._sigmas = _sigmas_of(scheduler, self._values)
-        self.levels = self._sigmas
+        self.is_stochastic = _adds_noise(scheduler) or (_is_ddim(scheduler) and _eta() > 0)
+        self.levels = self._sigmas = _sigmas_of(schedule)
         """The share of noise in the sample, in which outputs are nearest to straight lines."""
         if _prediction_of(scheduler) or max(self._sigmas) > 1 + _CLOSE:
             self.levels = [1 - 1 / (1 + sigma) for sigma in self._sigmas]
-
-    def step_under_way(self, timestep: Any) -> int:
-        """The argument is read only where the scheduler does not count, since that waits for it."""
-        scheduler = self._scheduler
-        if (step := getattr(scheduler, "step_index", None)) is not None:
-            return int(step)
-        if step := getattr(scheduler, "begin_index", None):
-            return int(step)
-        if timestep is not None:
-            value = float(torch.as_tensor(timestep).max())
-            for scaled in (value, 1000 * value):
-                nearest = min(self._values, key=lambda each: abs(each - scaled))
-                if math.isclose(nearest, scaled, rel_tol=_CLOSE):
-                    return self._values.index(nearest)
-        if hasattr(scheduler, "step_index"):
-            return 0
-        raise Unsupported(
-            f"cache:extrapolate cannot tell the step: {type(scheduler).__name__} does not count, "
-            "and the denoiser's timestep is none of its own"
-        )
 
     def denoising(self, step: int) -> tuple[float, float]:
         """The factors of the output and of the noisy sample whose sum is the clean sample."""
@@ -74,10 +51,10 @@ class NoiseLevels:
         }[_prediction_of(self._scheduler) or "sample"]
 
 
-def _sigmas_of(scheduler: Any, timesteps: list[Any]) -> list[float]:
-    sigmas = getattr(scheduler, "sigmas", None)
-    if sigmas is not None and len(sigmas) >= len(timesteps):
-        return [float(sigma) for sigma in sigmas[: len(timesteps)].tolist()]
+def _sigmas_of(schedule: Schedule) -> list[float]:
+    scheduler, timesteps = schedule.scheduler, schedule.timesteps
+    if len(schedule.sigmas) >= len(timesteps):
+        return schedule.sigmas[: len(timesteps)]
     if not hasattr(scheduler, "alphas_cumprod"):
         return [each / max(timesteps) for each in timesteps]
     signals = scheduler.alphas_cumprod.cpu()[[int(each) for each in timesteps]].clamp(min=1e-12)
@@ -97,15 +74,18 @@ def _adds_noise(scheduler: Any) -> bool:
     config, name = getattr(scheduler, "config", {}), type(scheduler).__name__
     if config.get("stochastic_sampling") or str(config.get("algorithm_type")).startswith("sde"):
         return True
-    return bool(_STOCHASTIC.search(name) or ("DDIM" in name and _eta_of_the_call()))
+    return bool(_STOCHASTIC.search(name))
 
 
-def _eta_of_the_call() -> float:
-    """Only the pipeline's call knows it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__call__":
-            names = frame.f_locals
-            if eta := names.get("eta") or getattr(names.get("block_state"), "eta", None):
-                return float(eta)
-    return 0
+def _is_ddim(scheduler: Any) -> bool:
+    return "DDIM" in type(scheduler).__name__
+
+
+def _eta() -> float:
+    """DDIM gets it only after the denoiser's call, so it is read from the pipeline's."""
+    if not (caller := pipeline_call()):
+        raise Unsupported(
+            "in a loop of your own, cache:extrapolate cannot see whether DDIM adds noise; use "
+            "EulerDiscreteScheduler, or call a pipeline"
+        )
+    return float(caller.variables.get("eta") or 0)

@@ -15,11 +15,11 @@ from ..contract.specs import Kind
 from ..contract.workload import Part
 from ..errors import BenchError, UnknownTarget, Unsupported, summarise
 from ..protocol import Recipe
+from .callers import Steps, steps_under_way
 from .capture import outside_generations
 from .edits import Edits, Policy
 from .evidence import LayerCounter
 from .guard import guard_regions, guarded
-from .steps import Steps, steps_under_way
 from .targets import make_target
 
 

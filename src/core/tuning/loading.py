@@ -12,8 +12,8 @@ from ..config.sources import naming_lines, read_file
 from ..config.spelling import as_registered
 from ..contract.specs import WorkloadSpec
 from ..errors import ConfigError, Unsupported
+from ..models.callers import Steps
 from ..models.outline import Sizes, find_mismatch, sizes_in
-from ..models.steps import Steps
 from ..planning.backends import Definition, Definitions
 from ..planning.plan import BackendConfig
 from ..planning.stacks import Stack

@@ -16,9 +16,7 @@ Answer = tuple[Any, Callable[[Any], Any] | None]
 """A guess, or else what to do with the computed output."""
 
 
-class Generation:
-    """All that one generation remembers."""
-
+class History:
     def __init__(self, noise: NoiseLevels, first: int, options: ExtrapolateOptions) -> None:
         self.noise, self.first, self.step, self._options = noise, first, first, options
         self._schedule = options.schedule_for(len(noise.levels) - first)
@@ -36,17 +34,15 @@ class Generation:
         if number == len(branches):
             is_denoiser = "controlnet" not in name.lower()
             branches.append(Branch(self.noise, self._options.method, is_denoiser))
-        branch, is_last = branches[number], step == len(self.noise.levels) - 1
+        branch = branches[number]
         branch.see(call)
         is_guessed = self._schedule[step - self.first] != COMPUTED and branch.can_guess
         if is_guessed:
             self._guessed_in[name] = step
-        if is_last:
-            branches[number] = Branch(self.noise, "hold", False)  # which frees its outputs
-            if SKIPPED in self._schedule and not self._guessed_in:
-                warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
-        if is_guessed:
             return branch.guess(step, call), None
+        is_last = step == len(self.noise.levels) - 1
+        if is_last and SKIPPED in self._schedule and not self._guessed_in:
+            warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
         return None, torch.compiler.disable(lambda output: self.add(branch, call, output))
 
     def add(self, branch: Branch, call: Call, output: Any) -> Any:
@@ -68,4 +64,4 @@ class Generation:
         self._earlier_calls, self._calls = self._calls, Counter()
 
 
-Begin = Callable[[NoiseLevels, int, ExtrapolateOptions], Generation]
+Begin = Callable[[NoiseLevels, int, ExtrapolateOptions], History]
