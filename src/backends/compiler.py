@@ -15,6 +15,7 @@ from ..toolkit.models import LayerCounter, tensors_in
 from .options import CompilerOptions
 from .prepare import fuse_qkv, require_fusable, to_channels_last
 from .settings import inductor_settings
+from .torch_private import share_ptxas_with_compile_workers
 
 _REGIONS_FILE = "regions.json"
 
@@ -27,6 +28,7 @@ class Compiler(Backend, ABC):
         self.inductor_settings = inductor_settings(options.mode, options.config)
         implied = self.inductor_settings.pop("triton.cudagraphs", False)
         self._wants_cuda_graphs = implied if options.cuda_graphs is None else options.cuda_graphs
+        self._autotunes = any(on for k, on in self.inductor_settings.items() if "max_autotune" in k)
         self._regions: dict[str, list[str]] = {}
 
     @abstractmethod
@@ -58,6 +60,8 @@ class Compiler(Backend, ABC):
 
     def compile(self, target: Target) -> Callable[..., Any]:
         self._prepare(target)
+        if target.device.type == "cuda" and self._autotunes:
+            share_ptxas_with_compile_workers()
         cuda_graphs = self._wants_cuda_graphs and target.device.type == "cuda"
         blocks = self._blocks(target)
         target.notes["cuda_graphs"] = cuda_graphs

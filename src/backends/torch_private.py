@@ -58,6 +58,14 @@ def autotune_backends() -> set[str]:
     return set(re.findall(r'autotune_backend\("(\w+)"', source))
 
 
+def share_ptxas_with_compile_workers() -> None:
+    """They use torch's copy, and this process Triton's until its first kernel of Inductor's.
+
+    The copy is part of Triton's cache key, so each template would be compiled again, one by one.
+    """
+    import_module("torch._inductor.runtime.compile_tasks")._set_triton_ptxas_path()
+
+
 def aoti_compile(program: Any, path: Path, settings: Mapping[str, Any]) -> None:
     import_module("torch._inductor").aoti_compile_and_package(
         program, package_path=str(path), inductor_configs=dict(settings)

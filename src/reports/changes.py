@@ -39,6 +39,7 @@ def _lines(row: RowChange) -> Iterator[list[str | None]]:
         yield ["status", old, new, None, None]
     figures: dict[str, tuple[Change | None, Callable[[float], str | None]]] = {
         "generation s": (row.generation, lambda ms: figure(ms / 1000, 4)),
+        "new length s": (row.new_length, lambda ms: figure(ms / 1000, 4)),
         "step ms": (row.step, lambda ms: figure(ms, 4)),
         "compile s": (row.compile, figure),
         "peak GiB": (row.memory, lambda size: figure(size / 2**30)),

@@ -261,7 +261,7 @@ def _accuracy(row: Row) -> str:
     if row.status != "ok" or not row.lossy:
         return row.status
     if in_db:
-        return f"lossy {in_db[0].worst:.1f} dB"
+        return f"lossy {min(score.worst for score in in_db):.1f} dB"
     return "lossy" if row.skipped_share is not None else f"lossy {row.error or 0:.2g}"
 
 

@@ -121,7 +121,7 @@ def test_workload_that_outputs_zero_is_blamed(tmp_path):
     assert "accuracy cannot be checked" in run.rows["eager"]["reason"]
 
 
-def test_env_that_reaches_eager_is_pointed_out(tmp_path):
+def test_env_that_reaches_eager_is_recorded_and_is_no_drift(tmp_path):
     config = """
         run = { workload = "toy", device = "cpu", samples = 2, backends = ["honest"] }
         backends.honest.env = { MKL_NUM_THREADS = 1, TORCHINDUCTOR_FREEZING = "1" }
@@ -131,4 +131,4 @@ def test_env_that_reaches_eager_is_pointed_out(tmp_path):
     assert list(own) == ["MKL_NUM_THREADS", "TORCHINDUCTOR_FREEZING"]
     assert all(value.startswith("digest ") for value in own.values())
     assert "own_variables" not in run.ok("eager")["environment"]
-    assert "Warning (honest): its env sets MKL_NUM_THREADS for eager" in run.stdout
+    assert run.ok("honest").get("drift") is None

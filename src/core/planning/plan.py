@@ -124,9 +124,7 @@ class Plan:
     def job(self, cell: Cell) -> Job:
         case, backend, settings = cell.case, cell.backend, self.settings
         tolerance, cap = backend.stack.tolerance, settings.max_tolerance
-        is_judged = tolerance is not None or (
-            settings.quality_limits and not backend.stack.is_baseline
-        )
+        is_asked_for = self.quality.is_asked_for and not backend.stack.is_baseline
         return Job(
             stages=backend.stack.recipes,
             targets=backend.stack.targets,
@@ -143,7 +141,7 @@ class Plan:
             strict=settings.strict,
             profile=settings.profile,
             resolutions=settings.further_sizes,
-            quality=self.quality if is_judged else None,
+            quality=self.quality if tolerance is not None or is_asked_for else None,
             calibrations=self.calibrations if backend.stack.is_baseline else (),
             save=(settings.keep_compiled or settings.warm_start) and not backend.stack.is_baseline,
         )

@@ -56,6 +56,7 @@ class RowChange:
     new: Row | None
     step: Change | None = None
     generation: Change | None = None
+    new_length: Change | None = None
     compile: Change | None = None
     memory: Change | None = None
     error: Change | None = None
@@ -95,6 +96,7 @@ class Changes:
         percents = {
             "step": above_percent,
             "generation": above_percent,
+            "generation on new lengths": above_percent,
             "compile time": compile_percent,
             "peak memory": memory_percent,
         }
@@ -119,6 +121,7 @@ def _regressions(
     figures = {
         "step": (row.step, old.step and not new.step),
         "generation": (row.generation, old.pipeline and not new.pipeline),
+        "generation on new lengths": (row.new_length, old.new_length and not new.new_length),
         "compile time": (
             row.compile,
             old.compile_s and new.compile_s is None and not new.is_baseline,
@@ -209,16 +212,13 @@ def _row_change(label: str, old: Row | None, new: Row | None, same_run: bool) ->
     if old is None or new is None:
         return RowChange(label=label, old=old, new=new)
     drift = spread(1, drift_between(new, old) or 1) if same_run and share_eager(old, new) else 0
-    # Real prompts have new lengths, so those count where both rows were timed on them.
-    generations = (old.pipeline, new.pipeline)
-    if old.new_length and new.new_length:
-        generations = (old.new_length, new.new_length)
     return RowChange(
         label=label,
         old=old,
         new=new,
         step=time_change(old.step, new.step, same_run, drift),
-        generation=time_change(*generations, same_run, drift),
+        generation=time_change(old.pipeline, new.pipeline, same_run, drift),
+        new_length=time_change(old.new_length, new.new_length, same_run, drift),
         compile=_compile_change(old, new, same_run),
         memory=_plain(old.peak_memory_bytes, new.peak_memory_bytes),
         error=_plain(old.error, new.error),

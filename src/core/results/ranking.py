@@ -14,6 +14,10 @@ def fastest_first(rows: Sequence[Row]) -> list[Row]:
 def request_ms(row: Row) -> float:
     """What both the verdict and `tune` rank by."""
     assert row.overall_time
+    eager = row.baseline
+    if eager and eager.new_length and eager.pipeline and not row.new_length:
+        # It refused the longer prompts, and must not gain by having had the shorter ones.
+        return row.overall_time.median_ms * eager.new_length.median_ms / eager.pipeline.median_ms
     return row.overall_time.median_ms
 
 

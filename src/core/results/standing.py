@@ -54,7 +54,7 @@ def compare_rows(row: Row, other: Row) -> Standing:
 
 
 def compare_generations(row: Row, other: Row) -> Standing:
-    return _standing(_pair(row.overall_time, other.overall_time), drift_between(row, other))
+    return _standing(generations_of(row, other), drift_between(row, other))
 
 
 def compare_targets(row: Row, other: Row) -> Standing:

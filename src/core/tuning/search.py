@@ -267,8 +267,9 @@ class Search:
         return [each for each, row in within_limits.items() if row.id in ranked]
 
     def handicapped_ms(self, candidate: Candidate) -> float:
+        """A stage earns its place by a margin, and not by a machine that had become quicker."""
         parts = sum(1 + len(each.alternatives) for each in candidate)
-        return self._ms(candidate) * _MARGIN**parts
+        return self._ms(candidate) * _MARGIN**parts / min(1, self.rows[candidate].drift or 1)
 
     def _is_open(self, candidate: Candidate) -> bool:
         stages = [self.stages[each.name] for each in candidate]

@@ -17,6 +17,7 @@ from .free_run import run_free
 from .fresh import FreshCalls
 from .generation import Generation
 from .intercept import TargetCall
+from .media import files_of_timed
 from .memory import MemoryMeter
 from .phases import Phases
 from .record import RecordedCall
@@ -30,8 +31,9 @@ _WIDE_INTERVAL = 0.05
 _DISAGREEMENT = {"cuda": 0.15, "cpu": 0.5}
 _REMEMBERED = 5
 _NEGLIGIBLE_MS = 0.5
-_TARGET_BUDGET_S = {"cuda": 1.0, "cpu": 2.0}
-"""For a pipeline's target alone, which is timed again in every generation."""
+_STEP_BUDGET_S = {"cuda": 1.0, "cpu": 2.0}
+"""For a pipeline's step alone, which is timed again in every generation."""
+_STEP_OVER_OTHERS = 4
 _SLOW_TARGET_S = 0.5
 
 
@@ -102,7 +104,9 @@ class Meter:
         name, figures, work = call.name, result.figures, FreshCalls(call.function, call.inputs)
         workload, is_step = generation.workload, name == generation.workload.step
         device = workload.device
-        budget_s = _TARGET_BUDGET_S[device.type] if workload.is_pipeline else SAMPLING_BUDGET_S
+        budget_s = SAMPLING_BUDGET_S
+        if workload.is_pipeline:
+            budget_s = _STEP_BUDGET_S[device.type] / (1 if is_step else _STEP_OVER_OTHERS)
         stopwatch = Stopwatch(device, prepare=work.prepare, budget_s=budget_s)
         if has_phases:
             self.phases.begin("warm-up")
@@ -130,6 +134,7 @@ class Meter:
     ) -> None:
         workload, figures = generation.workload, result.figures
         peaks: list[int | None] = []
+        files = files_of_timed(media)
 
         def generate_ms() -> float:
             request = requests.next() if peaks else workload.generate
@@ -138,8 +143,8 @@ class Meter:
             peaks.append(memory.peak_bytes())
             figures.device_memory_bytes = memory.device_bytes()
             result.is_finite &= run.is_finite
-            if len(peaks) == 1:
-                run.media(workload).store(media)
+            if files:
+                run.media(workload).store(files.pop(0))
             for name, times in run.calls_ms.items() if workload.is_pipeline else ():
                 result.calls_ms[name].append(times)
             return run.ms

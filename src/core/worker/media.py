@@ -129,6 +129,11 @@ class Media:
         return [None if each is None else each.shape for each in (self.pixels, self.sound)]
 
 
+def files_of_timed(first: Path) -> list[Path]:
+    """For the first timed generations, whose requests are the same in every row."""
+    return [first, *(first.with_name(f"{first.name}-{number}") for number in (2, 3))]
+
+
 def is_finite(tree: Any) -> bool:
     """Of its tensors and arrays."""
     arrays = (leaf for leaf in named_leaves(tree).values() if hasattr(leaf, "dtype"))

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import islice
 
 from ..contract.workload import overrides
 from ..errors import Unsupported, summarise
@@ -18,9 +17,6 @@ from .intercept import TargetCall
 from .media import NOT_FINITE
 from .record import RecordedCall
 from .timing import Stopwatch, start_up_s, time_generations
-
-_UNTIMED_LENGTHS = 2
-_MOST_TIMED_LENGTHS = 12
 
 
 class NewShapes:
@@ -51,6 +47,8 @@ class NewShapes:
                     figures.new_length = self._time_new_lengths(shape)
                 except Exception as error:
                     _blame(shape, error)
+            if shape.status == "failed":
+                outcome.warnings.append(f"it fails on a prompt of another length: {shape.reason}")
         for (height, width), trial in self._sizes.items():
             phases.begin("resolutions")
             outcome.resizes.append(Resize(height=height, width=width, **vars(trial.result())))
@@ -61,20 +59,21 @@ class NewShapes:
     def _time_new_lengths(self, shape: NewShape) -> Timing | None:
         """Whole generations, since code that turned dynamic may be slower in every step."""
         baseline, job = self._baseline, self._baseline.meter.job
-        workload, requests = baseline.workload, baseline.requests.of_new_lengths()
+        workload = baseline.workload
         if not (workload.is_pipeline and overrides(workload, "new_request", "generate_sample")):
             return None
+        for request in baseline.requests.of_extreme_lengths():
+            request()
+        requests = baseline.requests.of_new_lengths()
 
         def generate_ms() -> float:
-            run = run_free(baseline.main, next(requests))
+            run = run_free(baseline.main, requests.pop(0))
             if not run.is_finite:
                 shape.status, shape.reason = "inaccurate", NOT_FINITE
             return run.ms
 
-        for request in islice(requests, _UNTIMED_LENGTHS):
-            request()
-        count = job.generations and min(job.generations, _MOST_TIMED_LENGTHS)
-        most = min(job.samples or _MOST_TIMED_LENGTHS, _MOST_TIMED_LENGTHS)
+        count = job.generations and min(job.generations, len(requests))
+        most = min(job.samples or len(requests), len(requests))
         return time_generations(generate_ms, workload.device, count, most)
 
 

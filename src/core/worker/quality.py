@@ -18,7 +18,7 @@ from ..protocol import WORST_PAIR_FILE, Metric, Outcome, QualityRequest
 from ..results.model import Quality, Score
 from .baseline import Baseline
 from .free_run import run_free
-from .media import Media, psnr_db, save_pair
+from .media import Media, files_of_timed, psnr_db, save_pair
 
 _FIRST_SEED = 1000
 """Past those of the timed generations."""
@@ -49,7 +49,10 @@ def eagers_samples(baseline: Baseline, prompts: Sequence[str]) -> list[Sample]:
     ):
         prompt = text if workload.has_prompt else None
         seed = workload.options.seed + _FIRST_SEED + index
-        samples.append(Sample(prompt, seed, baseline.sample(prompt, seed)))
+        try:
+            samples.append(Sample(prompt, seed, baseline.sample(prompt, seed)))
+        except ValueError as error:  # how pipelines refuse a prompt
+            raise BenchError(f"eager refuses the prompt {prompt!r}: {summarise(error)}") from error
     return samples
 
 
@@ -71,12 +74,16 @@ class QualityCheck:
             self._others = eagers_samples(baseline, self._request.prompts)
 
     def report_own(self, file: Path, outcome: Outcome, folder: Path) -> None:
-        """Of the workload's own generation, which every row makes."""
+        """Of the workload's own generation, which every row makes, and of the next timed ones."""
         own, original = Media.load(file), Media.load(self._own.original)
         own.save_pictures(folder)
         if own.sound is not None:
             outcome.model["sound"] = True
         outcome.reject("inaccurate", next(own.defects(original), None))
+        later = zip(files_of_timed(file)[1:], files_of_timed(self._own.original)[1:], strict=True)
+        for got, wanted in (pair for pair in later if all(map(Path.exists, pair))):
+            if defect := next(Media.load(got).defects(Media.load(wanted)), None):
+                outcome.reject("inaccurate", f"{defect}, in a timed generation")
         is_comparable = own.has_size_of(original) and not self._baseline.meter.job.is_baseline
         if not is_comparable or own.pixels is None or original.pixels is None:
             return

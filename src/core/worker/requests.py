@@ -1,6 +1,6 @@
 """The requests that a backend is timed on: each new to it, and all with the same shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
@@ -18,7 +18,9 @@ _MORE_WORDS = (
     "seen from afar in the soft light of an early morning with long shadows on the ground and "
     "a few thin clouds high in the pale sky above while a light wind moves over the scene"
 )
-_LENGTH_STRIDE = 23  # shares no factor with their number, so each length comes once
+_EXTREME_LENGTHS = (4, 35)
+# Around one middle, so that rows with few generations and with many time the same length.
+_TIMED_LENGTHS = (20, 21, 19, 22, 18, 23, 17, 24, 16, 25, 15, 26)
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,16 @@ class Requests:
         self.has_repeated_prompt = True
         return Workload.new_request(self._workload, next(self._numbers))
 
-    def of_new_lengths(self) -> Iterator[Request]:
-        """Short and long ones take turns, as they do in a service."""
-        words = _MORE_WORDS.split()
-        for turn in range(1, len(words)):
-            more_words = " ".join(words[: turn * _LENGTH_STRIDE % len(words)])
-            yield self._workload.new_request(next(self._numbers), more_words)
+    def of_extreme_lengths(self) -> list[Request]:
+        """A short one and a long one, for a backend to settle on."""
+        return [*map(self._longer_by, _EXTREME_LENGTHS)]
+
+    def of_new_lengths(self) -> list[Request]:
+        return [*map(self._longer_by, _TIMED_LENGTHS)]
+
+    def _longer_by(self, words: int) -> Request:
+        more_words = " ".join(_MORE_WORDS.split()[:words])
+        return self._workload.new_request(next(self._numbers), more_words)
 
 
 class _ReachedStep(BaseException):

@@ -14,6 +14,8 @@ import torch
 
 _POLL_S = 0.02
 _BUSY_PERCENT = 10
+_UTILISATION_LAG_S = 1.2
+"""NVML averages over up to a second, so it may still show the worker before."""
 
 
 class Reading(NamedTuple):
@@ -59,11 +61,16 @@ class Telemetry:
         }
 
     def is_busy(self) -> bool:
-        """Before this process has done any work, load can only be someone else's."""
-        if not self.available:
-            return False
-        rates = self._ask(self._nvml.nvmlDeviceGetUtilizationRates, self._handle)
-        return bool(rates and rates.gpu > _BUSY_PERCENT)
+        """Before this process has done any work, load that lasts can only be someone else's."""
+        until = time.monotonic() + _UTILISATION_LAG_S
+        while self.available:
+            rates = self._ask(self._nvml.nvmlDeviceGetUtilizationRates, self._handle)
+            if not rates or rates.gpu <= _BUSY_PERCENT:
+                break
+            if time.monotonic() > until:
+                return True
+            time.sleep(_POLL_S)
+        return False
 
     def has_other_processes(self) -> bool:
         if not self.available:

@@ -1,7 +1,7 @@
 """Other inputs of the same shapes, so that remembering earlier ones gains a backend nothing."""
 
 import re
-from string import ascii_lowercase
+import unicodedata
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from PIL import Image, ImageChops
 
 _PROMPT_ARGUMENT = re.compile(r"prompt(_\d)?")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")
+_KINDS_OF_WORD = (re.compile(r"\S+"), re.compile(r"[\u2e80-\u9fff]"))
 _NUDGE = 0.03
 
 
@@ -38,7 +38,8 @@ def reworded(prompt: str, number: int) -> str:
     The first word stays first, since a tokenizer splits it differently without a space before it.
     The next ones change first, so that a prompt that is cut short still differs.
     """
-    words = _WORD.findall(prompt)
+    word = max(_KINDS_OF_WORD, key=lambda kind: len(kind.findall(prompt)))
+    words = word.findall(prompt)
     order, rest = words[:1], words[1:]
     while rest:
         choices = list(dict.fromkeys(rest))
@@ -48,12 +49,18 @@ def reworded(prompt: str, number: int) -> str:
 
     def shifted(letter: re.Match[str]) -> str:
         nonlocal number
-        number, shift = divmod(number, len(ascii_lowercase))
-        new = ascii_lowercase[(ascii_lowercase.index(letter[0].lower()) + shift) % 26]
-        return new.upper() if letter[0].isupper() else new
+        alphabet = _alphabet_of(letter[0])
+        number, shift = divmod(number, len(alphabet))
+        return alphabet[(alphabet.index(letter[0]) + shift) % len(alphabet)]
 
     placed = iter(order)
-    return re.sub("[A-Za-z]", shifted, _WORD.sub(lambda _: next(placed), prompt))
+    return re.sub(r"\S", shifted, word.sub(lambda _: next(placed), prompt))
+
+
+def _alphabet_of(letter: str) -> list[str]:
+    """Its neighbours of the same kind, which take as many bytes."""
+    start, kind = ord(letter) // 32 * 32, unicodedata.category(letter)
+    return [c for c in map(chr, range(start, start + 32)) if unicodedata.category(c) == kind]
 
 
 def another_prompt(prompt: str) -> str:

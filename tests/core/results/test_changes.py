@@ -157,3 +157,17 @@ def test_a_lopsided_change_is_shown_as_a_range():
     rough = pipeline_row("b", replace(timing(1000), ci95_ms=(250, 4000)))
     changes = compare_runs(run_of(pipeline_row("a", 1000), rough), rows=("a", "b"))
     assert "+0.0% (-75% to +300%)" in as_markdown(changes, [])
+
+
+@pytest.mark.parametrize(
+    ("generation_ms", "new_length_ms", "words"),
+    [
+        (800, 1000, "the generation of a is 60.0% slower"),
+        (500, 1500, "the generation on new lengths of a is 50.0% slower"),
+        (500, None, "the generation on new lengths of a is no longer measured"),
+    ],
+)
+def test_generations_are_gated_on_known_and_on_new_lengths(generation_ms, new_length_ms, words):
+    old = pipeline_row("a", 500, new_length=timing(1000))
+    new = pipeline_row("a", generation_ms, new_length=new_length_ms and timing(new_length_ms))
+    assert compare_runs(run_of(old), run_of(new)).regressions(10) == [words]

@@ -6,7 +6,7 @@ import pytest
 
 from bench_backends.core.results.combine import total_time
 from bench_backends.core.results.model import NewShape, Ranking
-from bench_backends.core.results.ranking import winner
+from bench_backends.core.results.ranking import rank, winner
 from bench_backends.core.results.speedups import add_speedups, break_even
 from bench_backends.core.results.standing import Standing, generation_vs_eager, row_vs_eager
 from bench_backends.core.results.verdict import decide
@@ -163,6 +163,13 @@ def test_a_row_that_takes_one_length_wins_only_if_no_other_does(dynamic_ms, winn
     add_speedups(rows)
     assert (deployed(*rows), rows[1].pipeline_speedup) == ([winner], 2)
     assert "one length of prompt" in decide(rows).text
+
+
+def test_a_row_that_takes_one_length_gains_nothing_from_its_shorter_prompt():
+    times = {"eager": (1000, 1500), "static": (1200,)}
+    rows = [on_new_lengths(name, *each) for name, each in times.items()]
+    add_speedups(rows)
+    assert (deployed(*rows), rank(rows).fastest) == ([], "eager")
 
 
 def test_targets_add_up_generation_by_generation():

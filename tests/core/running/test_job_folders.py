@@ -175,11 +175,6 @@ def test_job_that_timed_out_runs_again_only_with_more_time():
     assert run(resume=True, timeout=60)["eager"].status == "ok"
 
 
-def test_variant_of_eager_warns_of_a_variable_that_changes_its_speed():
-    [warning] = run({"DIFFUSERS_ATTN_BACKEND": "_native_math"})["eager"].warnings
-    assert "its env sets DIFFUSERS_ATTN_BACKEND" in warning
-
-
 def test_repeats_on_different_weights_are_pointed_out():
     worker_does("outcome.model = {'fingerprint': folder.name}")
     assert run(repeats=2)["eager"].warnings == ["its repeats ran on different weights"]

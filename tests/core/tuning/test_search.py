@@ -235,5 +235,5 @@ def test_a_machine_that_speeds_up_earns_no_stage_its_place():
     cache = frozenset({Choice("cache")})
     search.record(EAGER, pipeline_row("eager", 1000))
     search.record(cache, pipeline_row("cache", 600))
-    search.record(cache | {Choice("idle")}, pipeline_row("idle+cache", 300, eager=500))
+    search.record(cache | {Choice("idle")}, replace(pipeline_row("idle+cache", 300), drift=0.5))
     assert search.best() == cache

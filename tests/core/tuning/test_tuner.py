@@ -236,7 +236,9 @@ def test_a_recipe_outlasts_a_resume_that_finds_no_better(tuned, tmp_path, resuma
     def ending(name, number):
         if how == "failure":
             return name != "eager" and {"status": "failed"}
-        return {"status": "skipped"} if how == "budget" and number else NOISY
+        if how == "budget" and number:
+            return {"status": "skipped"}
+        return NOISY | ({"ms": 60} if name == "swift" else {})
 
     try:
         run = tuned(ending, resume=True, on_progress=press_ctrl_c if how == "Ctrl-C" else None)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from bench_backends import ConfigError, Unsupported
+from bench_backends import BenchError, ConfigError, Unsupported
 from bench_backends.core.config.settings import parse_config
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.planning.quality import split_for_confirmation
@@ -47,9 +47,9 @@ def measured(planned, tmp_path, monkeypatch):
     monkeypatch.setattr("bench_backends.core.worker.benchmark.release_unused", id)
     monkeypatch.setattr("bench_backends.core.worker.benchmark.forbid_dynamo_fallback", list)
 
-    def measure(*arguments, **keywords):
+    def measure(*arguments, cell=1, **keywords):
         plan, outcome = planned(*arguments, **keywords), Outcome()
-        job = replace(plan.job(plan.cells[1]), save=False, other_prompt_length=False)
+        job = replace(plan.job(plan.cells[cell]), save=False, other_prompt_length=False)
         run_benchmark(replace(job, records=str(tmp_path)), tmp_path, Phases(tmp_path), outcome)
         return outcome
 
@@ -173,6 +173,29 @@ def test_a_broken_picture_is_inaccurate_under_any_limit(measured, monkeypatch, c
     spoiling(monkeypatch, change, seed)
     outcome = measured(min_psnr=1)
     assert (outcome.status, words in outcome.reason) == ("inaccurate", True)
+
+
+def test_a_later_timed_generation_is_held_to_eagers_too(measured, monkeypatch):
+    assert measured("swift", cell=0).status == "ok"
+    spoiling(monkeypatch, torch.zeros_like, seed=3)
+    assert measured("swift").reason == "its picture is blank, unlike eager's, in a timed generation"
+
+
+def test_a_lossless_row_is_judged_on_the_users_prompts(measured, monkeypatch, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a fox\na boat\n")
+    spoiling(monkeypatch, torch.zeros_like)
+    assert measured("swift").status == "ok"
+    assert "blank, unlike eager's, with seed 1001" in measured("swift", prompts=str(prompts)).reason
+
+
+def test_a_prompt_that_eager_refuses_is_named(measured, monkeypatch, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a fox\n")
+    monkeypatch.setattr("planted_bench.tuning.Painter.has_prompt", True)
+    monkeypatch.setattr(
+        "planted_bench.tuning.Painter.generate_sample", lambda _, text, __: int(text)
+    )
+    with pytest.raises(BenchError, match="eager refuses the prompt 'a fox'"):
+        measured(prompts=str(prompts))
 
 
 def test_a_blank_picture_is_inaccurate_for_a_lossless_row_on_random_weights(measured, monkeypatch):

@@ -19,7 +19,7 @@ SMALL = {"steps": 1, "depth": 1, "height": 32, "width": 32}
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.from_regex(r"[A-Za-z]{2,5}( {1,2}[a-c,灯塔]{1,3}){0,8}", fullmatch=True))
+@given(st.from_regex(r"([A-Za-z]{2,5}|дом|猫咪|2077)( {1,2}[a-c,灯塔]{1,3}){0,8}", fullmatch=True))
 def test_rewordings_are_all_different_and_as_long(prompt):
     prompts = [reworded(prompt, number) for number in range(100)]
     assert (prompts[0], len(set(prompts))) == (prompt, 100)
