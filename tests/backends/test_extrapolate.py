@@ -1,6 +1,7 @@
 """`cache:extrapolate`: which calls it skips, what it answers, and what it refuses."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import diffusers
 import pytest
@@ -9,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from bench_backends import ConfigError, Unsupported, compare, optimize, tune
-from bench_backends.backends.extrapolate import spread_by, usual_schedule
+import tiny_pipelines
+from bench_backends import ConfigError, Target, Unsupported, compare, optimize, tune
+from bench_backends.backends.extrapolate import ExtrapolateOptions, spread_by, usual_schedule
+from bench_backends.backends.extrapolate.stage import Extrapolate
 from support import ROOT
 
 CACHE = "cache:extrapolate"
@@ -66,20 +69,37 @@ def test_steps_run_more_closely_where_they_are_needed():
     assert usual_schedule(28, 14).startswith("xxxx-")
 
 
-@pytest.mark.parametrize("method", ["linear", "corrected"])
-def test_a_straight_line_is_followed_exactly_in_every_output_and_branch(method):
-    pipe = guided(keep=0.5, method=method)
+def test_a_straight_line_is_followed_exactly_in_every_output_and_branch():
+    pipe = guided(keep=0.5)
     torch.testing.assert_close(pipe(), guided()())
     assert len(pipe.transformer.calls) == 2 * 6
 
 
-def test_on_a_curve_each_method_beats_the_one_before():
-    exact = guided(3)(steps=24)[:-1]
-    errors = [
-        guided(3, keep=0.33, method=method)(steps=24)[:-1].dist(exact)
-        for method in ("hold", "linear", "corrected")
-    ]
-    assert errors[0] > 2 * errors[1] > 4 * errors[2] > 0
+def calibrated(pipe, keep, **call):
+    model, exact = pipe.transformer, pipe(**call)[:-1]
+
+    def judge(stage):
+        target = Target("transformer", model, "forward", model.forward, [], torch.device("cpu"))
+        stage.check(pipe, [target])
+        with mock.patch.object(model, "forward", stage.wrap(target)):
+            return -pipe(**call)[:-1].dist(exact).item()
+
+    [options] = Extrapolate(ExtrapolateOptions()).calibrate([{"keep": keep}], judge)
+    return options | {"keep": keep}
+
+
+def test_on_a_curve_a_line_beats_holding_and_fitted_weights_beat_the_line():
+    fitted, call = calibrated(guided(3), 0.33, steps=24), {"steps": 24, "text": 3.0}
+    ways = ({"method": "hold"}, {}, {"weights": fitted.pop("weights")})
+    errors = [guided(3, **fitted, **way)(**call)[:-1].dist(guided(3)(**call)[:-1]) for way in ways]
+    assert errors[0] > 2 * errors[1] > 8 * errors[2]
+
+
+def test_weights_are_fitted_and_used_around_a_branch_that_begins_late():
+    call = {"steps": 24, "guided": range(9, 99)}
+    fitted, exact = calibrated(guided(3), 0.5, **call), guided(3)(**call)[:-1]
+    errors = [guided(3, **each)(**call)[:-1].dist(exact) for each in (fitted, {"keep": 0.5})]
+    assert ("weights" in fitted, errors[0] < errors[1]) == (True, True)
 
 
 @pytest.mark.parametrize("steps", [range(5), range(1, 99), range(4, 8)])
@@ -154,6 +174,8 @@ def test_a_stochastic_samplers_new_noise_is_still_removed(pipeline, call):
         ({"keep": 50}, "above 0 and at most 1"),
         ({"schedule": "-xx-"}, "the first one included"),
         ({"schedule": "xxx-"}, "keep must be 0.75"),
+        ({"weights": [[1.0]]}, "belong to the schedule"),
+        ({"schedule": "x-", "weights": [[1.0], [0.5, 0.5]]}, "belong to the schedule"),
         ({"method": "cubic"}, "linear"),
     ],
 )
@@ -260,7 +282,8 @@ def test_under_a_compiler_it_gives_the_same(build, device, compiler, options):
 @pytest.mark.gpu
 def test_after_the_first_step_the_host_never_waits(build):
     workload = build("flux-tiny", torch.bfloat16, "cuda", **SMALL)
-    optimize(workload.pipeline, CACHE, method="corrected")
+    weights = [[1.0], [1.0], [-0.5, 1.5], [-0.5, 1.5], *[[0.25, -0.75, 1.5]] * 4]
+    optimize(workload.pipeline, CACHE, schedule="x-x-x-x-", weights=weights)
 
     def forbid_syncs(pipeline, step, timestep, tensors):
         torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 1 else "default")
@@ -286,8 +309,11 @@ def test_tune_chooses_the_steps_and_stores_them_in_the_recipe(tmp_path):
     source, small = f"{ROOT}/tests/tiny_pipelines.py:slow_sd3", {"steps": 12, "height": 16}
     run = tune(source, device="cpu", out=tmp_path, workload_options=small, **limits)
     options = run.winner.options
-    assert {key: options[key] for key in ("schedule", "method")} in run.results[0].calibrated[CACHE]
+    assert any(each == {k: options[k] for k in each} for each in run.results[0].calibrated[CACHE])
     assert f'schedule = "{options["schedule"]}"' in run.tuning.recipe
     assert run.winner.label == f"{CACHE} [keep={options['keep']}]"
+    pipeline = optimize(tiny_pipelines.slow_sd3(), recipe=tmp_path / "recipe.toml")
+    with pytest.raises(Unsupported, match=rf"optimize\(pipe, '{CACHE}'(, keep=[\d.]+)?\)"):
+        pipeline("a fox", num_inference_steps=8, height=16, width=16)
     again = tune(source, device="cpu", out=tmp_path, workload_options=small, resume=True, **limits)
     assert [row.id for row in again] == [row.id for row in run]

@@ -12,7 +12,8 @@ from ... import BackendOptions, BackendSpec, Unsupported
 
 COMPUTED, SKIPPED = "x", "-"
 
-Method = Literal["linear", "corrected", "hold"]
+Method = Literal["linear", "hold"]
+MIXED_OUTPUTS = 3
 
 _EARLY_NEED, _EARLY_DECAY = 2, 12
 _LAST_GAP_SAVED = 0.7
@@ -24,10 +25,14 @@ class ExtrapolateOptions(BackendOptions):
     schedule: str | None = None
     """One letter for each step, such as `xx-x--x-`. `tune` chooses it for a model."""
     method: Method = "linear"
+    weights: list[list[float]] | None = None
+    """For each step, of the latest computed outputs, which it mixes. `tune` fits them."""
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
             raise ValueError(f"keep must be above 0 and at most 1, got {self.keep}")
+        if self.weights is not None and not _suit(self.weights, self.schedule or ""):
+            raise ValueError("weights belong to the schedule that tune chose with them")
         if (schedule := self.schedule) is None:
             return
         if not re.fullmatch(f"{COMPUTED}[{COMPUTED}{SKIPPED}]*", schedule):
@@ -56,6 +61,18 @@ class ExtrapolateOptions(BackendOptions):
         return self.schedule
 
 
+def latest_computed(schedule: str, position: int) -> list[int]:
+    """The positions whose outputs a step mixes: its own too, if it is computed."""
+    return [n for n in range(position + 1) if schedule[n] == COMPUTED][-MIXED_OUTPUTS:]
+
+
+def _suit(weights: list[list[float]], schedule: str) -> bool:
+    return len(weights) == len(schedule) and all(
+        len(row) in (0, len(latest_computed(schedule, n))) and all(map(math.isfinite, row))
+        for n, row in enumerate(weights)
+    )
+
+
 def usual_schedule(steps: int, count: int) -> str:
     """Closer at the start, where large models change fastest, and even from there on."""
     needs = [1 + _EARLY_NEED * math.exp(-_EARLY_DECAY * n / steps) for n in range(steps)]
@@ -81,6 +98,7 @@ EXTRAPOLATE = BackendSpec(
     description="a stage: skips whole steps of any pipeline, and extrapolates their outputs",
     kind="cache",
     wraps_calls=True,
+    calibrated=("schedule", "method", "weights"),
     options=ExtrapolateOptions,
     compile_cost=0,
     strengths=[{"keep": keep} for keep in (0.8, 0.7, 0.6, 0.5, 0.43, 0.37, 0.32, 0.27, 0.22, 0.17)],

@@ -1,6 +1,7 @@
 """One call that recurs in every step, such as a half of guidance, and a guess at its output."""
 
 import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from ... import Call, Unsupported
 from ...toolkit.models import map_tensors, named_leaves, tensors_in
-from . import Method
+from . import MIXED_OUTPUTS, Method
 from .noise import NoiseLevels
+
+Mix = Mapping[int, float]
+"""By step, the weight of its output."""
 
 
 class _Point(NamedTuple):
@@ -52,7 +56,7 @@ class Branch:
     def forget_before(self, step: int) -> None:
         self._points = [point for point in self._points if point.step >= step]
 
-    def add(self, step: int, call: Call, output: Any) -> Any:
+    def add(self, step: int, call: Call, output: Any, mix: Mix) -> Any:
         """Returns the output to go on with."""
         if not all(isinstance(each, _PLAIN) for each in named_leaves(output).values()):
             self._points = []  # such as a cache of keys and values, which the next step reads
@@ -62,21 +66,21 @@ class Branch:
         self._output = _filled(output, tensors)
         if self._holds_the_clean_sample:
             of_output, of_sample = self._noise.denoising(step)
-            tensors[0] = _mixed(tensors[0].float(), of_output, call, of_sample)
-        points = [*self._points, _Point(step, tensors)]
-        self._points = points[-1:] if self._method == "hold" else points[-2:]
-        return self._corrected(output, points) if self._method == "corrected" else output
+            tensors[0] = _with_sample(tensors[0].float(), of_output, call, of_sample)
+        self._points = [*self._points, _Point(step, tensors)][-MIXED_OUTPUTS:]
+        return _filled(output, mixed) if (mixed := self._mixed(mix)) else output
 
-    def guess(self, step: int, call: Call) -> Any:
-        tensors = self._on_line(self._points, self._noise.levels[step])
+    def guess(self, step: int, call: Call, mix: Mix) -> Any:
+        tensors = self._mixed(mix) or self._on_line(self._noise.levels[step])
         if self._holds_the_clean_sample:
             of_output, of_sample = self._noise.denoising(step)
-            noisy = _mixed(tensors[0], 1 / of_output, call, -of_sample / of_output)
+            noisy = _with_sample(tensors[0], 1 / of_output, call, -of_sample / of_output)
             tensors[0] = noisy.to(tensors_in(self._output)[0].dtype)
         return _filled(self._output, tensors)
 
-    def _on_line(self, points: list[_Point], level: float) -> list[Tensor]:
-        first, last = points[0], points[-1]
+    def _on_line(self, level: float) -> list[Tensor]:
+        last = self._points[-1]
+        first = last if self._method == "hold" else self._points[-2:][0]
         start, end = self._noise.levels[first.step], self._noise.levels[last.step]
         weight = (level - start) / (end - start) if end != start else 1
         return [
@@ -84,21 +88,13 @@ class Branch:
             for a, b in zip(first.tensors, last.tensors, strict=True)
         ]
 
-    def _corrected(self, output: Any, points: list[_Point]) -> Any:
-        """This step also makes up for what the guesses before it are now seen to have missed."""
-        levels, now = [*self._noise.levels, 0.0], points[-1]
-        skipped = range(points[-2].step + 1, now.step) if len(points) > 1 else range(0)
-        length = levels[now.step] - levels[now.step + 1]
-        if not (skipped and length):
-            return output
-        covered = levels[skipped[0]] - levels[now.step]
-        middle = sum(levels[n] * (levels[n] - levels[n + 1]) for n in skipped) / covered
-        better, guessed = self._on_line(points[-2:], middle), self._on_line(points[:-1], middle)
-        tensors = [
-            own + covered / length * (a - b) if own.is_floating_point() else own
-            for own, a, b in zip(tensors_in(output), better, guessed, strict=True)
-        ]
-        return _filled(output, tensors)
+    def _mixed(self, mix: Mix) -> list[Tensor] | None:
+        """None unless it has those steps' outputs, which a second denoiser at first has not."""
+        is_fit = self.is_denoiser and not self._noise.is_stochastic
+        if not (is_fit and [point.step for point in self._points] == list(mix)):
+            return None
+        histories = zip(*(point.tensors for point in self._points), strict=True)
+        return [_weighted_sum(each, mix.values()) for each in histories]
 
 
 _PLAIN = Tensor | int | float | str | None
@@ -120,7 +116,17 @@ def _filled(output: Any, tensors: list[Tensor]) -> Any:
     return map_tensors(lambda _: next(replacements), output)
 
 
-def _mixed(output: Tensor, factor: float, call: Call, of_sample: float) -> Tensor:
+def _weighted_sum(tensors: Sequence[Tensor], weights: Iterable[float]) -> Tensor:
+    """In float32, since the terms nearly cancel."""
+    if not tensors[-1].is_floating_point():
+        return tensors[-1].clone()
+    total = torch.zeros_like(tensors[-1], dtype=torch.float32)
+    for tensor, weight in zip(tensors, weights, strict=True):
+        total.add_(tensor, alpha=weight)
+    return total.to(tensors[-1].dtype)
+
+
+def _with_sample(output: Tensor, factor: float, call: Call, of_sample: float) -> Tensor:
     """Further channels of the sample are its conditions, and of the output a learnt variance."""
     sample = tensors_in(call)[0]
     if (len(sample), sample.shape[2:]) != (len(output), output.shape[2:]):

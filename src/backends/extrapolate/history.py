@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ... import Call, Unsupported
-from . import COMPUTED, SKIPPED, ExtrapolateOptions
-from .branch import Branch
+from . import COMPUTED, SKIPPED, ExtrapolateOptions, latest_computed
+from .branch import Branch, Mix
 from .noise import NoiseLevels
 
 Answer = tuple[Any, Callable[[Any], Any] | None]
@@ -39,14 +39,19 @@ class History:
         is_guessed = self._schedule[step - self.first] != COMPUTED and branch.can_guess
         if is_guessed:
             self._guessed_in[name] = step
-            return branch.guess(step, call), None
+            return branch.guess(step, call, self._mix()), None
         is_last = step == len(self.noise.levels) - 1
         if is_last and SKIPPED in self._schedule and not self._guessed_in:
             warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
         return None, torch.compiler.disable(lambda output: self.add(branch, call, output))
 
     def add(self, branch: Branch, call: Call, output: Any) -> Any:
-        return branch.add(self.step, call, output)
+        return branch.add(self.step, call, output, self._mix())
+
+    def _mix(self) -> Mix:
+        position, weights = self.step - self.first, self._options.weights
+        steps = (self.first + each for each in latest_computed(self._schedule, position))
+        return dict(zip(steps, weights[position], strict=False)) if weights else {}
 
     def _end_step(self) -> None:
         """Where guidance begins or ends, a place in the order may now be the other half's."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import pairwise
 from typing import Any
 
 from ... import Unsupported
@@ -39,6 +40,11 @@ class NoiseLevels:
         """The share of noise in the sample, in which outputs are nearest to straight lines."""
         if _prediction_of(scheduler) or max(self._sigmas) > 1 + _CLOSE:
             self.levels = [1 - 1 / (1 + sigma) for sigma in self._sigmas]
+
+    @property
+    def lengths(self) -> list[float]:
+        """About how far each step's output moves the sample."""
+        return [abs(a - b) for a, b in pairwise([*self.levels, 0])]
 
     def denoising(self, step: int) -> tuple[float, float]:
         """The factors of the output and of the noisy sample whose sum is the clean sample."""

@@ -141,8 +141,8 @@ class Backend:
     ) -> Sequence[Mapping[str, Any]]:
         """For `tune`: further options for each of the spec's `strengths`, to suit this model.
 
-        It is called only for a spec that `wraps_calls`. `judge` runs a few generations under the
-        stage that it is given, and returns their mean PSNR against eager's.
+        It is called only if the spec names them in `calibrated`. `judge` runs a few generations
+        under the stage that it is given, and returns their mean PSNR against eager's.
         """
         return []
 

@@ -66,6 +66,8 @@ class BackendSpec(RunnableSpec):
     """The kinds and names of backends that it cannot be stacked with."""
     wraps_calls: bool = False
     """A cache that only defines `wrap`. A conflict with the kind `cache` does not apply to it."""
+    calibrated: tuple[str, ...] = ()
+    """If it does, the options that its `calibrate` fits to one model and one number of steps."""
     devices: tuple[str, ...] = ("cpu", "cuda")
     obstacle: Callable[[str], str | None] | None = None
     """Given the device type, says what this machine lacks, if anything. Imports no torch."""

@@ -59,7 +59,9 @@ class TunedRecipe:
 
     @property
     def _by_name(self) -> str:
-        options = Secrets().hidden_in_data(self.stack.arguments).items()
+        fitted = {name for spec in self.stack.specs for name in spec.calibrated}
+        general = {k: value for k, value in self.stack.arguments.items() if k not in fitted}
+        options = Secrets().hidden_in_data(general).items()
         arguments = [repr(self.stack.name), *(f"{name}={value!r}" for name, value in options)]
         return f"or apply the stack unjudged with optimize(pipe, {', '.join(arguments)})"
 

@@ -81,7 +81,7 @@ class Space:
                 most_s=most_s,
             )
             for name, backend in self._backends.items()
-            if self._spec(name).wraps_calls and not backend.python
+            if self._spec(name).calibrated and not backend.python
         ]
 
     def backend(self, candidate: Candidate) -> BackendConfig:
