@@ -312,8 +312,7 @@ def test_tune_chooses_the_steps_and_stores_them_in_the_recipe(tmp_path):
     assert any(each == {k: options[k] for k in each} for each in run.results[0].calibrated[CACHE])
     assert f'schedule = "{options["schedule"]}"' in run.tuning.recipe
     assert run.winner.label == f"{CACHE} [keep={options['keep']}]"
-    pipeline = optimize(tiny_pipelines.slow_sd3(), recipe=tmp_path / "recipe.toml")
     with pytest.raises(Unsupported, match=rf"optimize\(pipe, '{CACHE}'(, keep=[\d.]+)?\)"):
-        pipeline("a fox", num_inference_steps=8, height=16, width=16)
+        optimize(tiny_pipelines.pixart(), recipe=tmp_path / "recipe.toml")
     again = tune(source, device="cpu", out=tmp_path, workload_options=small, resume=True, **limits)
     assert [row.id for row in again] == [row.id for row in run]

@@ -44,7 +44,7 @@ class ExtrapolateOptions(BackendOptions):
         if count != self.count_of(steps):
             raise ValueError(
                 f"schedule runs {count} of {steps} steps, so keep must be {count / steps:.3g}; "
-                "for another share, leave schedule out"
+                "for another share, give keep alone"
             )
 
     def count_of(self, steps: int) -> int:
@@ -56,7 +56,8 @@ class ExtrapolateOptions(BackendOptions):
         if len(self.schedule) != steps:
             raise Unsupported(
                 f"cache:extrapolate has a schedule for {len(self.schedule)} steps, and this "
-                f"generation runs {steps}; run that many, tune again, or leave schedule out"
+                f"generation runs {steps}; run that many, tune again, or apply it by name "
+                "with keep alone"
             )
         return self.schedule
 
