@@ -20,6 +20,7 @@ from ..core.models.torch_private import (
     global_forward_hooks,
     own_tensors,
     plain_tensors,
+    write_counts,
 )
 from ..core.models.variables import temporary_variables
 
@@ -47,4 +48,5 @@ __all__ = [
     "tensors_in",
     "weights_in",
     "without_adapter",
+    "write_counts",
 ]

@@ -88,8 +88,11 @@ class Schedule:
         if self.index is not None and self._value == before:
             return self.index
         start = 0 if self.index is None else self.index + 1
-        found = self._nearest(timestep, range(start, len(self.source)))
-        return start if found is None else found
+        # An earlier one begins another pass, as for a second picture or after an inversion.
+        for indices in (range(start, len(self.source)), range(start)):
+            if (found := self._nearest(timestep, indices)) is not None:
+                return found
+        return start
 
     def _nearest(self, timestep: Any, indices: range) -> int | None:
         """Models take a timestep as it is, as a fraction, or as a fraction that rises."""

@@ -93,6 +93,26 @@ def test_a_cache_refuses_other_steps_before_the_first_one(build, call, runs):
     assert len(steps) == (0 if runs else 4)
 
 
+@pytest.mark.parametrize(
+    ("config", "call", "words"),
+    [
+        ({"use_karras_sigmas": True}, {}, "use_karras_sigmas"),
+        ({}, {"num_inference_steps": 4, "strength": 0.5}, "the end of 4 steps"),
+    ],
+)
+def test_a_cache_refuses_another_scheduler(config, call, words):
+    text = IDLE + "tuned_on = { steps = 2, scheduler = 'EulerDiscreteScheduler' }"
+    pipeline = apply(tiny_pipelines.img2img(), text)
+    usual = {"image": torch.rand(1, 3, 16, 16), "num_inference_steps": 2, "strength": 1}
+    with pytest.raises(Unsupported, match="tuned with EulerDiscreteScheduler; this generation has"):
+        draw(pipeline, **usual)
+    pipeline.scheduler = diffusers.EulerDiscreteScheduler()
+    draw(pipeline, **usual)
+    pipeline.scheduler = diffusers.EulerDiscreteScheduler(**config)
+    with pytest.raises(Unsupported, match=f"has EulerDiscreteScheduler, {words}"):
+        draw(pipeline, **usual | call)
+
+
 def test_a_modular_pipeline_is_held_to_the_steps():
     pipeline = apply(tiny_pipelines.modular_sdxl(), IDLE + "tuned_on.steps = 2")
     size = {"height": 16, "width": 16}
@@ -160,7 +180,8 @@ def test_a_worker_stores_what_a_recipe_needs(monkeypatch):
         "idle-cache", "tiny_pipelines:img2img", workload_options=options, device="cpu", samples=2
     )
     table = _tuned_on(run["idle-cache"])
-    assert table == outline_of(tiny_pipelines.img2img().unet) | {"steps": 6}
+    steps = {"steps": 6, "scheduler": "DDIMScheduler, the end of 10 steps"}
+    assert table == outline_of(tiny_pipelines.img2img().unet) | steps
     assert (table["model"], table["sizes"]["block_out_channels"]) == (
         "UNet2DConditionModel",
         [8, 16],

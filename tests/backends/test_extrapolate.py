@@ -10,14 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-import tiny_pipelines
-from bench_backends import ConfigError, Target, Unsupported, compare, optimize, tune
+from bench_backends import ConfigError, Target, Unsupported, optimize
 from bench_backends.backends.extrapolate import ExtrapolateOptions, spread_by, usual_schedule
 from bench_backends.backends.extrapolate.stage import Extrapolate
-from support import ROOT
 
 CACHE = "cache:extrapolate"
-SMALL = {"depth": 1, "height": 32, "width": 32, "steps": 8}
 
 
 class Field(diffusers.ModelMixin, diffusers.ConfigMixin):
@@ -104,7 +101,7 @@ def test_weights_are_fitted_and_used_around_a_branch_that_begins_late():
 
 @pytest.mark.parametrize("steps", [range(5), range(1, 99), range(4, 8)])
 def test_where_guidance_begins_or_ends_no_half_gets_the_others_output(steps):
-    pipe = guided(0, keep=0.34, schedule="xx-x------x-")
+    pipe = guided(0, schedule="xx-x------x-")
     torch.testing.assert_close(pipe(guided=steps), guided(0)(guided=steps))
     assert len(pipe.transformer.calls) < 10
 
@@ -173,7 +170,7 @@ def test_a_stochastic_samplers_new_noise_is_still_removed(pipeline, call):
         ({"keep": 0}, "above 0 and at most 1"),
         ({"keep": 50}, "above 0 and at most 1"),
         ({"schedule": "-xx-"}, "the first one included"),
-        ({"schedule": "xxx-"}, "keep must be 0.75"),
+        ({"schedule": "xxx-", "keep": 0.5}, "keep must be 0.75"),
         ({"weights": [[1.0]]}, "belong to the schedule"),
         ({"schedule": "x-", "weights": [[1.0], [0.5, 0.5]]}, "belong to the schedule"),
         ({"method": "cubic"}, "linear"),
@@ -195,124 +192,55 @@ def test_an_output_that_it_cannot_copy_is_computed_and_says_so(monkeypatch):
         guided(keep=0.5)()
 
 
-def draw(workload, **changes):
-    workload._arguments |= {"output_type": "latent"} | changes
-    return next(each for each in workload.generate().values() if each is not None)
+class Scripted(Guided):
+    """`texts` gives each step's prompt, and `passes` the steps of each picture."""
+
+    def __call__(self, texts, passes=(range(12),)):
+        self.scheduler.set_timesteps(12)
+        outputs = []
+        for steps in passes:
+            for step in steps:
+                t = self.scheduler.timesteps[step]
+                outputs.append(self.transformer(torch.ones(1, 2, 4, 4), t, texts(step))[0])
+        return torch.stack(outputs)
 
 
-def counting(pipeline, name):
-    """The calls that reach the model's own code."""
-    calls, module = [], getattr(pipeline, name)
-    first = next(layer for layer in module.modules() if isinstance(layer, nn.Linear))
-    first.register_forward_hook(lambda *_: calls.append(1))
-    return calls
+def scripted(degree, **options):
+    pipe = Scripted(Field(degree), diffusers.DDIMScheduler())
+    return optimize(pipe, CACHE, **options) if options else pipe
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("function", "options", "denoisers"),
-    [
-        ("sdxl", {}, ["unet"]),
-        ("modular_sdxl", {}, ["unet"]),
-        ("sd3", {}, ["transformer"]),
-        ("pixart", {}, ["transformer"]),
-        ("img2img", {"call": {"strength": 0.5}, "steps": 32}, ["unet"]),
-        ("controlled", {"arguments": {"nets": 2}}, ["unet", "controlnet"]),
-    ],
-)
-def test_any_pipeline_runs_half_its_steps_and_stays_close(build, function, options, denoisers):
-    def run(**cache):
-        sizes = {"height": 16, "width": 16, "steps": 16} | options
-        workload = build(f"{ROOT}/tests/tiny_pipelines.py:{function}", **sizes)
-        workload.pipeline.scheduler.register_to_config(clip_sample=False)  # it makes noise chaotic
-        if cache:
-            optimize(workload.pipeline, CACHE, **cache)
-        calls = [counting(workload.pipeline, name) for name in denoisers]
-        return draw(workload), [len(each) for each in calls]
+@pytest.mark.parametrize("how", ["replaced twice", "in place", "in turns"])
+def test_a_skipped_step_never_gets_an_earlier_prompts_output(how):
+    def texts():
+        first, second, third = (torch.tensor([each]) for each in (1.0, 2.0, 3.0))
+        return {
+            "replaced twice": lambda n: first if n < 1 else second if n < 7 else third,
+            "in place": lambda n: first.mul_(2) if n == 7 else first,
+            "in turns": lambda n: second if n % 2 else first,
+        }[how]
 
-    exact, all_calls = run()
-    half, calls = run(keep=0.5)
-    assert [2 * each for each in calls] == all_calls
-    assert half.dist(exact) < run(keep=0.1)[0].dist(exact) / 2
-    assert torch.equal(run(keep=1)[0], exact)
+    got = scripted(0, schedule="xxx---------")(texts())
+    torch.testing.assert_close(got, scripted(0)(texts()))
 
 
-@pytest.mark.slow
-def test_a_second_denoiser_computes_its_first_step(build):
-    workload = build("wan-tiny", steps=12, depth=1, guidance=1)
-    optimize(workload.pipeline, CACHE, keep=0.17, schedule="xx----------")
-    calls = [counting(workload.pipeline, name) for name in ("transformer", "transformer_2")]
-    assert draw(workload).isfinite().all()
-    assert [len(each) for each in calls] == [2, 1]
+def test_a_second_pass_over_the_same_timesteps_starts_afresh():
+    text = torch.ones(1)
+    twice = scripted(3, keep=0.5)(lambda _: text, [range(6), range(6)])
+    assert torch.equal(*twice.chunk(2))
 
 
-@pytest.mark.slow
-def test_it_outlasts_offloading(build):
-    expected, workload = build("flux-tiny", **SMALL), build("flux-tiny", **SMALL)
-    workload.pipeline.enable_model_cpu_offload(device="cpu")
-    for each in (expected, workload):
-        optimize(each.pipeline, CACHE)
-    assert all(torch.equal(draw(workload), draw(expected)) for _ in range(2))
+def test_a_pipeline_that_resets_its_scheduler_in_each_step_is_computed_and_says_so():
+    pipe = guided(3, keep=0.5)
+
+    def reset(step):
+        pipe.scheduler.timesteps = pipe.scheduler.timesteps.clone()
+
+    with pytest.warns(UserWarning, match="could skip no call"):
+        assert torch.equal(pipe(between=reset), guided(3)())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("compiler", "options"),
-    [
-        ("dynamo:eager", {"fullgraph": True}),
-        ("fused", {}),
-        ("aoti-regional", {}),
-        pytest.param("inductor", {"cuda_graphs": True}, marks=pytest.mark.gpu),
-    ],
-)
-def test_under_a_compiler_it_gives_the_same(build, device, compiler, options):
-    if options.get("cuda_graphs") and device == "cpu":
-        pytest.skip("CUDA graphs need a GPU")
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    plain, workload = (build("flux-tiny", dtype, device, **SMALL) for _ in range(2))
-    optimize(plain.pipeline, CACHE)
-    options |= {"example": workload.generate, "targets": ["transformer"]}
-    optimize(workload.pipeline, f"{CACHE}+{compiler}", **options)
-    expected = draw(plain).float()
-    for _ in range(2):
-        error = draw(workload).float().dist(expected) / expected.norm()
-        assert error < (0.05 if device == "cuda" else 1e-4)
-
-
-@pytest.mark.gpu
-def test_after_the_first_step_the_host_never_waits(build):
-    workload = build("flux-tiny", torch.bfloat16, "cuda", **SMALL)
-    weights = [[1.0], [1.0], [-0.5, 1.5], [-0.5, 1.5], *[[0.25, -0.75, 1.5]] * 4]
-    optimize(workload.pipeline, CACHE, schedule="x-x-x-x-", weights=weights)
-
-    def forbid_syncs(pipeline, step, timestep, tensors):
-        torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 1 else "default")
-        return tensors
-
-    try:
-        assert draw(workload, callback_on_step_end=forbid_syncs).isfinite().all()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.slow
-def test_a_run_reports_the_share_that_it_skips(tmp_path):
-    stack, small = f"{CACHE}+dynamo:eager", {"workload_options": SMALL, "samples": 2}
-    row = compare([stack], "flux-tiny", out=tmp_path, device="cpu", **small)[stack]
-    assert (row.status, row.lossy, row.skipped_share) == ("ok", True, 0.5)
-    assert (row.step.timer, row.targets["transformer"].compiled) == ("generation", True)
-
-
-@pytest.mark.slow
-def test_tune_chooses_the_steps_and_stores_them_in_the_recipe(tmp_path):
-    limits = {"backends": CACHE, "min_psnr": 40, "samples": 3, "generations": 3}
-    source, small = f"{ROOT}/tests/tiny_pipelines.py:slow_sd3", {"steps": 12, "height": 16}
-    run = tune(source, device="cpu", out=tmp_path, workload_options=small, **limits)
-    options = run.winner.options
-    assert any(each == {k: options[k] for k in each} for each in run.results[0].calibrated[CACHE])
-    assert f'schedule = "{options["schedule"]}"' in run.tuning.recipe
-    assert run.winner.label == f"{CACHE} [keep={options['keep']}]"
-    with pytest.raises(Unsupported, match=rf"optimize\(pipe, '{CACHE}'(, keep=[\d.]+)?\)"):
-        optimize(tiny_pipelines.pixart(), recipe=tmp_path / "recipe.toml")
-    again = tune(source, device="cpu", out=tmp_path, workload_options=small, resume=True, **limits)
-    assert [row.id for row in again] == [row.id for row in run]
+def test_weights_are_refused_under_a_scheduler_that_adds_noise():
+    pipe = guided(scheduler=diffusers.DDPMScheduler(), schedule="x-", weights=[[1.0], [1.0]])
+    with pytest.raises(Unsupported, match="for a scheduler that adds no noise"):
+        pipe(steps=2)

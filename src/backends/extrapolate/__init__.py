@@ -15,23 +15,25 @@ COMPUTED, SKIPPED = "x", "-"
 Method = Literal["linear", "hold"]
 MIXED_OUTPUTS = 3
 
+_USUAL_KEEP = 0.5
 _EARLY_NEED, _EARLY_DECAY = 2, 12
 _LAST_GAP_SAVED = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtrapolateOptions(BackendOptions):
-    keep: float = 0.5
+    keep: float | None = None
+    """The share of the steps that run: half, unless there is a schedule."""
     schedule: str | None = None
     """One letter for each step, such as `xx-x--x-`. `tune` chooses it for a model."""
     method: Method = "linear"
     weights: list[list[float]] | None = None
-    """For each step, of the latest computed outputs, which it mixes. `tune` fits them."""
+    """For each step, the weights of the latest computed outputs in its own. `tune` fits them."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.keep <= 1:
+        if self.keep is not None and not 0 < self.keep <= 1:
             raise ValueError(f"keep must be above 0 and at most 1, got {self.keep}")
-        if self.weights is not None and not _suit(self.weights, self.schedule or ""):
+        if self.weights is not None and not _weights_match(self.weights, self.schedule or ""):
             raise ValueError("weights belong to the schedule that tune chose with them")
         if (schedule := self.schedule) is None:
             return
@@ -41,14 +43,17 @@ class ExtrapolateOptions(BackendOptions):
                 f"and a {SKIPPED} for each that is skipped; got {schedule!r}"
             )
         count, steps = schedule.count(COMPUTED), len(schedule)
-        if count != self.count_of(steps):
+        if self.keep and count != self.count_of(steps):
             raise ValueError(
                 f"schedule runs {count} of {steps} steps, so keep must be {count / steps:.3g}; "
                 "for another share, give keep alone"
             )
 
     def count_of(self, steps: int) -> int:
-        return max(1, round(self.keep * steps))
+        return max(1, round((self.keep or _USUAL_KEEP) * steps))
+
+    def skips_any_of(self, steps: int) -> bool:
+        return SKIPPED in self.schedule if self.schedule else self.count_of(steps) < steps
 
     def schedule_for(self, steps: int) -> str:
         if self.schedule is None:
@@ -67,7 +72,7 @@ def latest_computed(schedule: str, position: int) -> list[int]:
     return [n for n in range(position + 1) if schedule[n] == COMPUTED][-MIXED_OUTPUTS:]
 
 
-def _suit(weights: list[list[float]], schedule: str) -> bool:
+def _weights_match(weights: list[list[float]], schedule: str) -> bool:
     return len(weights) == len(schedule) and all(
         len(row) in (0, len(latest_computed(schedule, n))) and all(map(math.isfinite, row))
         for n, row in enumerate(weights)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import Call, Unsupported
-from ...toolkit.models import map_tensors, named_leaves, tensors_in
+from ...toolkit.models import map_tensors, named_leaves, tensors_in, write_counts
 from . import MIXED_OUTPUTS, Method
 from .noise import NoiseLevels
 
@@ -31,27 +31,34 @@ class Branch:
         self._output: Any = None
         self._shapes: dict[str, Any] = {}
         self._fixed: dict[str, Any] = {}
-        """The arguments that were the same in all its calls: the prompt's embeddings, above all."""
-        self._calls = 0
+        """The arguments that were the same in its last two calls, such as a prompt's embeddings."""
+        self._recent: list[dict[str, Any]] = []
+        """The marks of those calls' arguments."""
 
     @property
     def can_guess(self) -> bool:
         return bool(self._points)
 
     def see(self, call: Call) -> None:
-        """Starts afresh if the call has other shapes, or another of the arguments that stay."""
+        """Starts afresh on other shapes, or if an argument that stayed changes, or one returns."""
         leaves = named_leaves(call)
         shapes = {name: getattr(leaf, "shape", None) for name, leaf in leaves.items()}
-        same = {k: mark for k, mark in self._fixed.items() if _is_marked(leaves.get(k), mark)}
-        if shapes != self._shapes or (self._calls > 1 and len(same) < len(self._fixed)):
-            self._points, self._calls = [], 0
-            same = {name: _mark(leaf) for name, leaf in leaves.items()}
-        self._shapes, self._fixed, self._calls = shapes, same, self._calls + 1
+        marks = {name: _mark(leaf) for name, leaf in leaves.items()}
+        before, last = [{}, {}, *self._recent][-2:]
+        same = {name: mark for name, mark in marks.items() if _is_same(mark, last.get(name, ()))}
+        was_seen = (
+            name in self._fixed or (isinstance(mark, _Mark) and _is_same(mark, before[name]))
+            for name, mark in marks.items()
+            if name in before and name not in same
+        )
+        if shapes != self._shapes or any(was_seen):
+            self._points = []
+        self._shapes, self._fixed, self._recent = shapes, same if last else marks, [last, marks]
 
     def is_told_from(self, other: "Branch") -> bool:
         """Whether `see` would notice one of the other's calls."""
-        tensors = ((k, mark) for k, mark in self._fixed.items() if isinstance(mark, weakref.ref))
-        return any(other._fixed.get(name) is not mark for name, mark in tensors)
+        tensors = ((k, mark) for k, mark in self._fixed.items() if isinstance(mark, _Mark))
+        return any(not _is_same(mark, other._fixed.get(name)) for name, mark in tensors)
 
     def forget_before(self, step: int) -> None:
         self._points = [point for point in self._points if point.step >= step]
@@ -90,8 +97,7 @@ class Branch:
 
     def _mixed(self, mix: Mix) -> list[Tensor] | None:
         """None unless it has those steps' outputs, which a second denoiser at first has not."""
-        is_fit = self.is_denoiser and not self._noise.is_stochastic
-        if not (is_fit and [point.step for point in self._points] == list(mix)):
+        if not (self.is_denoiser and [point.step for point in self._points] == list(mix)):
             return None
         histories = zip(*(point.tensors for point in self._points), strict=True)
         return [_weighted_sum(each, mix.values()) for each in histories]
@@ -100,15 +106,21 @@ class Branch:
 _PLAIN = Tensor | int | float | str | None
 
 
+class _Mark(NamedTuple):
+    """A tensor by its identity and its count of writes. Its values would wait for the GPU."""
+
+    tensor: weakref.ref[Tensor]
+    writes: int
+
+
 def _mark(leaf: Any) -> Any:
-    return weakref.ref(leaf) if isinstance(leaf, Tensor) else leaf
+    return _Mark(weakref.ref(leaf), *write_counts([leaf])) if isinstance(leaf, Tensor) else leaf
 
 
-def _is_marked(leaf: Any, mark: Any) -> bool:
-    """Tensors by identity, since comparing their values would wait for the GPU."""
-    if isinstance(mark, weakref.ref):
-        return leaf is not None and mark() is leaf
-    return leaf is mark or (isinstance(mark, int | float | str) and leaf == mark)
+def _is_same(mark: Any, other: Any) -> bool:
+    if isinstance(mark, _Mark) and isinstance(other, _Mark):
+        return mark.tensor is other.tensor and mark.writes == other.writes
+    return mark is other or (isinstance(mark, int | float | str) and mark == other)
 
 
 def _filled(output: Any, tensors: list[Tensor]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from ... import Call
+from ... import Call, Unsupported
 from ...toolkit.models import tensors_in
 from . import ExtrapolateOptions, Method, latest_computed, spread_by, usual_schedule
 from .branch import Branch
@@ -35,7 +35,7 @@ def fit(
     survey = _Survey()
     judge(replace(options, keep=1, method="linear"), survey.begin)
     wanted = [replace(options, **each) for each in strengths]
-    typical = min(wanted, key=lambda each: abs(each.keep - _TYPICAL_KEEP))
+    typical = min(wanted, key=lambda each: abs((each.keep or 1) - _TYPICAL_KEEP))
 
     def choice(of: ExtrapolateOptions, way: str, decay: float | None) -> dict[str, Any]:
         schedule = survey.schedule(of.count_of(len(survey.lengths)), decay)
@@ -44,7 +44,10 @@ def fit(
 
     @cache
     def quality(way: str, decay: float | None) -> float:
-        return judge(replace(typical, **choice(typical, way, decay)), History)
+        try:
+            return judge(replace(typical, **choice(typical, way, decay)), History)
+        except Unsupported:  # such as weights, under a scheduler that adds noise
+            return -math.inf
 
     way = max((*get_args(Method), _FITTED), key=lambda each: quality(each, _DECAYS[0]))
     decay = max((None, *_DECAYS), key=lambda each: quality(way, each))

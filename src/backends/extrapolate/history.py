@@ -8,18 +8,23 @@ from typing import Any
 import torch
 
 from ... import Call, Unsupported
-from . import COMPUTED, SKIPPED, ExtrapolateOptions, latest_computed
+from . import COMPUTED, ExtrapolateOptions, latest_computed
 from .branch import Branch, Mix
 from .noise import NoiseLevels
 
 Answer = tuple[Any, Callable[[Any], Any] | None]
-"""A guess, or else what to do with the computed output."""
+"""A guess and None, or else None and the function that the computed output must go through."""
 
 
 class History:
     def __init__(self, noise: NoiseLevels, first: int, options: ExtrapolateOptions) -> None:
         self.noise, self.first, self.step, self._options = noise, first, first, options
         self._schedule = options.schedule_for(len(noise.levels) - first)
+        if options.weights and noise.is_stochastic:
+            raise Unsupported(
+                "cache:extrapolate has weights for a scheduler that adds no noise, and this one "
+                "does; tune again, or apply it by name with keep alone"
+            )
         self._branches: dict[str, list[Branch]] = defaultdict(list)
         """By target, in the order of their calls within a step."""
         self._calls, self._earlier_calls = Counter[str](), Counter[str]()
@@ -36,12 +41,13 @@ class History:
             branches.append(Branch(self.noise, self._options.method, is_denoiser))
         branch = branches[number]
         branch.see(call)
-        is_guessed = self._schedule[step - self.first] != COMPUTED and branch.can_guess
-        if is_guessed:
+        is_skipped = self._schedule[step - self.first] != COMPUTED
+        if branch.can_guess and (is_skipped or self._options.weights):  # they mix every step
             self._guessed_in[name] = step
-            return branch.guess(step, call, self._mix()), None
-        is_last = step == len(self.noise.levels) - 1
-        if is_last and SKIPPED in self._schedule and not self._guessed_in:
+            if is_skipped:
+                return branch.guess(step, call, self._mix()), None
+        steps = len(self.noise.levels)
+        if step == steps - 1 and self._options.skips_any_of(steps) and not self._guessed_in:
             warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
         return None, torch.compiler.disable(lambda output: self.add(branch, call, output))
 
@@ -61,7 +67,7 @@ class History:
             first, second, *_ = branches = self._branches[name]
             if self._guessed_in.get(name) == self.step and not first.is_told_from(second):
                 raise Unsupported(
-                    f"the number of {name}'s calls changed in a skipped step, and "
+                    f"the number of {name}'s calls changed amid guessed steps, and "
                     "cache:extrapolate cannot tell them apart; guide in every step, or in none"
                 )
             for branch in branches:

@@ -29,6 +29,14 @@ def require_followable(scheduler: Any) -> None:
         )
 
 
+def warm_up_steps(schedule: Schedule) -> int:
+    """PNDM begins with steps that take several calls, and lists a timestep again for those."""
+    if hasattr(schedule.scheduler, "step_index"):
+        return 0
+    pairs = enumerate(pairwise(schedule.timesteps))
+    return max((index + 2 for index, (first, second) in pairs if first == second), default=0)
+
+
 class NoiseLevels:
     """Of one generation. Creating it copies the scheduler's few numbers to the host."""
 
@@ -91,7 +99,7 @@ def _eta() -> float:
     """DDIM gets it only after the denoiser's call, so it is read from the pipeline's."""
     if not (caller := pipeline_call()):
         raise Unsupported(
-            "in a loop of your own, cache:extrapolate cannot see whether DDIM adds noise; use "
-            "EulerDiscreteScheduler, or call a pipeline"
+            "outside a pipeline's call, cache:extrapolate cannot see whether DDIM adds noise; "
+            "use EulerDiscreteScheduler, or run this loop on a model without the cache"
         )
     return float(caller.variables.get("eta") or 0)

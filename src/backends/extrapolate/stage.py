@@ -14,7 +14,7 @@ from ...toolkit.schedule import takes_a_timestep, timestep_reader
 from . import ExtrapolateOptions
 from .calibration import fit
 from .history import Answer, Begin, History
-from .noise import NoiseLevels, require_followable
+from .noise import NoiseLevels, require_followable, warm_up_steps
 
 
 class Extrapolate(Backend):
@@ -49,8 +49,8 @@ class Extrapolate(Backend):
 
         @functools.wraps(target.forward, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            guess, note = answer(target.name, Call(args, kwargs))
-            return note(target.forward(*args, **kwargs)) if note else guess
+            guess, finish = answer(target.name, Call(args, kwargs))
+            return finish(target.forward(*args, **kwargs)) if finish else guess
 
         return call
 
@@ -67,7 +67,7 @@ class Extrapolate(Backend):
             return None, lambda output: output
         generation = current_generation(self._pipeline, self._timestep_readers[name](call))
         schedule, step = generation.schedule, generation.schedule.index
-        if step is None or step >= len(schedule.source):  # a recorded call, or after the loop
+        if step is None or not warm_up_steps(schedule) <= step < len(schedule.source):
             return None, lambda output: output
         history: History | None = generation.state.get(self)
         if not history or step < history.step:

@@ -146,6 +146,7 @@ class TunedOn:
     sizes: dict[str, int | list[int]] = field(default_factory=dict)
     steps: int | None = None
     """Those that really ran, for a stack that skips work."""
+    scheduler: str | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "steps")

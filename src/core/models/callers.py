@@ -1,9 +1,12 @@
 """Find the pipeline that is calling a denoiser. It may be another that shares the denoiser."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
+
+_SAMPLING = re.compile(r"use_\w+_(sigmas|lambdas)|stochastic_sampling")
 
 
 class PipelineCall(NamedTuple):
@@ -16,6 +19,8 @@ class Steps(NamedTuple):
     run: int
     scheduled: int
     """More than are run where a `strength` leaves out the first ones."""
+    scheduler: str
+    """Its class, and what else decides the levels of noise that the steps have."""
     is_in_a_pipeline: bool
     """False in a loop of the user's own, or for a call of the denoiser alone."""
 
@@ -40,7 +45,13 @@ def steps_under_way(optimized: Any) -> Steps | None:
     scheduled = getattr(scheduler, "num_inference_steps", None)
     asked = call.variables.get("num_inference_steps") if call else None
     run = asked if isinstance(asked, int) else scheduled
-    return Steps(run, scheduled or run, is_in_a_pipeline=bool(call)) if run else None
+    if not run:
+        return None
+    config = getattr(scheduler, "config", {})
+    traits = sorted(k for k, on in config.items() if on is True and _SAMPLING.fullmatch(k))
+    traits += ["sde"] if str(config.get("algorithm_type")).startswith("sde") else []
+    traits += [f"the end of {scheduled} steps"] if scheduled and run < scheduled else []
+    return Steps(run, scheduled or run, ", ".join([type(scheduler).__name__, *traits]), bool(call))
 
 
 def method_frames(frame: FrameType | None) -> Iterator[FrameType]:

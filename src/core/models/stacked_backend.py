@@ -193,6 +193,7 @@ class StackedBackend:
             self.check_steps(steps)
             if steps.is_in_a_pipeline:  # a worker's other generations are only ever shorter
                 target.notes["steps"] = max(steps.run, target.notes.get("steps", 0))
+                target.notes.setdefault("scheduler", steps.scheduler)
 
         @functools.wraps(cached, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:

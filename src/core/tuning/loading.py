@@ -33,6 +33,7 @@ class TunedRecipe:
     sizes: Sizes
     steps: int | None
     """None if they were left to the pipeline."""
+    scheduler: str | None
     may_have_run_fewer: bool
     """Whether only the steps that were asked for are known, which a `strength` may have cut."""
 
@@ -46,16 +47,19 @@ class TunedRecipe:
     def require_steps(self, default: int | None, steps: Steps) -> None:
         """`default` is the pipeline's own number."""
         tuned = self.steps or default
-        if not tuned or tuned == steps.run:
-            return
-        if self.may_have_run_fewer and tuned == steps.scheduled:
-            return
-        share = f" of {steps.scheduled}" if steps.run < steps.scheduled else ""
-        raise Unsupported(
-            f"{self.file} skips work, and was tuned at {tuned} steps; this generation runs "
-            f"{steps.run}{share}. Run {tuned} steps, or run `bench-backends tune` with this call's "
-            f"steps, {self._by_name}"
-        )
+        is_as_asked = self.may_have_run_fewer and tuned == steps.scheduled
+        if tuned and tuned != steps.run and not is_as_asked:
+            share = f" of {steps.scheduled}" if steps.run < steps.scheduled else ""
+            raise Unsupported(
+                f"{self.file} skips work, and was tuned at {tuned} steps; this generation runs "
+                f"{steps.run}{share}. Run {tuned} steps, or run `bench-backends tune` with this "
+                f"call's steps, {self._by_name}"
+            )
+        if self.scheduler not in (None, steps.scheduler):
+            raise Unsupported(
+                f"{self.file} skips work, and was tuned with {self.scheduler}; this generation has "
+                f"{steps.scheduler}. Run `bench-backends tune` with that, {self._by_name}"
+            )
 
     @property
     def _by_name(self) -> str:
@@ -88,6 +92,7 @@ def load_recipe(file: Path, registry: Registry) -> TunedRecipe:
         model=model,
         sizes=sizes,
         steps=tuned_on.steps or _steps_asked_for(file, options.get("steps"), call),
+        scheduler=tuned_on.scheduler,
         may_have_run_fewer=not (tuned_on.steps or runs_all),
     )
 

@@ -39,8 +39,9 @@ def recipe_of(plan: Plan, backend: BackendConfig, row: Row) -> str:
 def _tuned_on(row: Row) -> dict[str, Any]:
     denoiser = next(iter(row.targets), None)
     outline: dict[str, Any] = row.model.get("outlines", {}).get(denoiser, {})
-    noted = [target.notes["steps"] for target in row.targets.values() if "steps" in target.notes]
-    return outline | ({"steps": max(noted)} if noted else {})
+    noted = (target.notes for target in row.targets.values() if "steps" in target.notes)
+    notes = max(noted, key=lambda each: each["steps"], default={})
+    return outline | {key: notes[key] for key in ("steps", "scheduler") if key in notes}
 
 
 def save_recipe(text: str | None, ledger: Ledger) -> None:
