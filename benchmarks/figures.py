@@ -79,7 +79,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
 
 def current_files() -> dict[Path, str]:
     runs = [load_results(folder) for folder in sorted(STORE.glob("*/"))]
-    kernels = runpy.run_path(str(ROOT / "benchmarks/kernels.py"))["table"]
+    kernels = runpy.run_path(str(ROOT / "benchmarks/kernel_speeds.py"))["table"]
     tables = {
         "headline": headline(runs),
         "runs": "\n\n".join(filter(None, _sections(runs))),

@@ -21,7 +21,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from bench_backends.kernels import linear
 from bench_backends.kernels.attention import BASE_TWO, FAST_ATTENTION, FP8_ATTENTION, INT8_ATTENTION
-from bench_backends.kernels.head_norm import normalise_heads_
+from bench_backends.kernels.head_norm import qk_norm_rope_
 from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows, scaled_linear
 from bench_backends.kernels.quantise import quantise_fp8
 
@@ -147,7 +147,7 @@ def matmuls(name: str, operands: torch.dtype) -> Iterator[Race]:
     )
 
     def normed() -> None:
-        normalise_heads_(library()[:, : 2 * WIDTH], norm, norm, rotary=norms.rotary)
+        qk_norm_rope_(library()[:, : 2 * WIDTH], norm, norm, rotary=norms.rotary)
 
     ours = partial(linear.linear_qkv, x, layer, norms, out)
     yield "FLUX.1's QKV, norm and rotary embedding", {"torch": normed}, {f"{name} matmul": ours}
