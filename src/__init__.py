@@ -5,7 +5,7 @@ Importing this package never imports torch.
 
 from .api.comparing import Interrupted, compare, tune
 from .api.measuring import CallTiming, measure
-from .api.optimizing import optimize
+from .api.optimizing import optimize, restore
 from .api.stored import compare_runs, export, load_results
 from .core.contract.backend import (
     ALL_CHANGES,
@@ -94,5 +94,6 @@ __all__ = [
     "load_results",
     "measure",
     "optimize",
+    "restore",
     "tune",
 ]

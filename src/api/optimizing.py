@@ -1,4 +1,4 @@
-"""Apply a backend to the caller's own pipeline."""
+"""Apply a backend to the caller's own pipeline, and take it off again."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from ..core.contract.backend import Call
 from ..core.contract.workload import Part
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 P = TypeVar("P")
 
 Example: TypeAlias = "Mapping[str, Any] | Sequence[Any] | Tensor | Callable[[], object]"
-
-_APPLIED = "_bench_backend"
 
 
 def optimize(
@@ -52,6 +50,7 @@ def optimize(
     """
     import torch
 
+    from ..core.models.applied import Applied
     from ..core.models.fitting import Export
     from ..core.models.stacked_backend import StackedBackend
     from ..core.models.targets import (
@@ -87,29 +86,50 @@ def optimize(
             for part in parts
             for calls in [recordings[part.name].calls if recordings else _NoExample(stack.name)]
         ]
-        if export:
-            export.load_into(stages, targets)
-        optional = dispensable(parts, choice, step, order)
-        first = targets[0]
-        with autocast_of(recordings[first.name], first.device) if recordings else nullcontext():
-            left_eager |= stages.apply(
-                holder, parts, targets, optional, unnamed(parts, choice, step)
-            )
-    for name, reason in left_eager.items():
-        warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
-    parts = [part for part in parts if part.name not in left_eager]
-    for part in () if stack.is_baseline else parts:
-        _mark_as_optimized(part.module(holder), part.name, stack.name)
+        optional, first = dispensable(parts, choice, step, order), targets[0]
+        autocast = (
+            autocast_of(recordings[first.name], first.device) if recordings else nullcontext()
+        )
+        applied = Applied(stack.name, stages.patches)
+        with applied.undone_on_failure(holder, parts):
+            if export:
+                export.load_into(stages, holder, targets)
+            with autocast:
+                left_eager |= stages.apply(
+                    holder, parts, targets, optional, unnamed(parts, choice, step)
+                )
+    for part in () if stack.is_baseline else (p for p in parts if p.name not in left_eager):
+        applied.mark(part.name, part.module(holder))
         if export:
             export.guard(stages, part.name, part.module(holder), part.method)
-    result: P = pipeline if holder is pipeline else holder.model
-    return result
+    if stack.is_baseline:
+        stages.patches.undoing()()
+    for name, reason in left_eager.items():
+        warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
+    for warning in dict.fromkeys(each for target in targets for each in target.warnings):
+        warnings.warn(warning, stacklevel=2)
+    return pipeline if holder is pipeline else cast(P, holder.model)
+
+
+def restore(pipeline: P) -> P:
+    """Undo `optimize` in place, and return the pipeline or module.
+
+    Where a backend has freed or overwritten the original weights, it raises `Unsupported` and
+    changes nothing.
+    """
+    from ..core.models.applied import restore_all
+
+    holder, parts = _parts_of(pipeline, "model")
+    restored = restore_all([part.module(holder) for part in parts])
+    return pipeline if holder is pipeline else cast(P, restored[0])
 
 
 def _require_fit(holder: Any, parts: Sequence[Part], stack: Stack) -> None:
+    from ..core.models.applied import applied_to
+
     for part in parts:
-        if applied := getattr(part.module(holder), _APPLIED, None):
-            raise BenchError(f"{part.name} already runs under {applied}; load the model again")
+        if applied := applied_to(part.module(holder)):
+            raise BenchError(f"{part.name} already runs under {applied.backend}; restore it first")
         if (device := _device_of(part.module(holder)).type) not in stack.devices:
             raise Unsupported(f"{stack.name} does not run on {device}, where {part.name} is")
 
@@ -135,17 +155,6 @@ def _never_called(parts: Sequence[Part], order: Sequence[str], choice: object) -
     if names and (isinstance(choice, list) or len(names) == len(parts)):
         raise ConfigError(f"the example never calls {names[0]}; leave it out of targets")
     return dict.fromkeys(names, "the example never calls it")
-
-
-def _mark_as_optimized(module: Any, name: str, backend: str) -> None:
-    def refuse_copy(memo: object) -> NoReturn:
-        raise Unsupported(
-            f"a copy of {name} would still run the original's weights under {backend}; "
-            "copy it before optimize"
-        )
-
-    setattr(module, _APPLIED, backend)
-    module.__deepcopy__ = refuse_copy
 
 
 def _choose_stack(

@@ -13,6 +13,7 @@ from .options import (
     AotiOptions,
     AttentionOptions,
     CompilerOptions,
+    DispatchOptions,
     DynamoOptions,
     FusedOptions,
     InductorOptions,
@@ -78,8 +79,7 @@ _FUSED = BackendSpec(
     f"{__name__}.fused.backend:Fused",
     description="hand-written Triton kernels for FLUX, Wan, Qwen-Image, Z-Image and more",
     options=FusedOptions,
-    fixed={"fp8": False, "int8": False},
-    conflicts=("weights", "attention"),  # it brings its own linear layers and attention
+    conflicts=("weights",),  # its kernels read only plain weights and ours
     requires=(_TRITON, "diffusers>=0.35"),
     obstacle=fused_obstacle,
     default=is_a_default,
@@ -200,7 +200,11 @@ def bench_register_backends() -> list[BackendSpec]:
             description="AOTInductor, one package for each kind of block",
             defaults={"regional": True},
         ),
-        _FUSED,
+        replace(
+            _FUSED,
+            fixed={"fp8": False, "int8": False, "skip": []},
+            stacks_with=("fp8-linear", "int8-linear"),
+        ),
         replace(
             _FUSED,
             name="fused-fp8",
@@ -277,10 +281,10 @@ def _attention(name: str) -> BackendSpec:
         f"attention:{name}",
         f"{__name__}.attention:Attention",
         kind="attention",
-        options=AttentionOptions,
+        options=DispatchOptions,
         fixed={"name": name},
         check=f"{__name__}.attention:check",
         requires=("diffusers>=0.35",),
-        tolerance=_EIGHT_BIT_TOLERANCE if "sage" in name else None,
+        tolerance=lambda options: _EIGHT_BIT_TOLERANCE if options.is_lossy else None,
         compile_cost=0,
     )

@@ -7,12 +7,12 @@ import diffusers
 
 from .. import ALL_CHANGES, Backend, ConfigError, Target, Unsupported
 from ..toolkit.options import summarise, unknown
-from .options import AttentionOptions
+from .options import DispatchOptions
 
 
 class Attention(Backend):
     needs_example = False
-    options: AttentionOptions
+    options: DispatchOptions
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         check(self.options)
@@ -39,7 +39,7 @@ def _processors(target: Target) -> list[Any]:
     return [processor for processor in found if hasattr(processor, "_attention_backend")]
 
 
-def check(options: AttentionOptions) -> None:
+def check(options: DispatchOptions) -> None:
     names = [each.value for each in diffusers.AttentionBackendName]
     if options.name not in names:
         raise ConfigError(unknown("attention backend", options.name, names))

@@ -1,15 +1,13 @@
 """Our attention kernels as stages, for any model that calls `scaled_dot_product_attention`."""
 
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .. import Backend, Target, Unsupported
 from ..kernels.attention import (
@@ -22,13 +20,13 @@ from ..kernels.attention import (
     is_faster,
     is_supported,
 )
-from ..kernels.launching import side_by_side
+from ..kernels.launching import run_in_threads
+from ..toolkit.attention import in_place_of_torchs, torch_attention
 from ..toolkit.blocks import run_examples
 from ..toolkit.models import autocast_dtype
 from .options import AttentionOptions
 
 _KERNELS = {each.name: each for each in (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)}
-_torch_attention = functional.scaled_dot_product_attention
 
 
 class KernelAttention(Backend):
@@ -43,7 +41,7 @@ class KernelAttention(Backend):
         kernel = self._kernel
         for target in targets:
             checks = [partial(attention_obstacle, kernel, target.device, d) for d in HEAD_DIMS]
-            for obstacle in filter(None, side_by_side(checks)):
+            for obstacle in filter(None, run_in_threads(checks)):
                 raise Unsupported(f"{kernel.name} {obstacle}")
             # A step cache would not survive a call outside its pipeline.
             can_run = target.calls and not getattr(target.module, "is_cache_enabled", False)
@@ -60,7 +58,7 @@ class KernelAttention(Backend):
             )
 
     def settings(self) -> AbstractContextManager[object]:
-        return _in_place_of_torchs(_ATTENTIONS[self._kernel.name])
+        return in_place_of_torchs(_ATTENTIONS[self._kernel.name])
 
     def compile(self, target: Target) -> Callable[..., Any]:
         if calls := self._calls.get(target.name):
@@ -68,30 +66,14 @@ class KernelAttention(Backend):
         return target.forward
 
 
-class _Patch(threading.local):
-    """torch's function is replaced while any thread needs that. Each has its own choice."""
-
-    lock, replaced, threads = threading.Lock(), _torch_attention, 0
-
-    def __init__(self) -> None:
-        # Not a default on the class, for which Dynamo's guard would miss a thread's own value.
-        self.attention: Callable[..., Tensor] = _torch_attention
-
-
-_patch = _Patch()
-
-
-def _patched(*args: Any, **kwargs: Any) -> Tensor:
-    return _patch.attention(*args, **kwargs)
-
-
 def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (scale := _scale_if_taken(kernel, query, key, value, *args, **kwargs)) is None:
-            return _torch_attention(query, key, value, *args, **kwargs)
+            return torch_attention(query, key, value, *args, **kwargs)
         output: Tensor = kernel.operator(query, key, value, scale)
         return output
 
+    vars(attention)["kernel"] = kernel  # for the fused backends, which call it directly
     return attention
 
 
@@ -129,24 +111,6 @@ def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
         calls["torch" if _scale_if_taken(kernel, *args, **kwargs) is None else "kernel"] += 1
         return _ATTENTIONS[kernel.name](*args, **kwargs)
 
-    with _in_place_of_torchs(counted):
+    with in_place_of_torchs(counted):
         run_examples(target)
     return calls
-
-
-@contextmanager
-def _in_place_of_torchs(attention: Callable[..., Tensor]) -> Iterator[None]:
-    before, _patch.attention = _patch.attention, attention
-    with _Patch.lock:
-        if not _Patch.threads:
-            _Patch.replaced = functional.scaled_dot_product_attention
-            functional.scaled_dot_product_attention = _patched
-        _Patch.threads += 1
-    try:
-        yield
-    finally:
-        _patch.attention = before
-        with _Patch.lock:
-            _Patch.threads -= 1
-            if not _Patch.threads:
-                functional.scaled_dot_product_attention = _Patch.replaced

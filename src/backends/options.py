@@ -1,11 +1,16 @@
 """Options of the built-in compilers. Imports no torch."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import BackendOptions
 from ..toolkit.options import require_choice
 
+_EXACT_ATTENTION = (
+    r"eager|flex|native|xformers|aiter(_fa2_hub)?|_native_(cudnn|efficient|flash|math|npu|xla)"
+    r"|_?flash(_varlen|_\d|_hub)*"
+)
 _MEMORY_FORMATS = ("channels_last", "contiguous_format", "preserve_format")
 _NEXFORT_MODE_WORDS = (
     "max-optimize",
@@ -86,15 +91,22 @@ class AttentionOptions(BackendOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DispatchOptions(AttentionOptions):
+    lossy: bool | None = None
+    """Unset, it is lossy unless it is a backend that is known to compute exact attention."""
+
+    @property
+    def is_lossy(self) -> bool:
+        is_exact = re.fullmatch(_EXACT_ATTENTION, self.name)
+        return not is_exact if self.lossy is None else self.lossy
+
+
+@dataclass(frozen=True, kw_only=True)
 class FusedOptions(BackendOptions):
     fp8: bool
     int8: bool
     cuda_graphs: bool = True
     skip: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        if self.skip and self.precision == "model":
-            raise ValueError("skip names layers to keep from 8 bits, and fused puts none there")
 
     @property
     def precision(self) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -19,24 +18,20 @@ _ELEMENTS_A_LOAD = 8  # in int8 too: with more than the input has, the tile woul
 class GroupedLinear:
     """It does not copy the weights: merging them would leave holes in memory.
 
-    Reading them is all its time, so with `int8` it reads a rounded copy of half the size instead.
+    Reading them is all its time, so they may be in int8, with a scale for each output in `scales`.
     """
 
-    def __init__(self, layers: Sequence[Any], int8: bool = False) -> None:
-        self._widths = [layer.out_features for layer in layers]
-        self._inputs = layers[0].in_features
-        for layer in layers:
-            require_shape("a weight", layer.weight, layer.out_features, self._inputs)
-            layer.weight.data, layer.bias.data = layer.weight.contiguous(), layer.bias.contiguous()
-        weights, self._scales = [layer.weight.detach() for layer in layers], None
-        if int8:
-            rounded = [_in_int8(weight) for weight in weights]
-            weights = [values for values, _ in rounded]
-            self._scales = torch.cat([scales for _, scales in rounded])
+    def __init__(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor], scales: Tensor | None = None
+    ) -> None:
+        self._widths, self._inputs, self._scales = [*map(len, biases)], weights[0].shape[1], scales
+        for weight, bias in zip(weights, biases, strict=True):
+            require_shape("a weight", weight, len(bias), self._inputs)
+            weight.data, bias.data = weight.contiguous(), bias.contiguous()
         # In pieces of equal size, a program finds its own without a search.
         self._outputs = math.gcd(*self._widths)
-        self._weights = [piece for weight in weights for piece in weight.split(self._outputs)]
-        self._biases = [b for layer in layers for b in layer.bias.detach().split(self._outputs)]
+        self._weights = [piece for each in weights for piece in each.detach().split(self._outputs)]
+        self._biases = [piece for each in biases for piece in each.detach().split(self._outputs)]
         offsets = [_offsets(self._weights), _offsets(self._biases)]
         self._offsets = torch.tensor(offsets, device=self._weights[0].device)
         self._alignment = math.gcd(_ELEMENTS_A_LOAD, *offsets[0])
@@ -65,13 +60,6 @@ class GroupedLinear:
             TILE_ROWS=tile_rows,
         )
         return out.split_with_sizes(self._widths, dim=1)
-
-
-def _in_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """With a scale for each output. For weights without outliers, it is finer than fp8."""
-    peaks = weight.abs().amax(dim=1).float()
-    scales = (peaks / torch.iinfo(torch.int8).max).clamp(min=torch.finfo(peaks.dtype).tiny)
-    return (weight / scales[:, None]).round().to(torch.int8), scales
 
 
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:

@@ -30,7 +30,7 @@ def rotary_table(model_dtype: torch.dtype, angles: Tensor, sin: Tensor | None = 
     return pairs.flatten(-2).to(torch.half if model_dtype == torch.bfloat16 else torch.float)
 
 
-def normalise_heads_(
+def qk_norm_rope_(
     x: Tensor,
     norm: Norm,
     second_norm: Norm | None = None,

@@ -46,7 +46,7 @@ def compile_kernels_of(work: Callable[[], object]) -> None:
         list(pool.map(lambda kernel: kernel[1, 1, 1], filter(None, new)))
 
 
-def side_by_side(calls: Iterable[Callable[[], T]]) -> list[T]:
+def run_in_threads(calls: Iterable[Callable[[], T]]) -> list[T]:
     """For calls that each compile a kernel."""
     with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
         return list(pool.map(lambda call: call(), calls))

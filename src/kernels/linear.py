@@ -6,15 +6,18 @@ a kernel of its own. Inputs and weights are matrices, both `Quantised` or neithe
 
 import functools
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from . import hopper
-from .head_norm import Norm, normalise_heads_, rows_a_token
+from .architectures import thresholds_for
+from .head_norm import Norm, qk_norm_rope_, rows_a_token
 from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
 from .quantise import quantise_fp8, reserve_fp8
 from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, require_shape
@@ -23,10 +26,6 @@ Matrix = Tensor | Quantised
 
 _HEAD_DIM = 128
 _TILE = (128, 256)
-_FEWEST_WAVES = 2
-"""The libraries have smaller tiles for products that give each multiprocessor fewer."""
-_FEWEST_GELU_INPUTS = 2048
-"""With fewer, cuBLAS's own GELU for bfloat16 is faster."""
 
 
 class Layer(NamedTuple):
@@ -34,6 +33,11 @@ class Layer(NamedTuple):
     bias: Tensor | None
     dtype: torch.dtype
     """Of its output."""
+
+    def outputs(self, start: int | None, end: int | None) -> "Layer":
+        """The layer that computes only those."""
+        cut: Layer = tree_map_only(Tensor, lambda each: each[start:end], self)
+        return cut
 
 
 class QKNorms(NamedTuple):
@@ -54,7 +58,9 @@ def linear(x: Matrix, layer: Layer, out: Tensor | None = None) -> Tensor:
 
 def linear_gelu(x: Matrix, layer: Layer) -> Tensor:
     """The tanh form of GELU."""
-    if _is_taken(x, layer) and (isinstance(x, Quantised) or x.shape[1] >= _FEWEST_GELU_INPUTS):
+    limits = thresholds_for(_values(x).device)
+    is_long = limits and (isinstance(x, Quantised) or x.shape[1] >= limits.fewest_gelu_inputs)
+    if is_long and _is_taken(x, layer):
         return _on_hopper(x, layer, _empty(x, layer), gelu=True)
     if isinstance(x, Tensor) and x.is_cuda and layer.bias is not None:  # a CPU's is the erf form
         return torch._addmm_activation(layer.bias, x, _values(layer.weight).t(), use_gelu=True)
@@ -62,13 +68,15 @@ def linear_gelu(x: Matrix, layer: Layer) -> Tensor:
 
 
 def linear_gelu_fp8(
-    x: Quantised, layer: Layer, bounds: tuple[Tensor, Tensor], front: Tensor | None = None
+    x: Quantised, layer: Layer, bounds: Sequence[Tensor], concat_input: Tensor | None = None
 ) -> Quantised:
-    """The columns of `front`, then `linear_gelu`. `bounds` are the largest norm of a row of the
-    weight, and the largest magnitude in the bias."""
+    """`cat([concat_input, linear_gelu(x, layer)])` in fp8.
+
+    `bounds` are the largest norm of a row of the weight, and the largest magnitude in the bias.
+    """
     if not _is_taken(x, layer):
-        return quantise_fp8(_by_library(x, layer), gelu=True, front=front)
-    return _gelu_fp8_on_hopper(x, layer, bounds, front)
+        return quantise_fp8(_by_library(x, layer), gelu=True, concat_input=concat_input)
+    return _gelu_fp8_on_hopper(x, layer, bounds, concat_input)
 
 
 def linear_swiglu(x: Matrix, layer: Layer) -> Tensor:
@@ -91,7 +99,7 @@ def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
         _qkv_on_hopper(x, layer, norms, out)
     else:
         linear(x, layer, out)
-        normalise_heads_(out[:, : 2 * third], query, key, rotary=rotary, factor=factor)
+        qk_norm_rope_(out[:, : 2 * third], query, key, rotary=rotary, factor=factor)
 
 
 @functools.cache
@@ -112,10 +120,11 @@ def _empty(x: Matrix, layer: Layer) -> Tensor:
 
 def _is_taken(x: Matrix, layer: Layer, out: Tensor | None = None) -> bool:
     rows, weight = _values(x), _values(layer.weight)
-    if not rows.is_cuda or not len(rows) or any(size % TMA_ALIGNMENT for size in weight.shape):
+    limits = thresholds_for(rows.device)
+    if not limits or not len(rows) or any(size % TMA_ALIGNMENT for size in weight.shape):
         return False
     tiles = math.ceil(len(rows) / _TILE[0]) * math.ceil(len(weight) / _TILE[1])
-    if rows.dtype != torch.int8 and tiles < _FEWEST_WAVES * hopper.programs_on(rows.device):
+    if rows.dtype != torch.int8 and tiles < limits.fewest_waves * hopper.programs_on(rows.device):
         return False
     is_aligned = (
         rows.dtype == weight.dtype
@@ -150,10 +159,10 @@ def _on_hopper(
 
 
 def _gelu_fp8_on_hopper(
-    x: Quantised, layer: Layer, bounds: tuple[Tensor, Tensor], front: Tensor | None
+    x: Quantised, layer: Layer, bounds: Sequence[Tensor], concat_input: Tensor | None
 ) -> Quantised:
     width = len(_values(layer.weight))
-    out = reserve_fp8(x, *bounds, width, front)
+    out = reserve_fp8(x, bounds[0], bounds[1], width, concat_input)
     _on_hopper(x, layer, out.values[:, -width:], out.scales, gelu=True)
     return out
 

@@ -89,8 +89,10 @@ def rotation_for(width: int) -> Tensor:
 
 @functools.cache
 def rotation_on(device: torch.device, dtype: torch.dtype, width: int) -> Tensor:
-    """Kept, since a CUDA graph cannot capture the copy from the host."""
-    return rotation_for(width).to(device, dtype)
+    """That of a layer's inputs. Kept, since a CUDA graph cannot capture the copy from the host."""
+    rotation = rotation_for(width)
+    # Over its size, so that no sum is larger than its largest term and overflows float16.
+    return (rotation / len(rotation)).to(device, dtype)
 
 
 def rotated(x: Tensor, rotation: Tensor) -> Tensor:

@@ -24,37 +24,37 @@ _GROUPS_A_TILE = 64
 _TILES_A_PROGRAM = tl.constexpr(6)
 
 
-def quantise_fp8(x: Tensor, *, gelu: bool = False, front: Tensor | None = None) -> Quantised:
-    """The columns of `front`, then those of `x` or of its GELU (the tanh form)."""
+def quantise_fp8(x: Tensor, *, gelu: bool = False, concat_input: Tensor | None = None) -> Quantised:
+    """The columns of `concat_input`, then those of `x` or of its GELU (the tanh form)."""
     rows, width = x.shape
-    front_width = 0 if front is None else front.shape[1]
-    require_shape("front", front, rows, front_width)
-    out = Quantised.empty(rows, front_width + width, x.device)
-    grid, tiling = row_tiling(rows, max(width, front_width))
+    concat_width = 0 if concat_input is None else concat_input.shape[1]
+    require_shape("concat_input", concat_input, rows, concat_width)
+    out = Quantised.empty(rows, concat_width + width, x.device)
+    grid, tiling = row_tiling(rows, max(width, concat_width))
     launch(
         _quantise_fp8,
         grid,
         *strided(x),
-        *strided(front),
+        *strided(concat_input),
         *out,
         rows,
         GELU=gelu,
         WIDTH=width,
         PADDED_WIDTH=triton.next_power_of_2(width),
-        FRONT_WIDTH=front_width,
-        PADDED_FRONT_WIDTH=triton.next_power_of_2(front_width),
+        CONCAT_WIDTH=concat_width,
+        PADDED_CONCAT_WIDTH=triton.next_power_of_2(concat_width),
         **tiling,
     )
     return out
 
 
-def quantise_int8(x: Tensor, rotation: Tensor, front: Tensor | None = None) -> Quantised:
-    """The columns of `front`, then those of `x`, each `rotated`."""
+def quantise_int8(x: Tensor, rotation: Tensor, concat_input: Tensor | None = None) -> Quantised:
+    """The columns of `concat_input`, then those of `x`, each `rotated`."""
     rows, group = len(x), len(rotation)
-    front_width = 0 if front is None else front.shape[1]
-    require_shape("front", front, rows, front_width // group * group)
+    concat_width = 0 if concat_input is None else concat_input.shape[1]
+    require_shape("concat_input", concat_input, rows, concat_width // group * group)
     require_shape("x", x, rows, x.shape[1] // group * group)
-    width = front_width + x.shape[1]
+    width = concat_width + x.shape[1]
     groups = triton.next_power_of_2(width // group)
     tile_rows = max(1, _GROUPS_A_TILE // groups)
     out = Quantised.empty(rows, width, x.device, torch.int8)
@@ -62,12 +62,12 @@ def quantise_int8(x: Tensor, rotation: Tensor, front: Tensor | None = None) -> Q
         _quantise_int8,
         (triton.cdiv(rows, tile_rows * _TILES_A_PROGRAM.value),),
         *strided(x),
-        *strided(front),
+        *strided(concat_input),
         rotation.to(x.dtype).contiguous(),
         *out,
         rows,
         WIDTH=width,
-        FRONT_WIDTH=front_width,
+        CONCAT_WIDTH=concat_width,
         GROUP=group,
         GROUPS=groups,
         TILE_ROWS=tile_rows,
@@ -77,32 +77,32 @@ def quantise_int8(x: Tensor, rotation: Tensor, front: Tensor | None = None) -> Q
 
 
 def reserve_fp8(
-    x: Quantised, gain: Tensor, shift: Tensor, width: int, front: Tensor | None
+    x: Quantised, gain: Tensor, shift: Tensor, width: int, concat_input: Tensor | None
 ) -> Quantised:
-    """The columns of `front`, then room for `width` of at most `gain * norm(row of x) + shift`.
+    """`concat_input`, then room for `width` columns of at most `gain * norm(row of x) + shift`.
 
     A matmul can cast its output only if it knows the scale beforehand. fp8 is a floating format,
     so this bound costs no precision while it is within 2**14 of a row's typical value.
     """
     rows, inputs = x.values.shape
-    front_width = 0 if front is None else front.shape[1]
-    require_shape("front", front, rows, front_width)
-    out = Quantised.empty(rows, front_width + width, x.values.device)
-    grid, tiling = row_tiling(rows, max(inputs, front_width))
+    concat_width = 0 if concat_input is None else concat_input.shape[1]
+    require_shape("concat_input", concat_input, rows, concat_width)
+    out = Quantised.empty(rows, concat_width + width, x.values.device)
+    grid, tiling = row_tiling(rows, max(inputs, concat_width))
     launch(
         _reserve_fp8,
         grid,
         *x,
         gain,
         shift,
-        *strided(front),
+        *strided(concat_input),
         *out,
         rows,
         INPUTS=inputs,
         PADDED_INPUTS=triton.next_power_of_2(inputs),
-        WIDTH=front_width + width,
-        FRONT_WIDTH=front_width,
-        PADDED_FRONT_WIDTH=triton.next_power_of_2(front_width),
+        WIDTH=concat_width + width,
+        CONCAT_WIDTH=concat_width,
+        PADDED_CONCAT_WIDTH=triton.next_power_of_2(concat_width),
         **tiling,
     )
     return out
@@ -143,35 +143,35 @@ def narrowed(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _quantise_fp8(
     x: Pointer,
     x_stride: tl.tensor,
-    front: Pointer,
-    front_stride: tl.tensor,
+    concat_input: Pointer,
+    concat_stride: tl.tensor,
     out: Pointer,
     out_scales: Pointer,
     rows: tl.tensor,
     GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
-    FRONT_WIDTH: tl.constexpr,
-    PADDED_FRONT_WIDTH: tl.constexpr,
+    CONCAT_WIDTH: tl.constexpr,
+    PADDED_CONCAT_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
     row = own_rows(TILE_ROWS)[:, None]
     column = tl.arange(0, PADDED_WIDTH)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    out += row * (FRONT_WIDTH + WIDTH)
+    out += row * (CONCAT_WIDTH + WIDTH)
 
     tile = load_float(x + row * x_stride + column, inside)
     if GELU:  # the `where` lets the compiler drop the work on the padding
         exponent = tile * (_GELU_LINEAR + _GELU_CUBIC * tile * tile)
         tile = tl.where(column < WIDTH, tile / (1 + tl.exp2(exponent)), 0.0)
     scales = scales_of(tile)
-    if front is not None:
-        front_column = tl.arange(0, PADDED_FRONT_WIDTH)[None, :]
-        in_front = (row < rows) & (front_column < FRONT_WIDTH)
-        front_tile = load_float(front + row * front_stride + front_column, in_front)
-        scales = tl.maximum(scales, scales_of(front_tile))
-        tl.store(out + front_column, front_tile * (1 / scales), in_front)
-    tl.store(out + FRONT_WIDTH + column, tile * (1 / scales), inside)
+    if concat_input is not None:
+        concat_column = tl.arange(0, PADDED_CONCAT_WIDTH)[None, :]
+        in_concat = (row < rows) & (concat_column < CONCAT_WIDTH)
+        concat_tile = load_float(concat_input + row * concat_stride + concat_column, in_concat)
+        scales = tl.maximum(scales, scales_of(concat_tile))
+        tl.store(out + concat_column, concat_tile * (1 / scales), in_concat)
+    tl.store(out + CONCAT_WIDTH + column, tile * (1 / scales), inside)
     tl.store(out_scales + row, scales, row < rows)
 
 
@@ -179,14 +179,14 @@ def _quantise_fp8(
 def _quantise_int8(
     x: Pointer,
     x_stride: tl.tensor,
-    front: Pointer,
-    front_stride: tl.tensor,
+    concat_input: Pointer,
+    concat_stride: tl.tensor,
     rotation: Pointer,
     out: Pointer,
     out_scales: Pointer,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    FRONT_WIDTH: tl.constexpr,
+    CONCAT_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -198,9 +198,11 @@ def _quantise_int8(
     for count in tl.range(_TILES_A_PROGRAM, num_stages=2):
         row = (first_tile + count) * TILE_ROWS + line // GROUPS
         inside = (row < rows) & (start < WIDTH)
-        source = x + row * x_stride + start - FRONT_WIDTH
-        if front is not None:
-            source = tl.where(start < FRONT_WIDTH, front + row * front_stride + start, source)
+        source = x + row * x_stride + start - CONCAT_WIDTH
+        if concat_input is not None:
+            source = tl.where(
+                start < CONCAT_WIDTH, concat_input + row * concat_stride + start, source
+            )
         tile = times(tl.load(source[:, None] + column, inside[:, None], other=0.0), matrix)
         peaks = peak_of(peak_of(tile, 1).reshape(TILE_ROWS, GROUPS), 1)[:, None]
         peaks = peaks.broadcast_to(TILE_ROWS, GROUPS).reshape(TILE_ROWS * GROUPS)
@@ -216,26 +218,26 @@ def _reserve_fp8(
     x_scales: Pointer,
     gain: Pointer,
     shift: Pointer,
-    front: Pointer,
-    front_stride: tl.tensor,
+    concat_input: Pointer,
+    concat_stride: tl.tensor,
     out: Pointer,
     out_scales: Pointer,
     rows: tl.tensor,
     INPUTS: tl.constexpr,
     PADDED_INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    FRONT_WIDTH: tl.constexpr,
-    PADDED_FRONT_WIDTH: tl.constexpr,
+    CONCAT_WIDTH: tl.constexpr,
+    PADDED_CONCAT_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
     row, column = own_rows(TILE_ROWS)[:, None], tl.arange(0, PADDED_INPUTS)[None, :]
     tile = load_float(x + row * INPUTS + column, (row < rows) & (column < INPUTS))
     norms = tl.sqrt(tl.sum(tile * tile, 1, keep_dims=True)) * tl.load(x_scales + row, row < rows)
     scales = scale_for(norms * tl.load(gain) + tl.load(shift).to(tl.float32), _LARGEST)
-    if front is not None:
-        column = tl.arange(0, PADDED_FRONT_WIDTH)[None, :]
-        inside = (row < rows) & (column < FRONT_WIDTH)
-        tile = load_float(front + row * front_stride + column, inside)
+    if concat_input is not None:
+        column = tl.arange(0, PADDED_CONCAT_WIDTH)[None, :]
+        inside = (row < rows) & (column < CONCAT_WIDTH)
+        tile = load_float(concat_input + row * concat_stride + column, inside)
         scales = tl.maximum(scales, scales_of(tile))
         tl.store(out + row * WIDTH + column, tile * (1 / scales), inside)
     tl.store(out_scales + row, scales, row < rows)

@@ -10,9 +10,8 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from .. import Row, compare, optimize
+from .. import Row, compare
 from ..core.contract.hooks import PROJECT
-from ..core.planning.stacks import Stack
 from ..core.registry import Registry
 
 _IMPORTS_TORCH = (
@@ -73,29 +72,56 @@ def check_changes(
     Under a cache, `model` is a denoiser that takes a `timestep`, and runs in a small pipeline.
     """
     __tracebackhide__ = True
-    from .changes import small_model, try_changes
-    from .denoising import Pipelines, small_denoiser
+    from .changes import try_changes
+    from .subject import Subject
 
-    has_cache = name is not None and "cache" in Stack.named(name, Registry()).recipes
-    small = small_denoiser if has_cache else small_model
-    model, inputs = small(device) if model is None else (model, inputs or {})
-
-    def optimized(each: Any) -> Any:
-        return optimize(each, name, example=inputs, **options)
-
-    if has_cache:
-        pipelines = Pipelines()
-        results = try_changes(
-            model,
-            inputs,
-            lambda each: optimized(pipelines.around(each)).transformer,
-            lambda each, given: pipelines.around(each)(**given),
-        )
-    else:
-        results = try_changes(model, inputs, optimized)
+    subject = Subject(name, model, inputs, device, options)
+    results = try_changes(subject.model, subject.inputs, subject.optimize, subject.call)
     ignored = [f"it ignores {change}" for change, result in results.items() if result == "ignored"]
-    _assert_none(name or "the export", ignored)
+    _assert_none(subject.name, ignored)
     return results
+
+
+def check_restore(
+    name: str | None = None,
+    model: Any = None,
+    inputs: dict[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    **options: Any,
+) -> str:
+    """Assert that `restore` gives eager's output back to the bit, or refuses and changes nothing.
+
+    It takes the arguments of `check_changes`, and returns "restored" or "refused".
+    """
+    __tracebackhide__ = True
+    from .serving import try_restore
+    from .subject import Subject
+
+    subject = Subject(name, model, inputs, device, options)
+    result, problems = try_restore(subject)
+    _assert_none(subject.name, problems)
+    return result
+
+
+def check_threads(
+    name: str | None = None,
+    model: Any = None,
+    inputs: dict[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    **options: Any,
+) -> None:
+    """Assert that four threads, on two streams if on a GPU, each get what they would get alone.
+
+    It takes the arguments of `check_changes`.
+    """
+    __tracebackhide__ = True
+    from .serving import thread_problems
+    from .subject import Subject
+
+    subject = Subject(name, model, inputs, device, options)
+    _assert_none(subject.name, list(thread_problems(subject)))
 
 
 def _checked_row(

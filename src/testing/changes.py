@@ -47,14 +47,14 @@ def try_changes(
     model: nn.Module,
     inputs: dict[str, Any],
     optimize: Callable[[nn.Module], nn.Module],
-    call: Caller = lambda model, inputs: model(**inputs),
+    call: Caller,
 ) -> dict[str, Result]:
     """Each change is undone before the next. A model that stays refused is compiled again."""
     results: dict[str, Result] = {}
     twin, compiled = copy.deepcopy(model), None
 
     def run(model: nn.Module) -> Tensor:
-        return _result(model, call(model, copy.deepcopy(inputs)))
+        return _result(model, call(model, inputs))
 
     def attempt(model: nn.Module, change: Change = nullcontext) -> Tensor | None:
         try:

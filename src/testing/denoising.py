@@ -22,28 +22,19 @@ def small_denoiser(device: str) -> tuple[nn.Module, dict[str, Any]]:
     return model.to(device).eval(), inputs
 
 
-class _Pipeline(DiffusionPipeline):  # type: ignore[misc]
+class SmallPipeline(DiffusionPipeline):  # type: ignore[misc]
     def __init__(self, transformer: nn.Module, scheduler: Any) -> None:
         super().__init__()
         self.register_modules(transformer=transformer, scheduler=scheduler)
 
+    @classmethod
+    def around(cls, transformer: nn.Module) -> "SmallPipeline":
+        return cls(transformer, FlowMatchEulerDiscreteScheduler())
+
     def __call__(self, timestep: torch.Tensor, **inputs: Any) -> Any:
-        """The first step's output, which no cache may approximate."""
+        """Each step's output. No cache may approximate the first."""
         self.scheduler.set_timesteps(_STEPS)
-        outputs = [
+        return [
             self.transformer(**inputs, timestep=torch.full_like(timestep, each))
             for each in self.scheduler.timesteps.tolist()
         ]
-        return outputs[0]
-
-
-class Pipelines:
-    """One for each model."""
-
-    def __init__(self) -> None:
-        self._by_model: dict[nn.Module, _Pipeline] = {}
-
-    def around(self, model: nn.Module) -> Any:
-        if model not in self._by_model:
-            self._by_model[model] = _Pipeline(model, FlowMatchEulerDiscreteScheduler())
-        return self._by_model[model]

@@ -1,7 +1,6 @@
 """A base for a cache that skips layers within a denoiser, such as another library's."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -74,7 +73,7 @@ class BlockCache:
         """The layers that it may skip."""
         self.warm_up_steps = 1
         """How many steps it computes before it skips one, even if nothing changes."""
-        self.lock = target.lock = threading.RLock()
+        self.lock = target.lock
         """Held during a call, while the layers have that call's state."""
         self._pipeline = pipeline
         self._read_timestep = timestep_reader(self.model)
@@ -107,12 +106,11 @@ class BlockCache:
 
         @functools.wraps(forward, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self.lock:
-                stack = enter(forward, args, kwargs)
-                try:
-                    return forward(*args, **kwargs)
-                finally:
-                    leave(stack)
+            stack = enter(forward, args, kwargs)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                leave(stack)
 
         return call
 

@@ -1,6 +1,7 @@
 """Replay a whole callable as one CUDA graph."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,10 @@ from .signature import Signature, split, split_call
 
 _MOST_GRAPHS = 4
 _WARM_UP_CALLS = 2
+
+CAPTURE_MODE = "thread_local"
+"""Other threads go on allocating and launching during a capture."""
+_capturing = threading.RLock()
 
 
 def require_no_cache(name: str, module: Any, is_cached: bool) -> None:
@@ -38,12 +43,20 @@ def own_cublas_workspace() -> Iterator[None]:
     """Around a capture, so that cuBLAS takes its workspace from the graph's pool.
 
     Otherwise the graph writes to torch's shared workspace, which Inductor's captures free.
+    Captures take turns, since one's wait for the whole GPU would ruin another.
     """
-    clear_cublas_workspaces()
-    try:
-        yield
-    finally:
+    with _capturing:
         clear_cublas_workspaces()
+        try:
+            yield
+        finally:
+            clear_cublas_workspaces()
+
+
+def drop_oldest(graphs: dict[Any, Any]) -> None:
+    """Its buffers go back to the stream that made them, which may not be the one that used them."""
+    torch.cuda.current_stream().synchronize()
+    del graphs[next(iter(graphs))]
 
 
 class CudaGraphed:
@@ -70,7 +83,7 @@ class CudaGraphed:
             require_capturable(self._name, tensors)
             require_no_cache(self._name, self._module, self._is_cached)
             if len(self._graphs) >= _MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
+                drop_oldest(self._graphs)
             graph = _Graph(self._function, signature, tensors)
         self._graphs[signature] = graph
         return graph.replay(tensors)
@@ -94,7 +107,8 @@ class _Graph:
             for _ in range(_WARM_UP_CALLS):
                 run()
         self._graph = torch.cuda.CUDAGraph()
-        with own_cublas_workspace(), torch.cuda.graph(self._graph, stream=stream):
+        capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode=CAPTURE_MODE)
+        with own_cublas_workspace(), capture:
             self._output_signature, self._outputs = split(run())
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from ..core.contract.backend import Call
 from ..core.errors import Unsupported
+from ..core.models.call_lock import let_other_threads_call
 from ..core.models.callers import is_pipeline, method_frames, pipeline_call
 from ..core.models.capture import is_outside_generations, outside_generations
 from .schedule import Schedule, timestep_reader
@@ -103,9 +104,8 @@ def at_each_generation(
 
     @functools.wraps(forward, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        with turns.lock:
-            notice(args, kwargs)
-            return forward(*args, **kwargs)
+        notice(args, kwargs)
+        return forward(*args, **kwargs)
 
     return call
 
@@ -115,7 +115,6 @@ class _Turns:
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline  # so that no other gets its id
-        self.lock = threading.Condition()
         self._owner: Generation | None = None
         self._waiting: deque[Generation] = deque()
         self._served: WeakSet[Generation] = WeakSet()
@@ -134,10 +133,10 @@ class _Turns:
         self._waiting.append(generation)
         try:
             while not is_within_owner and not self._is_free_for(generation):
-                self.lock.wait(_POLL_S)
+                let_other_threads_call(_POLL_S)
+            self._owner = generation
         finally:
             self._waiting.remove(generation)
-        self._owner = generation
         self._served.add(generation)
 
     def _is_free_for(self, generation: Generation) -> bool:

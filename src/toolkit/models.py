@@ -6,6 +6,7 @@ from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.precision import autocast_dtype
+from ..core.models.snapshot import Snapshot
 from ..core.models.tensors import (
     copied,
     map_tensors,
@@ -26,6 +27,7 @@ from ..core.models.variables import temporary_variables
 
 __all__ = [
     "LayerCounter",
+    "Snapshot",
     "attention_backend_of_process",
     "attributes_of",
     "autocast_dtype",

@@ -79,7 +79,7 @@ def test_each_change_on_a_gpu(backend, options, follows):
     ("backend", "dtype", "follows"),
     [
         ("fused", torch.float32, WEIGHTS | {"training mode"}),
-        ("fused-fp8", torch.bfloat16, {"training mode", "autocast"}),
+        ("fused-fp8", torch.bfloat16, {"training mode", "autocast", "load_state_dict"}),
     ],
 )
 def test_each_change_under_the_fused_backends(backend, dtype, follows, monkeypatch):
@@ -158,7 +158,7 @@ def test_patch_to_a_function_of_the_models_library(monkeypatch):
     with pytest.raises(bb.Unsupported, match="apply_rotary_emb was replaced"):
         copied(**inputs)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    with pytest.raises(bb.Unsupported, match=r"a replaced function .*apply_rotary_emb"):
+    with pytest.raises(bb.Unsupported, match=r"function .*apply_rotary_emb was replaced"):
         bb.optimize(twin, "fused")
 
 

@@ -10,9 +10,9 @@ from peft import LoraConfig
 from torch import nn
 
 import bench_backends as bb
-from bench_backends.backends.quantised.layer import QuantisedLinear
 from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows
 from bench_backends.testing import check_changes
+from bench_backends.toolkit.quantised import QuantisedLinear, quantise_
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -42,7 +42,7 @@ def test_layer_against_float64(device, dtype, bits, limit, shape, bias):
     linear = nn.Linear(96, 48, bias=bias).to(device, dtype)
     x = torch.randn(shape, device=device, dtype=dtype) * 1000
     x[..., :1, :] *= len(shape) == 2  # a token of zeros
-    got = QuantisedLinear(linear, bits)(x)
+    got = quantise_(copy.deepcopy(linear), bits)(x)
     expected = copy.deepcopy(linear).double()(x.double())
     assert (got.dtype, got.shape) == (dtype, expected.shape)
     assert not got.numel() or 0 < error(got, expected) < limit
@@ -53,9 +53,9 @@ def test_int8_stands_outlier_channels():
     linear, x = nn.Linear(256, 256, bias=False), torch.randn(64, 256)
     x[:, 7] *= 30
     linear.weight[:, 7] /= 30
-    rotated, plain = (QuantisedLinear(linear, torch.int8) for _ in range(2))
-    plain.rotation = None
-    plain.load_state_dict(linear.state_dict())
+    rotated, plain = (
+        quantise_(copy.deepcopy(linear), torch.int8, is_rotated=each) for each in (True, False)
+    )
     assert error(rotated(x), linear(x)) < 0.02 < error(plain(x), linear(x)) / 2
 
 
@@ -106,7 +106,9 @@ def test_what_is_done_to_a_model_in_8_bits(step, tmp_path):
     model.load_state_dict(model_weights)
     assert error(generate(), before) > 0.1
     bb.optimize(other, "fp8-linear")
-    torch.testing.assert_close(model.state_dict(), other.transformer.state_dict(), atol=0, rtol=0)
+    buffers = [dict(each.named_buffers()) for each in (model, other.transformer)]
+    torch.testing.assert_close(*buffers, atol=0, rtol=0)
+    assert model.state_dict().keys() == model_weights.keys()
 
     before = generate()
     model.to(torch.float64).to(torch.float32)
@@ -135,9 +137,9 @@ def test_a_fused_lora_stays_fused(step):
 
 
 def test_8_bit_weights_load_only_in_their_own_format():
-    int8, fp8 = (QuantisedLinear(nn.Linear(32, 16), dtype) for dtype in (torch.int8, FP8))
+    int8, fp8 = (quantise_(nn.Linear(32, 16), dtype) for dtype in (torch.int8, FP8))
     for layer, other in ((int8, fp8), (fp8, int8)):
-        with pytest.raises(bb.Unsupported, match="with scales"):
+        with pytest.raises(bb.Unsupported, match=r"loading .*rotated .* into"):
             layer.load_state_dict(other.state_dict())
         with pytest.raises(bb.Unsupported, match="without scales"):
             layer.load_state_dict({"weight": layer.weight_values, "bias": layer.bias})
@@ -282,7 +284,7 @@ def test_transposed_input_as_attention_over_a_feature_map_gives(stage, compiler,
 @pytest.mark.parametrize(("inputs", "outputs"), [(8960, 1536), (12288, 3072), (21504, 3072)])
 def test_fp8_with_few_tokens_and_long_sums(inputs, outputs):
     linear = nn.Linear(inputs, outputs, device="cuda", dtype=torch.bfloat16)
-    layer = QuantisedLinear(linear, FP8)
+    layer = quantise_(copy.deepcopy(linear), FP8)
     for tokens in (1, 24, 77, 342, 683):
         x = torch.randn(tokens, inputs, device="cuda", dtype=torch.bfloat16)
         assert 0 < error(layer(x), linear(x)) < 0.05

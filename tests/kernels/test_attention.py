@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional
 
 import bench_backends as bb
-from bench_backends.backends import attention_kernels as stage
 from bench_backends.kernels import attention
 from bench_backends.kernels.attention import (
     BASE_TWO,
@@ -27,6 +26,7 @@ from bench_backends.kernels.quantise_heads import (
     quantise_queries,
     quantise_values,
 )
+from bench_backends.toolkit.attention import in_place_of_torchs, torch_attention
 
 on_hopper = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 OPERANDS = {INT8_ATTENTION: torch.int8, FP8_ATTENTION: FP8}
@@ -216,7 +216,7 @@ class TestStages:
             assert worst_row(model(x), expected.double()) < 2 * ROW_LIMITS[kernel]
         counts = {event.key: event.count for event in profile.key_averages()}
         assert counts["_fp8_attention" if kernel is FP8_ATTENTION else "_attention"] == 1
-        assert functional.scaled_dot_product_attention is stage._torch_attention
+        assert functional.scaled_dot_product_attention is torch_attention
 
     def test_a_model_of_which_it_takes_nothing_is_refused(self):
         for example in (random(1, 1, 64, 128).half(), None):
@@ -237,7 +237,7 @@ def test_each_thread_gets_its_own_attention_and_torchs_comes_back():
     attend = torch.compile(
         lambda: functional.scaled_dot_product_attention(x, x, x), backend="eager", fullgraph=True
     )
-    first, second = (stage._in_place_of_torchs(f) for f in (lambda q, *_: q, lambda q, *_: -q))
+    first, second = (in_place_of_torchs(f) for f in (lambda q, *_: q, lambda q, *_: -q))
     with ThreadPoolExecutor(1) as other:
         first.__enter__()
         assert torch.equal(attend(), x)
@@ -247,7 +247,7 @@ def test_each_thread_gets_its_own_attention_and_torchs_comes_back():
         assert torch.equal(other.submit(attend).result(), -x)
         assert torch.equal(attend(), expected)
         other.submit(second.__exit__, None, None, None).result()
-    assert functional.scaled_dot_product_attention is stage._torch_attention
+    assert functional.scaled_dot_product_attention is torch_attention
 
 
 def test_it_is_refused_on_a_cpu():

@@ -13,7 +13,7 @@ from torch.nn import functional
 from bench_backends.kernels.channel_norm import channel_norm_silu
 from bench_backends.kernels.group_norm import group_norm_silu
 from bench_backends.kernels.grouped_linear import GroupedLinear
-from bench_backends.kernels.head_norm import normalise_heads_, rotary_table
+from bench_backends.kernels.head_norm import qk_norm_rope_, rotary_table
 from bench_backends.kernels.image_sum import with_bias
 from bench_backends.kernels.launching import compile_kernels_of
 from bench_backends.kernels.linear_8bit import FP8, quantise_rows, rotated, rotation_on
@@ -120,12 +120,16 @@ def test_norm_of_a_sum_beside_a_skip(device, matrix, width, skip_width):
     assert_near(residual_norm(x, norm, update=update, skip=skip)[1], expected, 2e-6)
 
 
+def grouped_linear(layers):
+    return GroupedLinear([each.weight for each in layers], [each.bias for each in layers])
+
+
 @each_dtype
 @pytest.mark.parametrize(("batch", "inputs", "widths"), [(3, 7, (10, 5, 15)), (1, 3072, (12, 6))])
 def test_grouped_linear_follows_its_layers(device, matrix, dtype, batch, inputs, widths):
     layers = [drawn(nn.Linear(inputs, width), device, dtype) for width in widths]
     layers[1].weight.data = matrix(widths[1], inputs, dtype)
-    grouped, x = GroupedLinear(layers), matrix(batch, inputs, dtype)
+    grouped, x = grouped_linear(layers), matrix(batch, inputs, dtype)
     layers[0].weight.mul_(2)
     for layer, got in zip(layers, grouped(x), strict=True):
         assert_near(got, exact(layer)(x.double()), LIMITS[dtype])
@@ -140,7 +144,9 @@ def test_grouped_linear_in_int8_is_off_by_its_rounding(
     layers[1].weight.data = matrix(widths[1], inputs, dtype) * 30
     layers[1].weight[0] = 0
     x = matrix(batch, inputs, dtype)
-    for layer, got in zip(layers, GroupedLinear(layers, int8=True)(x), strict=True):
+    values, scales = zip(*(quantise_rows(each.weight, torch.int8) for each in layers), strict=True)
+    grouped = GroupedLinear(values, [each.bias for each in layers], torch.cat(scales))
+    for layer, got in zip(layers, grouped(x), strict=True):
         expected = exact(layer)(x.double())
         assert 1e-4 < (got - expected).norm() / expected.norm() < 0.02
 
@@ -167,9 +173,9 @@ def test_head_norm_and_rotation(device, matrix, dtype, kind, tokens, batch, head
     turned = apply_rotary_emb(normed.transpose(0, 1), rotary, sequence_dim=1).transpose(0, 1)
 
     unturned = x.clone()
-    normalise_heads_(unturned.flatten(0, 1), norm)
+    qk_norm_rope_(unturned.flatten(0, 1), norm)
     assert_near(unturned, normed.flatten(2), LIMITS[dtype])
-    normalise_heads_(x.flatten(0, 1), norm, rotary=rotary_table(dtype, *rotary), factor=0.3)
+    qk_norm_rope_(x.flatten(0, 1), norm, rotary=rotary_table(dtype, *rotary), factor=0.3)
     assert_near(x, 0.3 * turned.flatten(2), LIMITS[dtype])
 
 
@@ -179,7 +185,7 @@ def test_second_head_norm_takes_the_second_half(device, matrix, kind):
     norms = [drawn(kind(88, eps=eps), device, torch.float32) for eps in (0.01, 0.5)]
     halves = x.double().unflatten(2, (2, 11, 88)).unbind(2)
     expected = [exact(norm)(half).flatten(2) for norm, half in zip(norms, halves, strict=True)]
-    normalise_heads_(x.flatten(0, 1), *norms, factor=0.3)
+    qk_norm_rope_(x.flatten(0, 1), *norms, factor=0.3)
     assert_near(x, torch.cat([0.3 * expected[0], expected[1]], dim=2), 2e-6)
 
 
@@ -187,7 +193,7 @@ def test_norm_across_heads_with_complex_angles(device, matrix):
     x, norm = matrix(10, 3 * 24, torch.float32), drawn(nn.RMSNorm(72, 0.01), device, torch.float32)
     angles = torch.randn(5, 12, dtype=torch.complex64, device=device)
     pairs = torch.view_as_complex(exact(norm)(x.double()).reshape(5, 2, 3, 12, 2).contiguous())
-    normalise_heads_(x, norm, rotary=rotary_table(x.dtype, angles))
+    qk_norm_rope_(x, norm, rotary=rotary_table(x.dtype, angles))
     assert_near(x, torch.view_as_real(pairs * angles[:, None, None]).reshape(10, 72), 2e-6)
 
 
@@ -205,7 +211,7 @@ def test_channel_norm_writes_only_its_frames(device, dtype):
 def test_head_norm_leaves_its_neighbours_alone(device):
     qkv = torch.randn(6, 2, 3 * 18, device=device)
     changed = qkv.clone()
-    normalise_heads_(changed[:5, :, 18:36].flatten(0, 1), nn.RMSNorm(6, eps=1e-6, device=device))
+    qk_norm_rope_(changed[:5, :, 18:36].flatten(0, 1), nn.RMSNorm(6, eps=1e-6, device=device))
     is_own = torch.zeros_like(qkv, dtype=torch.bool)
     is_own[:5, :, 18:36] = True
     assert torch.equal(changed != qkv, is_own)
@@ -221,7 +227,9 @@ def test_quantising(matrix, dtype, rows, front_width, width):
     activated = functional.gelu(x.double(), approximate="tanh")
     assert_quantises(quantise_fp8(x), x.double())
     assert_quantises(quantise_rows(x, FP8), x.double())
-    assert_quantises(quantise_fp8(x, gelu=True, front=front), torch.cat([front, activated], dim=1))
+    assert_quantises(
+        quantise_fp8(x, gelu=True, concat_input=front), torch.cat([front, activated], dim=1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -307,8 +315,8 @@ def test_first_call_compiles_in_other_threads_and_launches_once(monkeypatch):
     x = torch.randn(3, 1, 2 * 46, device="cuda")  # a size that no other test compiles
     norm = drawn(nn.RMSNorm(46, eps=0.01), "cuda", torch.float32)
     expected = exact(norm)(x.double().unflatten(2, (2, 46))).flatten(2)
-    compile_kernels_of(lambda: normalise_heads_(x[:, 0], norm))
-    normalise_heads_(x[:, 0], norm)
+    compile_kernels_of(lambda: qk_norm_rope_(x[:, 0], norm))
+    qk_norm_rope_(x[:, 0], norm)
     assert_near(x, expected, 2e-6)
     assert threads[0] is not threading.main_thread()
 
@@ -320,12 +328,12 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
     with pytest.raises(ValueError, match="gate has shape"):
         residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
     with pytest.raises(ValueError, match="3 positions for 4 rows"):
-        normalise_heads_(x, norm, rotary=x[:3])
+        qk_norm_rope_(x, norm, rotary=x[:3])
     with pytest.raises(ValueError, match="front has shape"):
-        quantise_fp8(x, front=x[:3])
+        quantise_fp8(x, concat_input=x[:3])
     with pytest.raises(ValueError, match="skip has shape"):
         residual_norm(x[:, :4], norm, skip=x[:3, :4])
     with pytest.raises(ValueError, match="residual has shape"):
         with_bias(x[..., None, None], x[0], x[:3, :, None, None])
     with pytest.raises(ValueError, match="x has shape"):
-        GroupedLinear([nn.Linear(9, 2, device=device)])(x)
+        grouped_linear([nn.Linear(9, 2, device=device)])(x)

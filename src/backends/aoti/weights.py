@@ -7,6 +7,7 @@ from torch import nn
 
 from ... import Unsupported
 from ...toolkit.models import own_tensors, tensor_scales
+from ...toolkit.quantised import QuantisedWeight
 
 
 class LiveWeights:
@@ -18,7 +19,9 @@ class LiveWeights:
         self._slots: list[tuple[dict[str, Any], str]] = []
         for prefix, layer in module.named_modules():
             for table in own_tensors(layer):
-                for key in (key for key, tensor in table.items() if tensor is not None):
+                for key in (
+                    k for k, v in table.items() if not isinstance(v, QuantisedWeight | None)
+                ):
                     self.names.append(f"{prefix}.{key}".removeprefix("."))
                     self._slots.append((table, key))
         layers = module.modules() if with_scales else ()

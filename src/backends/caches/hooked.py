@@ -138,7 +138,7 @@ class HookedCache(BlockCache):
             self._named.name = None
 
     def _reset(self, recurse: bool = True) -> None:
-        with self.lock:
+        with self.lock():
             type(self.model)._reset_stateful_cache(self.model, recurse)  # type: ignore[attr-defined]
 
 

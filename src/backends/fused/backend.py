@@ -34,10 +34,7 @@ class Fused(Backend):
                 raise ConfigError(f"skip: {pattern!r} matches no linear layer of a block")
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        model = self._model_of(target)
-        if target.is_cached:  # its hooks were not there at the first check
-            model.check()
-        return model.fuse(target)
+        return self._model_of(target).fuse(target)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
         super().compile_pipeline(pipeline, targets)

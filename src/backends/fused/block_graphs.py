@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from ... import Target
-from ...toolkit.cuda_graphs import own_cublas_workspace, require_capturable
+from ...toolkit.cuda_graphs import (
+    CAPTURE_MODE,
+    drop_oldest,
+    own_cublas_workspace,
+    require_capturable,
+)
 from ...toolkit.signature import Signature, split
 
 _MOST_SIGNATURES = 12
@@ -53,7 +58,7 @@ class BlockGraphs:
     def _new_shape(self, tensors: Sequence[Tensor]) -> _Shape:
         require_capturable(self._name, tensors)
         if len(self._shapes) >= _MOST_SIGNATURES:
-            del self._shapes[next(iter(self._shapes))]
+            drop_oldest(self._shapes)
         return _Shape(_slots_like(tensors), {}, {})
 
     def _capture(self, call: Callable[[], Any], shape: _Shape) -> _Graph:
@@ -67,7 +72,7 @@ class BlockGraphs:
             with torch.cuda.stream(caller):
                 outputs = shape.outputs.setdefault(output, _slots_like(tensors))
             with own_cublas_workspace():
-                graph.capture_begin(pool)
+                graph.capture_begin(pool, capture_error_mode=CAPTURE_MODE)
                 try:
                     for slot, tensor in zip(outputs, split(call())[1], strict=True):
                         slot.copy_(tensor)

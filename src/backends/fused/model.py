@@ -2,9 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,16 +16,43 @@ from ...kernels.launching import compile_kernels_of
 from ...toolkit.blocks import matches
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Family, Kernels
-from ...toolkit.fused.stream import Handover
+from ...toolkit.fused.family import OPERANDS
+from ...toolkit.fused.stream import DeferredResidual
 from ...toolkit.hooks import install_under_hooks
-from ...toolkit.models import autocast_dtype, forward_hooks, is_replaced, tensors_in
+from ...toolkit.models import Snapshot, autocast_dtype, forward_hooks, is_replaced, tensors_in
+from ...toolkit.quantised import refuse_to_save_or_unfuse
+from ..kernel_notes import note_unused
 from ..options import FusedOptions
+from .arguments import Arguments, refusal
 from .block_graphs import BlockGraphs
-from .guards import Arguments, refusal, seal_weights
-from .obstacles import eight_bit_obstacle, hook_obstacle, shared_weight, weight_obstacle
-from .stock import Stock, layers_in
+from .obstacles import (
+    attention_backend_of,
+    eight_bit_obstacle,
+    hook_obstacle,
+    shared_weight,
+    weight_obstacle,
+)
+from .reference import ReferenceModel, is_within
 
 Function = Callable[..., Any]
+
+
+class _Call(NamedTuple):
+    """How the blocks run in one call of their model."""
+
+    model: "FusedModel"
+    graphs: BlockGraphs | None = None
+    residual: DeferredResidual | None = None
+
+    def run(self, forward: Function, *args: Any, **kwargs: Any) -> Any:
+        token = _call.set(self)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _call.reset(token)
+
+
+_call: ContextVar[_Call | None] = ContextVar("call of a fused model", default=None)
 
 
 class FusedModel:
@@ -32,63 +60,68 @@ class FusedModel:
         self._name, self._model, self._device = target.name, target.module, target.device
         self._family, self._options, self._is_decoder = family, options, family.method != "forward"
         self._precision = "model" if self._is_decoder else options.precision
-        self._stock, self._blocks = Stock.for_model(target.module), self._find_blocks()
+        self._reference, layers = ReferenceModel(self._model), Snapshot(self._model).layers
+        self._blocks = self._blocks_among(layers)
+        self._layers = {k: layer for k, layer in layers.items() if is_within(k, self._blocks)}
         self._forwards: dict[nn.Module, Function] = {}
         self._prepared: set[type] = set()
-        self._block_graphs: BlockGraphs | None = None
-        self._handover: Handover | None = None
-        self._is_running = self._is_unchanged = self._is_in_one_graph = False
 
     @property
     def linear_layers(self) -> dict[str, nn.Linear]:
-        return {path: each for path, each in self._layers().items() if isinstance(each, nn.Linear)}
+        return {path: each for path, each in self._layers.items() if isinstance(each, nn.Linear)}
 
     def check(self) -> None:
         """Before anything is changed."""
-        obstacle = self._family.obstacle(self._model) or self._departure()
-        obstacle = obstacle or hook_obstacle(self._model, self._blocks)
-        obstacle = obstacle or weight_obstacle(self._layers())
-        if not obstacle and self._precision != "model":
+        if obstacle := self._family.obstacle(self._model) or hook_obstacle(
+            self._model, self._blocks
+        ):
+            raise refusal(self._name, obstacle)
+        self._require_stock_blocks(Snapshot(self._model), "is not as diffusers builds it")
+        self._attention_backend = attention_backend_of(self._name, self._layers)
+        obstacle = weight_obstacle(self._layers)
+        if not obstacle and (operands := OPERANDS[self._precision]):
             skipped = self._skipped()
-            layers = {
-                path: each for path, each in self.linear_layers.items() if each not in skipped
-            }
-            obstacle = eight_bit_obstacle(layers, self._device, self._precision)
+            layers = {k: layer for k, layer in self.linear_layers.items() if layer not in skipped}
+            obstacle = eight_bit_obstacle(layers, self._device, operands)
         if obstacle:
             raise refusal(self._name, obstacle)
 
     def fuse(self, target: Target) -> Function:
-        layers = (
-            each for each in self._layers().values() if isinstance(each, nn.Linear | nn.Conv2d)
-        )
-        self._dtype = next(layers).weight.dtype
-        self._kernels = Kernels(self._precision, self._dtype, self._skipped())
+        self.check()  # an earlier stage may have changed it
+        layers = self._layers.values()
+        self._dtype = next(m for m in layers if isinstance(m, nn.Linear | nn.Conv2d)).weight.dtype
+        backend = self._attention_backend
+        self._kernels = Kernels(self._precision, self._dtype, self._skipped(), backend)
         for path, block in self._blocks.items():
             self._forwards[block] = self._replacement(path, block)
             install_under_hooks(block, self._forwards[block])
-        target.follows |= {"training"}  # dropout is never applied
-        if self._precision == "model":
-            target.follows |= {"weights"}
-        else:
-            seal_weights(self._name, self._model)
+        if self._precision != "model":
+            refuse_to_save_or_unfuse(self._model)
+        target.follows |= {"weights", "training"}  # dropout is never applied
         if self._is_decoder:
             target.follows |= {"storage", "autocast"}  # torch's convolutions read the live weights
             return target.forward
         return self._denoiser(target)
 
     def _denoiser(self, target: Target) -> Function:
-        graphs = self._family.cuda_graphs and self._options.cuda_graphs
-        graphs = graphs and self._device.type == "cuda"
-        target.notes.update(self._kernels.unused(self._device), cuda_graphs=graphs)
+        # Those attention backends read their lengths on the host, which a graph cannot.
+        can_capture = self._device.type == "cuda" and "varlen" not in (
+            self._attention_backend or ""
+        )
+        graphs = can_capture and self._family.cuda_graphs and self._options.cuda_graphs
+        note_unused(target, self._kernels.obstacles(self._device))
+        target.notes["cuda_graphs"] = graphs
         own_forward, has_hooks = target.forward, is_replaced(self._model, "forward")
         is_plain = type(self._model) in self._family.plain_models
         in_one_step = functools.partial(self._in_one_step, own_forward, is_plain)
+        block_graphs = BlockGraphs(target) if graphs else None
+        by_block = functools.partial(_Call(self, block_graphs).run, own_forward)
         whole = CudaGraphed(target, in_one_step) if graphs and is_plain else None
-        self._block_graphs = BlockGraphs(target) if graphs else None
-        self._addresses = self._read_addresses()
         # `forward` turns autocast off, and `_notice_changes` refuses what the blocks would miss.
         target.follows |= {"autocast", "settings", "layers", "hooks"}
         target.on_change.append(self._notice_changes)
+        self._lock = target.lock
+        self._as_fused = Snapshot(self._model)
         self._notice_changes()
 
         @functools.wraps(own_forward, updated=())
@@ -100,16 +133,13 @@ class FusedModel:
                 raise refusal(
                     self._name, f"inputs in {inputs[0].dtype} to weights in {self._dtype}"
                 )
-            is_stock = self._is_unchanged and not has_hooks
-            run: Function = in_one_step if is_stock and not graphs else own_forward
+            self._kernels.follow_new_weights()
+            is_stock = self._is_stock and not has_hooks
+            run: Function = in_one_step if is_stock and not graphs else by_block
             if is_stock and whole and all(tensor.is_cuda for tensor in inputs):
                 run = whole
-            self._is_running, self._is_in_one_graph = True, run is whole
-            try:
-                with torch.autocast(self._device.type, enabled=False):
-                    return run(*args, **kwargs)
-            finally:
-                self._is_running = self._is_in_one_graph = False
+            with torch.autocast(self._device.type, enabled=False):
+                return run(*args, **kwargs)
 
         return forward
 
@@ -118,14 +148,11 @@ class FusedModel:
         given = inspect.signature(forward).bind(*args, **kwargs).arguments
         is_controlled = any(given[n] is not None for n in given if n.endswith("block_samples"))
         can_defer = is_plain and self._family.defers_sums and not is_controlled
-        handover = self._handover = Handover() if can_defer else None
-        try:
-            with self._kernels.step():
-                output = forward(*args, **kwargs)
-        finally:
-            self._handover = None
-        if handover:
-            handover.require_none_left()
+        residual = DeferredResidual() if can_defer else None
+        with self._kernels.step():
+            output = _Call(self, residual=residual).run(forward, *args, **kwargs)
+        if residual:
+            residual.require_none_left()
         return output
 
     def _replacement(self, path: str, block: nn.Module) -> Function:
@@ -140,13 +167,13 @@ class FusedModel:
             inputs = arguments.select(args, kwargs)
             if any(tensor.dtype == torch.float64 for tensor in tensors_in(args[:1])):
                 raise refusal(self._name, "float64")
-            if not (self._is_running or self._is_decoder):
-                self._check_call_from_outside(inputs)
+            if (call := _call.get()) is None or call.model is not self:
+                call = self._call_from_outside(inputs)
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
                 self._prepare(type(block), fused, inputs)
-                if self._block_graphs and self._is_running and not self._is_in_one_graph:
-                    return self._block_graphs.run(fused, inputs)
-                with self._handover.around_block(is_followed) if self._handover else nullcontext():
+                if call.graphs:
+                    return call.graphs.run(fused, inputs)
+                with call.residual.around_block(is_followed) if call.residual else nullcontext():
                     return fused(**inputs)
 
         return forward
@@ -157,56 +184,51 @@ class FusedModel:
             compile_kernels_of(lambda: fused(**tree_map(lambda leaf: leaf, inputs)))
             self._prepared.add(kind)
 
-    def _check_call_from_outside(self, inputs: dict[str, Any]) -> None:
+    def _call_from_outside(self, inputs: dict[str, Any]) -> _Call:
         """As from a ControlNet that shares a block. No guard stands around such a call."""
-        self._notice_changes()
-        if self._read_addresses() != self._addresses:
-            raise refusal(self._name, "weights that were moved, cast or replaced after optimize")
+        if self._is_decoder:  # its block has a guard of its own
+            return _Call(self)
+        with self._lock():
+            self._notice_changes()
+            self._kernels.follow_new_weights()
+            for change in self._as_fused.changes_to(self._as_fused.retaken()):
+                if change.kind == "storage" and is_within(change.tensor, self._blocks):
+                    raise refusal(self._name, "weights that were moved, cast or replaced")
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs)):
             raise refusal(self._name, "gradients")
-
-    def _read_addresses(self) -> list[int]:
-        layers = self._layers().values()
-        return [each.data_ptr() for layer in layers for each in layer.parameters(recurse=False)]
+        return _Call(self)
 
     def _notice_changes(self) -> None:
-        if departure := self._departure():
-            raise Unsupported(
-                f"{self._name} has changed since it was compiled, and the fused backends do not "
-                f"implement {departure}. Undo that, or load the model again"
-            )
+        now = self._as_fused.retaken()
+        self._require_stock_blocks(now, "has changed since it was compiled")
+        layers = {k: layer for k, layer in now.layers.items() if is_within(k, self._blocks)}
+        if (backend := attention_backend_of(self._name, layers)) != self._attention_backend:
+            name = getattr(backend, "value", "native")
+            raise refusal(self._name, f"a change to the attention backend {name} after optimize")
         # A graph of the whole model would skip any hook, and whatever else was added to it.
-        outside = {
-            path: layer
-            for path, layer in layers_in(self._model)
-            if not any(f"{path}.".startswith(f"{block}.") for block in self._blocks)
-        }
-        is_bare = all(vars(b).get("forward") is f for b, f in self._forwards.items())
-        is_bare = is_bare and not any(any(forward_hooks(block)) for block in self._forwards)
-        self._is_unchanged = (
-            is_bare and not self._stock.departure(outside) and self._stock.is_model_code_stock()
+        self._is_stock = self._reference.is_stock_around(now, self._blocks) and all(
+            vars(block).get("forward") is forward and not any(forward_hooks(block))
+            for block, forward in self._forwards.items()
         )
 
-    def _departure(self) -> str | None:
-        if not self._blocks or self._find_blocks() != self._blocks:
-            return (
-                "a model with other blocks than it had" if self._blocks else "a model with no block"
+    def _require_stock_blocks(self, model: Snapshot, verdict: str) -> None:
+        if not self._blocks:
+            raise refusal(self._name, "a model with no block")
+        has_others = self._blocks_among(model.layers) != self._blocks
+        if modification := (
+            shared_weight(self._model, self._blocks)
+            or ("it has other blocks" if has_others else None)
+            or self._reference.find_modification(model, self._blocks)
+        ):
+            raise Unsupported(
+                f"{self._name} {verdict}, and the fused backends would not follow: "
+                f"{modification}. Undo that, or load the model again"
             )
-        return shared_weight(self._model, self._blocks) or self._stock.departure_of_blocks(
-            self._blocks
-        )
 
-    def _find_blocks(self) -> dict[str, nn.Module]:
+    def _blocks_among(self, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
         """Subclasses too, so that they are refused rather than left eager."""
         kinds = tuple(self._family.blocks)
-        return {path: layer for path, layer in layers_in(self._model) if isinstance(layer, kinds)}
-
-    def _layers(self) -> dict[str, nn.Module]:
-        return {
-            path: layer
-            for prefix, block in self._blocks.items()
-            for path, layer in layers_in(block, f"{prefix}.")
-        }
+        return {path: layer for path, layer in layers.items() if path and isinstance(layer, kinds)}
 
     def _skipped(self) -> set[nn.Module]:
         patterns = [*self._family.sensitive, *self._options.skip]

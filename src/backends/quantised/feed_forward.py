@@ -6,12 +6,14 @@ from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
-from .layer import QuantisedLinear
+from ...toolkit.quantised import QuantisedLinear
 
 _STOCK_METHODS = (FeedForward.forward, GELU.forward, GELU.gelu)
 
 
 class QuantisedFeedForward(FeedForward):  # type: ignore[misc]
+    stands_for = FeedForward
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if hidden_states.is_cuda and _is_fusable(self):
             return self.net[2].after_gelu(self.net[0].proj, hidden_states)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -52,6 +54,8 @@ class Target:
     device: torch.device
     notes: dict[str, Any] = field(default_factory=dict)
     """JSON values that the backend wants stored with this target's figures."""
+    warnings: list[str] = field(default_factory=list)
+    """What the user should know, such as a kernel that was left out. The table shows them."""
     graphs: int = 0
     """How many graphs the backend compiled for it without Dynamo, whose own are counted."""
     follows: set[ChangeKind] = field(default_factory=set)
@@ -62,24 +66,41 @@ class Target:
     """A cache keeps state between its calls, in Python. A graph of all of it would freeze that."""
     on_change: list[Callable[[], None]] = field(default_factory=list)
     """Called after a change other than to the weights' values. They may raise `Unsupported`."""
-    lock: AbstractContextManager[object] | None = None
-    """Re-entrant, and held around each whole call, for a stage that rearranges the model in one."""
+    lock: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Every call of compiled code holds it. Take it to touch that code's state between calls."""
 
     def install(self, compiled: Callable[..., Any]) -> None:
         """Make the module run `compiled` in place of its method."""
-        attributes, original = vars(self.module), self.forward
-        method = attribute_of(self.module, self.method)
+        if hasattr(compiled, "named_modules"):
+            compiled = self._around_module(compiled)
+        vars(self.module)[attribute_of(self.module, self.method)] = compiled
+
+    def _around_module(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """It may wrap this very module, as torch.compile(module) does, and must not meet itself."""
+        from torch.compiler import is_dynamo_compiling
+
+        module, original, name = self.module, self.forward, self.method
+        installed, callers = original, set[int]()
+
+        @wraps(original, updated=())
+        def meanwhile(*args: Any, **kwargs: Any) -> Any:
+            is_within = is_dynamo_compiling() or get_ident() in callers
+            return (original if is_within else installed)(*args, **kwargs)
 
         def around_module(*args: Any, **kwargs: Any) -> Any:
-            # It may wrap this very module, as torch.compile(module) does, and must not meet itself.
-            installed, attributes[method] = attributes[method], original
+            nonlocal installed
+            attributes, key = vars(module), attribute_of(module, name)
+            if not callers:
+                installed, attributes[key] = attributes[key], meanwhile
+            callers.add(get_ident())
             try:
                 return compiled(*args, **kwargs)
             finally:
-                attributes[method] = installed
+                callers.remove(get_ident())
+                attributes[key] = meanwhile if callers else installed
 
         around_module.around = compiled  # type: ignore[attr-defined]
-        attributes[method] = around_module if hasattr(compiled, "named_modules") else compiled
+        return around_module
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,8 @@ class BackendSpec(RunnableSpec):
     """Its place in a stack, which has at most one of each kind."""
     conflicts: tuple[str, ...] = ()
     """The kinds and names of backends that it cannot be stacked with."""
+    stacks_with: tuple[str, ...] = ()
+    """The names of those that it takes although their kind is among its `conflicts`."""
     wraps_calls: bool = False
     """A cache that only defines `wrap`. A conflict with the kind `cache` does not apply to it."""
     calibrated: tuple[str, ...] = ()

@@ -53,7 +53,7 @@ class CodeWatch:
         if (values := self._read()) != self._values:
             found = zip(self._owners, self._names, values, self._values, strict=True)
             for owner, name, now, before in found:
-                if now != before:
+                if _stood_for(now) != _stood_for(before):
                     kind: ChangeKind = "code" if callable(before) else "settings"
                     change = Change(kind, f"{owner.__name__}.{name} was replaced")
                     yield change, (owner, name) not in self._held
@@ -94,6 +94,11 @@ def sites_of(kind: type, method: str) -> list[Site]:
 
     reach(kind, method)
     return list(sites) or [(kind, method)]
+
+
+def _stood_for(function: Any) -> Any:
+    """A stage may put a function in another's place that differs only in the stage's own calls."""
+    return getattr(function, "stands_for", function) if inspect.isfunction(function) else function
 
 
 def _names_in(code: CodeType) -> list[str]:

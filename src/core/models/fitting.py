@@ -22,7 +22,7 @@ class Export:
         self.manifest = read_manifest(folder)
         self._folder = folder
 
-    def load_into(self, backend: StackedBackend, targets: Sequence[Target]) -> None:
+    def load_into(self, backend: StackedBackend, pipeline: Any, targets: Sequence[Target]) -> None:
         """Changes nothing unless every target fits."""
         for target in targets:
             exported = self.manifest.targets[target.name]
@@ -32,8 +32,9 @@ class Export:
                 _require_shapes(target.name, exported, args, kwargs)
         backend.load(self._folder / SAVED_FOLDER)
         # Gradients, like another shape, would make a lazy compiler start over.
-        for weight in (weight for target in targets for weight in weights_in(target.module)):
-            weight.requires_grad_(False)
+        with backend.patches.recording(pipeline):
+            for weight in (weight for target in targets for weight in weights_in(target.module)):
+                weight.requires_grad_(False)
 
     def guard(
         self, backend: StackedBackend, name: str, module: torch.nn.Module, method: str
@@ -52,7 +53,7 @@ class Export:
             with nullcontext() if is_wanted else torch.no_grad():
                 return compiled(*args, **kwargs)
 
-        setattr(module, method, call)
+        backend.patches.assign(name, module, method, call)
 
 
 def _is_trainable(module: torch.nn.Module) -> bool:

@@ -2,38 +2,40 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..contract.backend import ALL_CHANGES, ChangeKind, Target, attribute_of
 from ..errors import Unsupported
+from .call_lock import this_thread
 from .code_watch import CodeWatch
 from .edits import Edits, Policy
+from .patches import Patches
 from .precision import autocast_dtype
 from .snapshot import CALL_ATTRIBUTES, Change, Snapshot
 from .tensors import map_tensors, tensors_in
-from .torch_private import forget_traced_code
+from .torch_private import forget_traced_code, is_being_traced
 from .weight_samples import WeightSamples, stream_at_this_point
 
 Function = Callable[..., Any]
 
 
 def guard_regions(
-    target: Target, module: nn.Module, regions: Iterable[str], policy: Policy
+    target: Target, module: nn.Module, regions: Iterable[str], policy: Policy, patches: Patches
 ) -> None:
     """A model's own code can change a block within a call, as it does for a LoRA's `scale`."""
     # The weights' values are the concern of the guard around the whole target.
-    policy = replace(policy, follows=policy.follows | {"weights"}, locks=())
+    policy = replace(policy, follows=policy.follows | {"weights"})
     for path in regions if _needs_region_guards(policy) else ():
         region = module.get_submodule(path)
         attribute = attribute_of(region, "forward")
         snapshot = Snapshot(region, CALL_ATTRIBUTES, policy.cache_state)
-        guard = _Guard(f"{target.name}.{path}", region, target.device, policy, snapshot)
-        vars(region)[attribute] = guard(vars(region)[attribute])
+        part = replace(target, name=f"{target.name}.{path}")
+        guard = _Guard(part, region, policy, snapshot)
+        patches.assign(part.name, region, attribute, guard(vars(region)[attribute]))
 
 
 def guarded(
@@ -46,7 +48,7 @@ def guarded(
     outside = (*entries, *CALL_ATTRIBUTES)
     snapshot = Snapshot(module, outside, policy.cache_state) if watched else None
     code = CodeWatch(module, target.method)
-    return _Guard(target.name, module, target.device, policy, snapshot, watched, code)
+    return _Guard(target, module, policy, snapshot, watched, code)
 
 
 def _needs_region_guards(policy: Policy) -> bool:
@@ -54,39 +56,33 @@ def _needs_region_guards(policy: Policy) -> bool:
 
 
 class _Guard:
-    calls_under_way: ClassVar[int] = 0
-
     def __init__(
         self,
-        name: str,
+        target: Target,
         module: nn.Module,
-        device: torch.device,
         policy: Policy,
         snapshot: Snapshot | None,
         watched: Collection[ChangeKind] = ALL_CHANGES,
         code: CodeWatch | None = None,
     ) -> None:
         """`watched` are the kinds of change to the snapshot that concern this guard."""
-        self._name, self._module, self._device, self._policy = name, module, device, policy
+        self._name, self._device, self._lock = target.name, target.device, target.lock
+        self._module, self._policy = module, policy
         self._snapshot, self._watched, self._code = snapshot, watched, code
-        self._autocast = autocast_dtype(device.type)
+        self._autocast = autocast_dtype(target.device.type)
         is_copied = "weights" not in policy.follows
         self._samples = WeightSamples(snapshot.weights) if snapshot and is_copied else None
 
     def __call__(self, compiled: Function) -> Function:
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() and not _Guard.calls_under_way:
+            if torch.compiler.is_dynamo_compiling() and this_thread.lock is None:
                 return torch.compiler.disable(call)(*args, **kwargs)  # the user's own torch.compile
-            if torch.compiler.is_compiling():
+            if is_being_traced():
                 return compiled(*args, **kwargs)
             if torch.is_grad_enabled() and "gradients" not in self._policy.follows:
                 return self._without_gradients(call, args, kwargs)
-            if not self._policy.locks:
-                return self._run(compiled, args, kwargs)
-            with ExitStack() as held:  # or it would see the model amid another thread's call
-                for lock in self._policy.locks:
-                    held.enter_context(lock)
+            with self._lock():
                 return self._run(compiled, args, kwargs)
 
         return call
@@ -95,11 +91,9 @@ class _Guard:
         self._follow_or_refuse()
         samples = self._samples
         stream = stream_at_this_point(self._device) if samples else None
-        _Guard.calls_under_way += 1
         try:
             output = compiled(*args, **kwargs)
         finally:
-            _Guard.calls_under_way -= 1
             own = self._accept_own_changes()
         if samples and self._snapshot:  # only now, so that it passes while the GPU works
             weights = {k: weight for k, weight in self._snapshot.weights.items() if k not in own}

@@ -1,4 +1,7 @@
-"""What a model is made of, in a form that takes well under a millisecond to compare with it."""
+"""What a model is made of, to compare with its later self or with another of its configuration.
+
+Finding that nothing has changed takes well under a millisecond.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contract.backend import ChangeKind
+from ..errors import Unsupported
 from .adapters import is_adapter, is_merged_adapter, tensor_scales, without_adapter
 from .capture import is_observer
 from .torch_private import child_modules, forward_hooks, own_tensors, plain_tensors, write_counts
@@ -45,6 +49,10 @@ class Change(NamedTuple):
     text: str
     tensor: str = ""
     is_of_adapter: bool = False
+    path: str = ""
+    """Of the layer, unless the change is to a tensor."""
+    is_around_forward: bool = False
+    """It is a hook, or a replaced `forward`."""
 
 
 class Snapshot:
@@ -65,6 +73,11 @@ class Snapshot:
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor, is_weight in self._tensors if is_weight}
 
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        """By path, looking through adapters that are fused into their weights."""
+        return {path: layer.module for path, layer in self._layers.items()}
+
     def retaken(self) -> Self:
         """Itself if nothing has moved. Only the layers that have are read again."""
         new = copy(self)
@@ -73,15 +86,13 @@ class Snapshot:
         new._marks = new._read_marks()
         return self if new._layers is self._layers and new._marks == self._marks else new
 
+    def differences_from(self, reference: Self) -> Iterator[Change]:
+        """From another instance, in all that decides what it computes but its weights' values."""
+        return reference._layer_changes(self, is_same_model=False)
+
     def changes_to(self, new: Self) -> Iterator[Change]:
-        for path in {**self._layers, **new._layers} if new._layers is not self._layers else ():
-            before, now = self._layers.get(path), new._layers.get(path)
-            if before and now and (before.module, before.type) == (now.module, now.type):
-                yield from before.changes_to(now) if now is not before else ()
-            else:
-                text = f"{_replacement(before, now)}{_at(path)}"
-                is_of_adapter = any(is_adapter(each.module) for each in (before, now) if each)
-                yield Change("layers", text, is_of_adapter=is_of_adapter)
+        if new._layers is not self._layers:
+            yield from self._layer_changes(new, is_same_model=True)
         earlier = self._tensor_states()
         for name, (tensor, is_weight, address, version) in new._tensor_states().items():
             old, _, old_address, old_version = earlier.get(name, (tensor, 0, address, version))
@@ -93,12 +104,23 @@ class Snapshot:
                     "weights" if is_weight else "settings", f"{name} has other values", name
                 )
 
+    def _layer_changes(self, new: Self, is_same_model: bool) -> Iterator[Change]:
+        for path in {**self._layers, **new._layers}:
+            before, now = self._layers.get(path), new._layers.get(path)
+            if before and now and before.is_same_as(now, is_same_model):
+                changes = [*before.changes_to(now, is_same_model)] if now is not before else []
+            else:
+                is_of_adapter = any(is_adapter(each.module) for each in (before, now) if each)
+                changes = [Change("layers", _replacement(before, now), is_of_adapter=is_of_adapter)]
+            yield from (each._replace(text=each.text + _at(path), path=path) for each in changes)
+
     def _read_layers(self) -> None:
         known, self._layers = self._layers, {}
         merged_adapters: list[_Layer] = []
         seen: set[nn.Module] = set()
-
-        def read(path: str, module: nn.Module) -> None:
+        waiting = [("", self._module)]
+        while waiting:
+            path, module = waiting.pop()
             if path and is_merged_adapter(module):
                 merged_adapters.append(_Layer(path, module, (), ()))
                 module = without_adapter(module)
@@ -107,13 +129,9 @@ class Snapshot:
                 state = self._cache_state.get(module, ())
                 layer = _Layer(path, module, () if path else self._outside, state)
             self._layers[path] = layer
-            if module not in seen:
-                seen.add(module)
-                for name, child in child_modules(module).items():
-                    if child is not None:
-                        read(f"{path}.{name}".lstrip("."), child)
-
-        read("", self._module)
+            children = () if module in seen else reversed(child_modules(module).items())
+            waiting += [(f"{path}.{k}".lstrip("."), v) for k, v in children if v is not None]
+            seen.add(module)
         layers = [*self._layers.values(), *merged_adapters]
         self._live = [table for layer in layers for table in layer.live]
         self._copies = [table for layer in layers for table in layer.copies]
@@ -162,21 +180,36 @@ class _Layer:
     def is_current(self) -> bool:
         return type(self.module) is self.type and _equal(self.copies, self.live)
 
-    def changes_to(self, new: Self) -> Iterator[Change]:
-        at = _at(self.path)
+    def is_same_as(self, other: Self, is_same_model: bool) -> bool:
+        """A stage's class, such as the 8-bit linear layer, says which one it `stands_for`."""
+        if is_same_model:
+            return (self.module, self.type) == (other.module, other.type)
+        return self.type is vars(other.type).get("stands_for", other.type)
+
+    def changes_to(self, new: Self, is_same_model: bool) -> Iterator[Change]:
         if self._hooks != new._hooks:
-            yield Change("hooks", f"a hook was added or removed{at}")
+            yield Change("hooks", "a hook was added or removed", is_around_forward=True)
         for name, _, _ in _differences(self._methods, new._methods):
-            cause = ", as by a hook for offloading or caching" * (name in CALL_ATTRIBUTES)
-            yield Change("hooks", f"the method {name} was replaced{cause}{at}")
+            is_call = name in CALL_ATTRIBUTES
+            cause = ", as by a hook for offloading or caching" if is_call else ""
+            yield Change(
+                "hooks", f"the method {name} was replaced{cause}", is_around_forward=is_call
+            )
         for name, before, now in _differences(self._settings, new._settings):
-            text = f"{name} was {_shown(before)}, and is now {_shown(now)}{at}"
+            if not (is_same_model or new._is_built_in(name, before)):
+                continue
+            text = f"{name} was {_shown(before)}, and is now {_shown(now)}"
             if name in _TRAINING:
                 yield Change("training", text)
             elif is_adapter(self.module):
                 yield Change("settings", f"the LoRA's or adapter's {text}", is_of_adapter=True)
             else:
                 yield Change("settings", text)
+
+    def _is_built_in(self, name: str, in_reference: Any) -> bool:
+        """A parameter, or a plain value that the constructor sets. Instances differ in the rest."""
+        is_plain = isinstance(in_reference, int | float | str | tuple | type)
+        return name in own_tensors(self.module)[0] or (is_plain and not name.startswith("_"))
 
     def _add_method(self, name: str, method: Any) -> None:
         while is_observer(method):
@@ -248,7 +281,8 @@ def _container_of(value: Any, depth: int) -> Any:
 
 def _equal(first: Any, second: Any) -> bool:
     """Containers compare their items by identity first, so this is quick while it is true."""
-    with suppress(RuntimeError, ValueError, TypeError):  # arrays have no single truth value
+    # Arrays have no single truth value, and a weight in 8 bits refuses to be read.
+    with suppress(RuntimeError, ValueError, TypeError, Unsupported):
         return bool(first == second)
     return False
 

@@ -15,17 +15,21 @@ from ..contract.specs import Kind
 from ..contract.workload import Part
 from ..errors import BenchError, UnknownTarget, Unsupported, summarise
 from ..protocol import Recipe
+from .call_lock import CallLock
 from .callers import Steps, steps_under_way
 from .capture import outside_generations
 from .edits import Edits, Policy
 from .evidence import LayerCounter
 from .guard import guard_regions, guarded
+from .patches import Patches
 from .targets import make_target
+from .torch_private import is_being_traced
 
 
 class StackedBackend:
     def __init__(self, stages: Mapping[Kind, Backend]) -> None:
         self.stages, self.compiler = stages, stages.get("compiler")
+        self.patches = Patches()
         self.layers: dict[str, LayerCounter] = {}
         """Of each target as the compiler gets it."""
         self.under_cache: set[str] = set()
@@ -82,32 +86,32 @@ class StackedBackend:
         """
         refused = self._refusals(pipeline, targets, optional, unnamed)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
-        edits = {part: Edits(target) for part, target in taken.items()}
-        policies = dict.fromkeys(taken, Policy())
+        policies, lock = dict.fromkeys(taken, Policy()), CallLock()
+        for target in taken.values():
+            target.lock = functools.partial(lock.held, target.device)
         with self.settings():
             for kind, stage in self.stages.items():
                 for part, policy in self._apply_stage(stage, pipeline, taken).items():
                     policies[part] &= policy
                 if kind == "cache" and self.under_cache:
                     self.after_cache()
-        for part in taken:
-            edits[part].read(part.module(pipeline))
+        edits = {p: Edits(t, p.module(pipeline), self.patches.log) for p, t in taken.items()}
         # Inner targets first, since the guard of an outer one would take theirs for a change.
         for part in sorted(taken, key=lambda part: -part.path.count(".")):
             module, target = part.module(pipeline), taken[part]
             attribute = attribute_of(module, part.method)
-            call = self._under_settings(getattr(module, attribute))
+            call = self._under_settings(target, getattr(module, attribute))
             if edits[part]:
                 entries = [each.method for each in taken if each.module(pipeline) is module]
                 with self.settings():
-                    guard_regions(target, module, edits[part].regions, policies[part])
+                    guard_regions(target, module, edits[part].regions, policies[part], self.patches)
                 call = guarded(target, module, edits[part], policies[part], entries)(call)
             # Only a denoiser: other parts may run before the pipeline has settled its steps.
             if "cache" in self.stages and type(module) is type(parts[0].module(pipeline)):
                 call = self._counting_steps(pipeline, target, call)
-            setattr(module, attribute, call)
+            self.patches.assign(part.name, module, attribute, call)
         for part, target in taken.items():
-            self._wrap(replace(make_target(pipeline, part, [], target.device), notes=target.notes))
+            self._wrap(replace(_as_it_is_now(pipeline, part, target), calls=[]))
         return refused
 
     def _wrap(self, target: Target) -> None:
@@ -121,7 +125,8 @@ class StackedBackend:
             return target.forward(*args, **kwargs)
 
         if (wrapped := cache.wrap(replace(target, forward=counted))) is not counted:
-            setattr(target.module, attribute_of(target.module, target.method), wrapped)
+            attribute = attribute_of(target.module, target.method)
+            self.patches.assign(target.name, target.module, attribute, wrapped)
             self.under_cache.add(target.name)
             self.computed[target.name] = 0
 
@@ -129,29 +134,24 @@ class StackedBackend:
         self, stage: Backend, pipeline: Any, originals: Mapping[Part, Target]
     ) -> dict[Part, Policy]:
         """Each stage gets the targets as the one before it left them."""
-        targets = {
-            part: replace(make_target(pipeline, part, each.calls, each.device), notes=each.notes)
-            for part, each in originals.items()
-        }
+        targets = {part: _as_it_is_now(pipeline, part, each) for part, each in originals.items()}
         for target in targets.values():
             target.is_cached = target.name in self.under_cache
-        edits = {part: Edits(target) for part, target in targets.items()}
         if stage is self.compiler:
             self.layers = {target.name: LayerCounter(target.module) for target in targets.values()}
-        with outside_generations():
+        with self.patches.recording(pipeline) as patches, outside_generations():
             stage.compile_pipeline(pipeline, list(targets.values()))
-        is_cache = stage is self.stages.get("cache")
+        is_cache, policies = stage is self.stages.get("cache"), {}
         for part, target in targets.items():
             originals[part].graphs += target.graphs
             module = part.module(pipeline)
             if not callable(compiled := getattr(module, attribute_of(module, part.method))):
                 raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")
-            edits[part].read(module)
-            if edits[part] and is_cache:
+            edits = Edits(target, module, patches)
+            if edits and is_cache:
                 self.under_cache.add(part.name)
-        return {
-            part: each.cache_policy if is_cache else each.policy for part, each in edits.items()
-        }
+            policies[part] = edits.cache_policy if is_cache else edits.policy
+        return policies
 
     def _refusals(
         self,
@@ -202,13 +202,21 @@ class StackedBackend:
 
         return call
 
-    def _under_settings(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def _under_settings(self, target: Target, compiled: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self.settings():
+            if is_being_traced():
+                with self.settings():
+                    return compiled(*args, **kwargs)
+            with target.lock(), self.settings():
                 return compiled(*args, **kwargs)
 
         return call
+
+
+def _as_it_is_now(pipeline: Any, part: Part, original: Target) -> Target:
+    target = make_target(pipeline, part, original.calls, original.device)
+    return replace(target, notes=original.notes, warnings=original.warnings, lock=original.lock)
 
 
 def _folder_of(kind: Kind, folder: Path) -> Path:

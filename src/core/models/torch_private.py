@@ -71,6 +71,14 @@ def forbid_dynamo_fallback() -> None:
         config.fail_on_recompile_limit_hit = True
 
 
+def is_being_traced() -> bool:
+    """In this thread. `is_compiling` alone is also true while another one compiles."""
+    compiler = torch.compiler
+    return compiler.is_dynamo_compiling() or (
+        compiler.is_compiling() and torch._guards.TracingContext.try_get() is not None
+    )
+
+
 def forget_traced_code() -> None:
     """Unlike `torch.compiler.reset`, this does not import Inductor on a machine with a GPU."""
     import_module("torch._dynamo").reset_code_caches()

@@ -190,7 +190,8 @@ class Stack:
             choices = {name for names in known.values() for name in names}
             choices |= {folded(spec.name) for spec in self.specs}
             raise ConfigError.at(key, unknown("key", option, choices))
-        return owners or list(known)
+        is_fixed = {s.kind: folded(option) in map(folded, s.fixed) for s in self.specs}
+        return [kind for kind in owners if not is_fixed[kind]] or owners or list(known)
 
 
 def names_in(text: str, registry: Registry) -> list[str]:
@@ -216,8 +217,8 @@ def _require_compatible(specs: Sequence[BackendSpec]) -> None:
         pair = f"{first.name} and {second.name} cannot be stacked"
         if first.kind == second.kind:
             raise ConfigError(f"{pair}: both are of the kind {first.kind}, and a stack has one")
-        is_of_kind = second.kind in first.conflicts and not second.wraps_calls
-        if is_of_kind or second.name in first.conflicts:
+        is_excepted = second.wraps_calls or second.name in first.stacks_with
+        if (second.kind in first.conflicts and not is_excepted) or second.name in first.conflicts:
             raise ConfigError(f"{pair}: {first.name} declares a conflict")
         if first.environment and second.environment:
             raise ConfigError(f"{pair}: each needs an environment of its own")

@@ -9,13 +9,15 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from torch import nn
+
 from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
 from ..models.stacked_backend import StackedBackend
 from ..models.targets import autocast_of, dispensable, make_target, unnamed
-from ..models.tensors import copied, synchronize, tensors_in
-from ..models.torch_private import child_modules, compiler_activity
+from ..models.tensors import copied, synchronize, tensors_in, weights_in
+from ..models.torch_private import compiler_activity
 from .accuracy import Findings, Limits, follow
 from .baseline import Baseline
 from .fresh import FreshCalls
@@ -59,9 +61,11 @@ class Compilation:
         generation, pipeline = self._generation, self._workload.pipeline
         choice = self._job.targets
         optional = dispensable(self._chosen, choice, self._workload.step, generation.record.order)
-        undo = {p.name: _undoing(pipeline, p) for p in self._chosen if p.name in optional}
+        originals = {p.name: p.module(pipeline) for p in self._chosen if p.name in optional}
+        # Only while they are held can a part's replaced layers be put back.
+        self._held = [[*each.modules(), *weights_in(each)] for each in originals.values()]
         self.is_in_first_call = True  # a backend may call its target as it compiles
-        self._apply(examples, undo)
+        self._apply(examples, originals)
         # A call from within compiled code cannot be watched.
         outer = {part.name for part in self.compiled}
         calls = generation.record.calls
@@ -76,7 +80,8 @@ class Compilation:
         if computed := self.backend.computed:
             self.skipped_share = 1 - computed.total() / sum(len(calls[name]) for name in computed)
         for name, error in findings.raised.items():
-            self._leave_eager(name, error, undo[name])
+            self._leave_eager(name, error, originals[name])
+        self._held.clear()
         if not findings.raised:
             return findings
         again = follow(generation, limits)
@@ -116,7 +121,7 @@ class Compilation:
             total_s += excess_s if has_compiled else start_up_s([lap], steady.median_ms / 1000)
         return total_s
 
-    def _apply(self, examples: dict[str, Any], undo: dict[str, Callable[[], None]]) -> None:
+    def _apply(self, examples: dict[str, Any], optional: dict[str, nn.Module]) -> None:
         pipeline, device = self._workload.pipeline, self._workload.device
         calls = {part: _WatchedCalls(copied(examples[part.name])) for part in self._chosen}
         targets = [make_target(pipeline, part, each, device) for part, each in calls.items()]
@@ -144,7 +149,7 @@ class Compilation:
             try:
                 return compile_target(target)
             except Exception as error:
-                if target.name not in undo:
+                if target.name not in optional:
                     raise
                 traceback.print_exc()
                 raised[target.name] = error.with_traceback(None)
@@ -156,7 +161,7 @@ class Compilation:
             stage.compile = partial(timed, stage.compile)  # type: ignore[method-assign]
         spare = unnamed(self._chosen, self._job.targets, self._workload.step)
         with autocast_of(self._first_recording, device):
-            self.left_eager = backend.apply(pipeline, self._chosen, targets, undo, spare)
+            self.left_eager = backend.apply(pipeline, self._chosen, targets, optional, spare)
         self._generation.under_cache |= backend.under_cache
         if "cache" in backend.stages and not backend.under_cache:
             self.skipped_share = 0
@@ -167,13 +172,14 @@ class Compilation:
         self._applying_s = time.perf_counter() - started - counting_s
         # The targets themselves would keep freed weights alive.
         self.notes = {target.name: target.notes for target in targets}
+        self.warnings += dict.fromkeys(each for target in targets for each in target.warnings)
         self.graphs = sum(target.graphs for target in targets)
         for name, error in raised.items():
-            self._leave_eager(name, error, undo[name])
+            self._leave_eager(name, error, optional[name])
 
-    def _leave_eager(self, name: str, error: Exception, undo: Callable[[], None]) -> None:
+    def _leave_eager(self, name: str, error: Exception, original: nn.Module) -> None:
         """The attempt is no part of the compile time, since the deploy lines leave it out."""
-        undo()
+        self.backend.patches.undoing(within=original)()
         self._applying_s -= self._in_compile_s[name]
         self.left_eager[name] = RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
 
@@ -247,20 +253,3 @@ def _output_survives(work: FreshCalls) -> bool:
         return all(map(same, first, kept))
     except RuntimeError:  # Inductor poisons the outputs that it has overwritten
         return False
-
-
-def _undoing(pipeline: Any, part: Part) -> Callable[[], None]:
-    """A function that puts back the part's present methods and layers."""
-    module = part.module(pipeline)
-    tables = [table for each in module.modules() for table in (vars(each), child_modules(each))]
-    snapshots = [dict(table) for table in tables]
-
-    def undo() -> None:
-        for table, snapshot in zip(tables, snapshots, strict=True):
-            table.clear()
-            table.update(snapshot)
-        if part.module(pipeline) is not module:
-            owner, _, attribute = part.path.rpartition(".")
-            setattr(Part("", owner).module(pipeline) if owner else pipeline, attribute, module)
-
-    return undo

@@ -7,12 +7,16 @@ from contextvars import Context
 import torch
 from torch import Tensor
 
-_CAPABILITY = (9, 0)
+from ..architectures import thresholds_for
+
+
+class FailedCheck(str):
+    """The obstacle of a kernel that should have worked on this card."""
 
 
 def obstacle(device: torch.device, check: Callable[[], tuple[float, float]]) -> str | None:
     """Why a kernel cannot be trusted here. `check` runs it, and gives its error and the limit."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != _CAPABILITY:
+    if not thresholds_for(device):
         return "needs a Hopper GPU, such as an H100"
     try:
         with torch.cuda.device(device), torch.autocast("cuda", enabled=False):
@@ -20,8 +24,8 @@ def obstacle(device: torch.device, check: Callable[[], tuple[float, float]]) -> 
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a change to Gluon can surface as any exception
-        return f"does not work with this Triton: {type(failure).__name__}"
-    return None if error < limit else f"is {error:.2g} off torch's result on this GPU"
+        return FailedCheck(f"does not work with this Triton: {type(failure).__name__}")
+    return None if error < limit else FailedCheck(f"is {error:.2g} off torch's result on this GPU")
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:

@@ -5,7 +5,7 @@ Activations are matrices with a row for each token and sample, token by token: r
 separate matmuls can write, at any batch size. Blocks hand each other views of such matrices.
 """
 
-from ...kernels.head_norm import normalise_heads_
+from ...kernels.head_norm import qk_norm_rope_
 from .blocks import JointBlock, Mlp, ParallelBlock, SelfAttention
 from .family import Family, Kernels
 from .stream import Stream, joined, to_rows
@@ -19,6 +19,6 @@ __all__ = [
     "SelfAttention",
     "Stream",
     "joined",
-    "normalise_heads_",
+    "qk_norm_rope_",
     "to_rows",
 ]

@@ -1,9 +1,11 @@
-"""The attention of a fused model: the fastest kernel that its precision and its card allow."""
+"""The attention of a fused model: what a stage chose, or the fastest kernel for its precision."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,22 +18,27 @@ from ...kernels.attention import (
     attention_obstacle,
     is_faster,
 )
+from ..attention import attention_of_this_thread
 
 _KERNELS = {
     "model": (FAST_ATTENTION,),
     "fp8": (FP8_ATTENTION,),
-    "int8": (INT8_ATTENTION, FAST_ATTENTION),
+    # With fewer keys, the lossless kernel is as fast.
+    "int8": (replace(INT8_ATTENTION, fewest_keys=8192), FAST_ATTENTION),
 }
-_FEWEST_INT8_KEYS = 8192
-"""With fewer, the lossless kernel is as fast."""
+_LARGEST_OFFSET = torch.iinfo(torch.int32).max
 
 
 class Attention:
-    def __init__(self, precision: str, head_dim: int) -> None:
-        self.kernels, self._head_dim = _KERNELS[precision], head_dim
-        # A user's replacement gets every call, and no scale, which it might ignore.
-        self._is_patched = not inspect.isbuiltin(functional.scaled_dot_product_attention)
-        self.query_factor = 1.0 if self._is_patched else head_dim**-0.5 / BASE_TWO
+    def __init__(self, precision: str, head_dim: int, backend: Any = None) -> None:
+        """`backend` is one of diffusers' attention backends, which then gets every call."""
+        self._head_dim, self._backend = head_dim, backend
+        chosen = attention_of_this_thread()
+        of_stage = getattr(chosen, "kernel", None)
+        self.kernels: tuple[AttentionKernel, ...] = (of_stage,) if of_stage else _KERNELS[precision]
+        # A user's replacement gets every call too. Neither gets a scale, which it might ignore.
+        self._is_foreign = bool(backend) or not (of_stage or inspect.isbuiltin(chosen))
+        self.query_factor = 1.0 if self._is_foreign else head_dim**-0.5 / BASE_TWO
         """A norm can multiply the queries by this at no cost, which saves the kernel a step."""
 
     def obstacle(
@@ -41,7 +48,9 @@ class Attention:
         dtype: torch.dtype,
         scale: float = BASE_TWO,
     ) -> str | None:
-        if self._is_patched:
+        if self._backend:
+            return f"gives way to the attention backend {self._backend.value}"
+        if self._is_foreign:
             return "would pass by the replaced scaled_dot_product_attention"
         if dtype != torch.bfloat16:
             return "needs bfloat16"
@@ -69,10 +78,19 @@ class Attention:
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
         for kernel in self.kernels if mask is None else ():
-            is_short = kernel is INT8_ATTENTION and key.shape[2] < _FEWEST_INT8_KEYS
-            is_worth_it = is_faster(kernel, query, key) and not is_short
+            is_worth_it = is_faster(kernel, query, key)
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
                 return kernel.operator(query, key, value, scale)  # type: ignore[no-any-return]
-        options: dict[str, Any] = {} if self._is_patched else {"scale": scale}
+        query, key, value = map(_within_int32, (query, key, value))
         mask = None if mask is None else mask[:, None, None, :]
+        if self._backend:
+            by_token = (each.transpose(1, 2) for each in (query, key, value))
+            attended: Tensor = dispatch_attention_fn(*by_token, mask, backend=self._backend)
+            return attended.transpose(1, 2)
+        options: dict[str, Any] = {} if self._is_foreign else {"scale": scale}
         return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, **options)
+
+
+def _within_int32(heads: Tensor) -> Tensor:
+    """torch's kernels find a token by a 32-bit offset, and in rows those span the whole batch."""
+    return heads.contiguous() if heads.shape[2] * heads.stride(2) > _LARGEST_OFFSET else heads

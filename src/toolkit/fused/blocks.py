@@ -25,8 +25,8 @@ class Mlp(NamedTuple):
             raise Unsupported("Mlp.of_gelu takes only the approximate GELU")
         return cls(kernels.dense(up.proj), "gelu", kernels.dense(down))
 
-    def __call__(self, x: Matrix, front: Tensor | None = None) -> Tensor:
-        return self.down.after(self.activation, self.up, x, front)
+    def __call__(self, x: Matrix, concat_input: Tensor | None = None) -> Tensor:
+        return self.down.forward_mlp(self.activation, self.up, x, concat_input)
 
 
 class SelfAttention:
@@ -58,7 +58,7 @@ class ParallelBlock(NamedTuple):
     def __call__(self, hidden_states: Tensor, modulation: Tensor, rotary: Tensor | None) -> Tensor:
         stream, (shift, scale, gate) = Stream(hidden_states), modulation.chunk(3, dim=-1)
         x = stream.normed(self.norm, self.attention.qkv, self.mlp.up, scale=scale, shift=shift)
-        stream.add(self.mlp(x, front=self.attention(x, stream, rotary)), gate)
+        stream.add(self.mlp(x, concat_input=self.attention(x, stream, rotary)), gate)
         return stream.result()
 
 

@@ -1,10 +1,12 @@
-"""Linear layers, in the model's own precision or in 8 bits."""
+"""Run linear layers that read the same input as one matmul, in 16 bits or in 8."""
 
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from ...core.errors import Unsupported
 from ...kernels.linear import (
     Layer,
     Matrix,
@@ -15,110 +17,111 @@ from ...kernels.linear import (
     linear_qkv,
     linear_swiglu,
 )
-from ...kernels.linear_8bit import (
-    FP8,
-    Quantised,
-    largest_row_norm,
-    quantise_rows,
-    rotated,
-    rotation_on,
-)
+from ...kernels.linear_8bit import FP8, Quantised, rotation_on
 from ...kernels.quantise import quantise_fp8, quantise_int8
+from ..quantised import QuantisedLinear
 
 Activation = Literal["gelu", "swiglu"]
 """The tanh form of GELU, or SiLU of the first half of the columns times the second half."""
 
 
 class Dense:
-    """Layers that read the same input, as one matmul. It takes their weights over."""
+    """It owns no weights. The layers' own become views of the matrix that it multiplies by."""
 
-    operands: ClassVar[torch.dtype | None] = None
-    """Unless they are in the model's dtype."""
+    def __init__(self, linears: Sequence[Any], layer: Layer) -> None:
+        """`layer` is from `merged_layer`, or a range of its outputs."""
+        self._linears, self._layer, self.operands = linears, layer, operands_of(linears[0])
+        matrix = layer.weight.values if isinstance(layer.weight, Quantised) else layer.weight
+        self.width, self._device = len(matrix), matrix.device
+        self._bounds = self._measure_bounds() if self.operands == FP8 else ()
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._layer = Layer(self._prepared_weight(weight), bias, weight.dtype)
-        self.width, self._device = len(weight), weight.device
+    @property
+    def bounded_by(self) -> list[Tensor]:
+        """After a write to one of these, call `renew_bounds`."""
+        layers = self._linears if self._bounds else ()
+        return [t for each in layers for t in (each.largest_row_norm, each.bias) if t is not None]
+
+    def renew_bounds(self) -> None:
+        """In place, since a CUDA graph may read them."""
+        if self._bounds:
+            with torch.inference_mode():  # in which they may have been made
+                for bound, now in zip(self._bounds, self._measure_bounds(), strict=True):
+                    bound.copy_(now)
 
     def empty(self, rows: int) -> Tensor:
         """Room for its output."""
         return torch.empty(rows, self.width, dtype=self._layer.dtype, device=self._device)
 
-    @staticmethod
-    def prepared(x: Matrix) -> Matrix:
-        """An input as these layers take it. Worth calling if several of them read it."""
-        return x
-
-    def __call__(self, x: Matrix, front: Tensor | None = None) -> Tensor:
-        """Of the columns of `front`, then those of `x`."""
-        if front is None:
-            return linear(x, self._layer)
-        # Two matmuls that accumulate, so that nothing is concatenated.
+    def __call__(self, x: Matrix, concat_input: Tensor | None = None) -> Tensor:
+        """`linear(cat([concat_input, x]))`, without the copy."""
+        if self.operands or concat_input is None:
+            return linear(cast_input(x, self.operands, concat_input), self._layer)
         assert isinstance(self._layer.weight, Tensor)
         assert isinstance(x, Tensor)
-        for_front, for_x = self._layer.weight.tensor_split([front.shape[1]], dim=1)
-        return linear(front, self._layer._replace(weight=for_front)).addmm_(x, for_x.t())
+        first, second = self._layer.weight.tensor_split([concat_input.shape[1]], dim=1)
+        return linear(concat_input, self._layer._replace(weight=first)).addmm_(x, second.t())
 
     def write_qkv(self, x: Matrix, norms: QKNorms, out: Tensor) -> None:
-        linear_qkv(self.prepared(x), self._layer, norms, out)
+        linear_qkv(cast_input(x, self.operands), self._layer, norms, out)
 
-    def after(
-        self, activation: Activation, first: "Dense", x: Matrix, front: Tensor | None = None
+    def forward_mlp(
+        self, activation: Activation, up: "Dense", x: Matrix, concat_input: Tensor | None = None
     ) -> Tensor:
-        """Of the columns of `front`, then those of `activation(first(x))`."""
+        """`self(activation(up(x)), concat_input)`, with the activation in `up`'s epilogue."""
+        x = cast_input(x, up.operands)
+        if activation == "gelu" and self.operands == up.operands == FP8:
+            assert isinstance(x, Quantised)
+            return self(linear_gelu_fp8(x, up._layer, up._bounds, concat_input))
         activated = linear_gelu if activation == "gelu" else linear_swiglu
-        return self(activated(first.prepared(x), first._layer), front)
+        return self(activated(x, up._layer), concat_input)
 
-    def _prepared_weight(self, weight: Tensor) -> Matrix:
-        return weight
-
-
-class Fp8Dense(Dense):
-    """Weights have a scale for each output, and inputs one for each row."""
-
-    operands = FP8
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight, bias)
-        assert isinstance(self._layer.weight, Quantised)
-        largest_bias = weight.new_zeros(()) if bias is None else bias.abs().max()
-        self._bounds = largest_row_norm(self._layer.weight), largest_bias
-
-    @staticmethod
-    def prepared(x: Matrix, front: Tensor | None = None) -> Quantised:
-        return x if isinstance(x, Quantised) else quantise_fp8(x, front=front)
-
-    def __call__(self, x: Matrix, front: Tensor | None = None) -> Tensor:
-        return linear(self.prepared(x, front), self._layer)
-
-    def after(
-        self, activation: Activation, first: Dense, x: Matrix, front: Tensor | None = None
-    ) -> Tensor:
-        if activation == "gelu" and isinstance(first, Fp8Dense):
-            return self(linear_gelu_fp8(first.prepared(x), first._layer, first._bounds, front))
-        return super().after(activation, first, x, front)
-
-    def _prepared_weight(self, weight: Tensor) -> Matrix:
-        return quantise_rows(weight, FP8)
+    def _measure_bounds(self) -> tuple[Tensor, ...]:
+        """The largest norm of a row of the weight, and the largest magnitude in the bias."""
+        norm, bias = (
+            torch.stack([each.largest_row_norm for each in self._linears]),
+            self._layer.bias,
+        )
+        return norm.max(), self.empty(0).new_zeros(()) if bias is None else bias.abs().max()
 
 
-class Int8Dense(Dense):
-    """The same, after a rotation of both that spreads their outlier channels."""
+def operands_of(layer: Any) -> torch.dtype | None:
+    """None if they are in the model's dtype."""
+    return layer.weight_values.dtype if isinstance(layer, QuantisedLinear) else None
 
-    operands = torch.int8
 
-    @staticmethod
-    def prepared(x: Matrix, front: Tensor | None = None) -> Quantised:
-        if isinstance(x, Quantised):
-            return x
-        width = x.shape[1] + (0 if front is None else front.shape[1])
-        rotation = rotation_on(x.device, x.dtype, width)
-        if front is not None and front.shape[1] % len(rotation):
-            x, front = torch.cat([front, x], dim=1), None
-        return quantise_int8(x, rotation, front)
+def cast_input(
+    x: Matrix, operands: torch.dtype | None, concat_input: Tensor | None = None
+) -> Matrix:
+    """As layers with those operands take it, with a scale for each row."""
+    if operands is None or isinstance(x, Quantised):
+        return x
+    if operands == FP8:
+        return quantise_fp8(x, concat_input=concat_input)
+    width = x.shape[1] + (0 if concat_input is None else concat_input.shape[1])
+    rotation = rotation_on(x.device, x.dtype, width)
+    if concat_input is not None and concat_input.shape[1] % len(rotation):
+        x, concat_input = torch.cat([concat_input, x], dim=1), None
+    return quantise_int8(x, rotation, concat_input)
 
-    def __call__(self, x: Matrix, front: Tensor | None = None) -> Tensor:
-        return linear(self.prepared(x, front), self._layer)
 
-    def _prepared_weight(self, weight: Tensor) -> Matrix:
-        rotation = rotation_on(weight.device, torch.float32, weight.shape[1])
-        return quantise_rows(rotated(weight.float(), rotation / len(rotation)), torch.int8)
+def merged_layer(linears: Sequence[Any]) -> Layer:
+    def of_all(name: str) -> Tensor:
+        return merged([getattr(each, name) for each in linears])
+
+    [operands, *others] = {operands_of(each) for each in linears}
+    if others:
+        raise Unsupported("fused Q, K and V are one matmul, so skip must name all of them or none")
+    in_8_bits = operands and Quantised(of_all("weight_values"), of_all("weight_scales"))
+    bias = of_all("bias") if any(each.bias is not None for each in linears) else None
+    return Layer(in_8_bits or of_all("weight"), bias, linears[0].weight.dtype)
+
+
+def merged(parts: Sequence[Tensor]) -> Tensor:
+    """One tensor, of which the parts become views, so that there is no second copy."""
+    if len(parts) == 1:
+        return parts[0].detach()
+    sizes = [*map(len, parts)]
+    whole = parts[0].new_empty(sum(sizes), *parts[0].shape[1:])
+    for part, rows in zip(parts, whole.split(sizes), strict=True):
+        part.data = rows.copy_(part)
+    return whole

@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...core.errors import Unsupported
 from ...kernels.grouped_linear import GroupedLinear
 from ...kernels.head_norm import rotary_table
-from ...kernels.launching import side_by_side
+from ...kernels.launching import run_in_threads
 from ...kernels.linear import matmul_obstacle
-from ..models import without_adapter
+from ...kernels.linear_8bit import FP8
+from ..models import without_adapter, write_counts
+from ..quantised import quantise_
 from .attention import Attention
-from .dense import Dense, Fp8Dense, Int8Dense
+from .dense import Dense, merged, merged_layer, operands_of
 
-_DENSE = {"model": Dense, "fp8": Fp8Dense, "int8": Int8Dense}
+OPERANDS = {"model": None, "fp8": FP8, "int8": torch.int8}
+
+_in_this_step: ContextVar[dict[object, tuple[Tensor, object]]] = ContextVar("in this step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +41,7 @@ class Family:
     """Those whose `forward` keeps no state and never waits for the GPU. They get one CUDA graph,
     which is quicker than one for each block."""
     defers_sums: bool = False
-    """Whether a `Handover` is safe in the plain models. These must hand each block's result
+    """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
     straight to the next, unless they get a ControlNet's samples. Blocks must use their input and
     result only through a `Stream`."""
     sensitive: Sequence[str] = ()
@@ -46,14 +53,21 @@ class Family:
 
 
 class Kernels:
-    """The linear layers and attention of one model. Only they differ between precisions."""
+    """Gives a model's blocks their linear layers and attention. Only these differ by precision."""
 
     def __init__(
-        self, precision: str, dtype: torch.dtype, skipped: Collection[nn.Module] = ()
+        self,
+        precision: str,
+        dtype: torch.dtype,
+        skipped: Collection[nn.Module] = (),
+        attention_backend: Any = None,
     ) -> None:
         self._precision, self._dtype, self._skipped = precision, dtype, skipped
+        self._attention_backend = attention_backend
         self._attentions: dict[int, Attention] = {}
-        self._in_this_step: dict[object, tuple[Tensor, object]] | None = None
+        self._matmuls: list[Dense] = []
+        self._bounded_by: list[Tensor] = []
+        self._write_counts: list[int] = []
 
     def dense(self, *layers: nn.Module) -> Dense:
         """Layers that read the same input, as one. Their outputs lie side by side."""
@@ -62,72 +76,75 @@ class Kernels:
 
     def split_dense(self, *layers: nn.Module, at: list[int]) -> list[Dense]:
         """The same, cut into several before the outputs numbered `at`."""
-        linears: list[Any] = [without_adapter(layer) for layer in layers]
-        weights = _merged([each.weight for each in linears]).tensor_split(at)
-        biases: Sequence[Tensor | None] = [None] * len(weights)
-        if any(each.bias is not None for each in linears):
-            biases = _merged([each.bias for each in linears]).tensor_split(at)
-        kind = _DENSE[self._precision] if self._is_quantised(linears) else Dense
-        parts = [*map(kind, weights, biases)]
-        self._free(linears)
+        linears = self._in_own_precision(layers, OPERANDS[self._precision])
+        whole = merged_layer(linears)
+        parts = [Dense(linears, whole.outputs(*ends)) for ends in pairwise([0, *at, None])]
+        self._matmuls += parts
+        self._bounded_by += (sources := parts[0].bounded_by)
+        self._write_counts += write_counts(sources)
         return parts
 
     def modulation(self, *layers: nn.Module) -> Callable[[Tensor], tuple[Tensor, ...]]:
         """Layers with a bias that read the SiLU of a few rows. In 8 bits their weights are int8."""
-        linears = [without_adapter(layer) for layer in layers]
-        grouped = GroupedLinear(linears, int8=self._is_quantised(linears))
-        self._free(linears)
-        return lambda embedding: grouped(self._once(functional.silu, embedding))
+        if any(operands_of(without_adapter(layer)) for layer in layers):
+            raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
+        operands = OPERANDS[self._precision] and torch.int8
+        linears = self._in_own_precision(layers, operands, is_rotated=False)
+        biases = [each.bias for each in linears]
+        if operands_of(linears[0]):
+            scales = merged([each.weight_scales for each in linears])
+            grouped = GroupedLinear([each.weight_values for each in linears], biases, scales)
+        else:
+            grouped = GroupedLinear([each.weight for each in linears], biases)
+        return lambda embedding: grouped(_once(functional.silu, embedding))
 
     def attention(self, head_dim: int) -> Attention:
-        return self._attentions.setdefault(head_dim, Attention(self._precision, head_dim))
+        attention = Attention(self._precision, head_dim, self._attention_backend)
+        return self._attentions.setdefault(head_dim, attention)
 
     def rotary(self, *angles: Tensor) -> Tensor:
         """From complex numbers, or from cosines and sines. Their last dimension is a head's."""
-        return self._once(rotary_table, self._dtype, *angles)
+        return _once(rotary_table, self._dtype, *angles)
 
+    @staticmethod
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step() -> Iterator[None]:
         """Within it, blocks that are given the same tensors share what they derive from them."""
-        self._in_this_step = {}
+        token = _in_this_step.set({})
         try:
             yield
         finally:
-            self._in_this_step = None
+            _in_this_step.reset(token)
 
-    def unused(self, device: torch.device) -> dict[str, str]:
-        """Checks the Hopper kernels on the card, and says which of them will not run, and why."""
+    def follow_new_weights(self) -> None:
+        """The matmuls read the live weights, but fp8 also derives its scales from their size."""
+        if (counts := write_counts(self._bounded_by)) != self._write_counts:
+            self._write_counts = counts
+            for matmul in self._matmuls:
+                matmul.renew_bounds()
+
+    def obstacles(self, device: torch.device) -> dict[str, str | None]:
+        """Checks the Hopper kernels on the card, and says by name why any of them will not run."""
         checks = {
             kernel.name: partial(attention.obstacle, kernel, device, self._dtype)
             for attention in self._attentions.values()
             for kernel in attention.kernels
         }
-        operands = _DENSE[self._precision].operands or self._dtype
+        operands = next(filter(None, (each.operands for each in self._matmuls)), self._dtype)
         checks["matmul"] = partial(matmul_obstacle, device, operands, self._dtype)
-        obstacles = zip(checks, side_by_side(checks.values()), strict=True)
-        return {name: f"not used, since it {why}" for name, why in obstacles if why}
+        return dict(zip(checks, run_in_threads(checks.values()), strict=True))
 
-    def _once(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        known = {} if self._in_this_step is None else self._in_this_step
-        key = function, *map(id, arguments)
-        if key not in known:
-            known[key] = function(*arguments), arguments  # or their ids could be used again
-        return known[key][0]
-
-    def _is_quantised(self, layers: Sequence[nn.Module]) -> bool:
-        return self._precision != "model" and not any(layer in self._skipped for layer in layers)
-
-    def _free(self, layers: Sequence[Any]) -> None:
-        """Emptied rather than cast: without their scales, 8-bit values would pass for weights."""
-        for layer in layers if self._is_quantised(layers) else ():
-            layer.weight.data = layer.weight.new_empty(0)
+    def _in_own_precision(
+        self, layers: Sequence[nn.Module], operands: torch.dtype | None, is_rotated: bool = True
+    ) -> list[Any]:
+        linears = [without_adapter(layer) for layer in layers]
+        if operands is None or any(each in self._skipped for each in linears):
+            return linears
+        return [quantise_(each, operands, is_rotated=is_rotated) for each in linears]
 
 
-def _merged(parameters: Sequence[Tensor]) -> Tensor:
-    """One tensor, of which the parameters become views, so that there is no second copy."""
-    if len(parameters) == 1:
-        return parameters[0].detach()
-    whole = torch.cat(list(parameters))
-    for parameter, rows in zip(parameters, whole.split([*map(len, parameters)]), strict=True):
-        parameter.data = rows
-    return whole
+def _once(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    known, key = _in_this_step.get({}), (function, *map(id, arguments))
+    if key not in known:
+        known[key] = function(*arguments), arguments  # or their ids could be used again
+    return known[key][0]

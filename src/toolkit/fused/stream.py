@@ -12,10 +12,10 @@ from ...core.errors import Unsupported
 from ...kernels.linear import Matrix
 from ...kernels.linear_8bit import FP8
 from ...kernels.residual_norm import residual_norm
-from .dense import Dense
+from .dense import Dense, cast_input
 
 
-class Handover:
+class DeferredResidual:
     """A block's last sum, left to the first norm of the next block, which saves a pass over memory.
 
     The block then returns room for its result. So this is only for a model's own, unchanged code,
@@ -28,11 +28,11 @@ class Handover:
 
     @contextmanager
     def around_block(self, is_followed: bool) -> Iterator[None]:
-        waiting, self.is_open, token = set(self.sums), is_followed, _handover.set(self)
+        waiting, self.is_open, token = set(self.sums), is_followed, _deferred.set(self)
         try:
             yield
         finally:
-            _handover.reset(token)
+            _deferred.reset(token)
         if waiting & self.sums.keys():
             self.require_none_left()
 
@@ -41,7 +41,7 @@ class Handover:
             raise Unsupported("the model did not hand a block's result straight to the next block")
 
 
-_handover: ContextVar[Handover | None] = ContextVar("handover", default=None)
+_deferred: ContextVar[DeferredResidual | None] = ContextVar("deferred", default=None)
 
 
 def to_rows(x: Tensor, batch: int) -> Tensor:
@@ -71,11 +71,11 @@ class Stream:
         self.batch, self.tokens, _ = hidden_states.shape
         self._rows = to_rows(hidden_states, self.batch)
         self._pending: dict[str, Any] = {}
-        handover = _handover.get()
-        for room in list(handover.sums) if handover else ():
+        deferred = _deferred.get()
+        for room in list(deferred.sums) if deferred else ():
             is_shared = self._rows.untyped_storage() is room.untyped_storage()
-            if handover and is_shared and self._rows.shape == room.shape:
-                self._rows, self._pending = handover.sums.pop(room)
+            if deferred and is_shared and self._rows.shape == room.shape:
+                self._rows, self._pending = deferred.sums.pop(room)
 
     def add(self, update: Tensor, gate: Tensor | None = None, norm: Any = None) -> None:
         """`gate * norm(update)`, where that is an RMSNorm."""
@@ -95,12 +95,12 @@ class Stream:
         `norm` is a LayerNorm, an RMSNorm or None. After one over the columns of `skip` too, the
         stream is at its end.
         """
-        kinds = {type(reader) for reader in readers}
-        kind = kinds.pop() if len(kinds) == 1 else Dense
+        kinds = {reader.operands for reader in readers}
+        operands = kinds.pop() if len(kinds) == 1 else None
         if norm is None:
             if any(each is not None for each in (scale, shift, skip)):
                 raise ValueError("a scale, shift or skip needs a norm")
-            return kind.prepared(self._total())
+            return cast_input(self._total(), operands)
         pending, self._pending = self._pending, {}
         self._rows, normed = residual_norm(
             self._rows,
@@ -109,17 +109,17 @@ class Stream:
             scale=self._by_row(scale),
             shift=self._by_row(shift),
             skip=None if skip is None else to_rows(skip, self.batch),
-            fp8=kind.operands == FP8,
+            fp8=operands == FP8,
         )
-        return kind.prepared(normed)
+        return cast_input(normed, operands)
 
     def result(self) -> Tensor:
         """A `[batch, tokens, width]` view."""
-        if (handover := _handover.get()) and handover.is_open and self._pending:
+        if (deferred := _deferred.get()) and deferred.is_open and self._pending:
             rows = self._rows.new_empty(self._rows.shape)
             if not rows.is_cuda:  # so that a test shows any use of it before it is filled
                 rows.fill_(torch.nan)
-            handover.sums[rows] = self._rows, self._pending | {"total": rows}
+            deferred.sums[rows] = self._rows, self._pending | {"total": rows}
         else:
             rows = self._total()
         return torch.unflatten(rows, 0, (self.tokens, self.batch)).transpose(0, 1)

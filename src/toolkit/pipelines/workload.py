@@ -31,7 +31,7 @@ from .lora import load_lora
 from .noise import portable_noise
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
-from .pictures import Size, opened_pictures, pictures_in, seeded_input, side_by_side, videos_in
+from .pictures import Size, opened_pictures, pictures_in, run_in_threads, seeded_input, videos_in
 from .variants import another_prompt, varied
 from .weights import describe_modules, freeze
 
@@ -148,10 +148,10 @@ class DiffusersWorkload(Workload):
 
     def image(self, output: Any) -> Image.Image | None:
         pictures = pictures_in(output)
-        return side_by_side(pictures) if pictures else None
+        return run_in_threads(pictures) if pictures else None
 
     def frames(self, output: Any) -> list[Image.Image]:
-        return [side_by_side(list(batch)) for batch in zip(*videos_in(output), strict=True)]
+        return [run_in_threads(list(batch)) for batch in zip(*videos_in(output), strict=True)]
 
     def sound(self, output: Any) -> torch.Tensor | None:
         found = (getattr(output, name, None) for name in _SOUND_OUTPUTS)

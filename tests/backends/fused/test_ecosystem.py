@@ -10,7 +10,7 @@ from diffusers.models.transformers import transformer_flux
 
 from bench_backends import ConfigError, Unsupported, optimize
 from bench_backends.toolkit.fused import Kernels
-from bench_backends.toolkit.fused.stream import Handover, Stream
+from bench_backends.toolkit.fused.stream import DeferredResidual, Stream
 from fused_checks import assert_fuses, error, flux_latents, seeded
 from support import doc_blocks
 from tiny_pipelines import SMALL_FLUX, small_flux, small_flux_inputs
@@ -91,15 +91,15 @@ def test_sums_that_are_left_to_the_next_block_reach_whoever_kept_them(device, is
 
 
 def test_a_sum_that_the_next_block_does_not_get_is_an_error(device):
-    handover, x = Handover(), torch.ones(1, 2, 8, device=device)
-    with handover.around_block(is_followed=True):
+    deferred, x = DeferredResidual(), torch.ones(1, 2, 8, device=device)
+    with deferred.around_block(is_followed=True):
         stream = Stream(x)
         stream.add(x[0])
         room = stream.result()
-    with pytest.raises(Unsupported, match="did not hand"), handover.around_block(False):
+    with pytest.raises(Unsupported, match="did not hand"), deferred.around_block(False):
         Stream(room + 1)
     with pytest.raises(Unsupported, match="did not hand"):
-        handover.require_none_left()
+        deferred.require_none_left()
 
 
 def test_a_copy_of_the_models_class_may_write_to_what_lies_between_blocks(device):
@@ -144,9 +144,8 @@ def test_skipped_layers_keep_their_weights(device, backend, skip):
     model, inputs = small_flux(torch.bfloat16, device, num_single_layers=1)
     expected = model(**inputs)[0]
     assert error(optimize(model, backend, skip=[skip])(**inputs)[0], expected) < 0.05
-    kept = {
-        name for name, weight in model.named_parameters() if "blocks" in name and weight.dim() == 2
-    }
+    layers = model.named_modules()
+    kept = {name for name, layer in layers if "blocks" in name and type(layer) is torch.nn.Linear}
     assert kept
     assert all(skip.strip("*") in name or "attn.to_" in name for name in kept)
 
@@ -155,7 +154,7 @@ def test_skip_that_cannot_apply(device):
     model, _ = small_flux(torch.bfloat16, device)
     with pytest.raises(ConfigError, match="'to_z' matches no linear layer"):
         optimize(model, "fused-int8", skip=["to_z"])
-    with pytest.raises(ConfigError, match="fused puts none there"):
+    with pytest.raises(ConfigError, match=r"skip: the name fused stands for \[\]"):
         optimize(model, "fused", skip=["to_q"])
 
 

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from bench_backends import optimize
+from bench_backends.toolkit.quantised import QuantisedWeight
 from fused_checks import assert_fuses, error, flux_latents, seeded
 
 PROMPTS = ["a cat", "two dogs that chase a red ball across a lawn, seen from far above"]
@@ -59,7 +60,7 @@ def test_generation_in_8_bits_is_near_eager(build, device, family, backend):
     optimize(workload.pipeline, backend, targets=denoisers(workload.pipeline))
     assert 0 < error(generate(), expected) < LIMITS[backend]
     weights = dict(workload.pipeline.transformer.named_parameters())
-    freed = [name for name, weight in weights.items() if not weight.numel()]
+    freed = [name for name, weight in weights.items() if isinstance(weight, QuantisedWeight)]
     assert any("to_q" in name for name in freed)
     assert not any("mod" in name or "embed" in name for name in freed)
 

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from bench_backends import Unsupported, optimize
 from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.profiling import find_syncs
+from bench_backends.toolkit.quantised import QuantisedWeight
 from fused_checks import error
 from support import bench
 
@@ -71,10 +72,10 @@ def test_8_bit_step_is_near_eager_and_frees_the_weights(
     model, run = step_of(name, dtype, depth=depth)
     expected = run(model)
     assert least < error(run(optimize(model, backend)), expected) < most
-    sizes = {key: weight.numel() for key, weight in model.named_parameters()}
-    linears = [key for key in sizes if ".attn" in key and ".to_" in key and "weight" in key]
-    assert {sizes[key] for key in linears} == {0}
-    assert {sizes[key] for key in sizes if key.endswith(".norm1.linear.weight")} == {0}
+    kinds = {key: type(weight) for key, weight in model.named_parameters()}
+    linears = [key for key in kinds if ".attn" in key and ".to_" in key and "weight" in key]
+    linears += [key for key in kinds if key.endswith(".norm1.linear.weight")]
+    assert {kinds[key] for key in linears} == {QuantisedWeight}
 
 
 @pytest.mark.gpu

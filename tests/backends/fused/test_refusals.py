@@ -50,27 +50,29 @@ def cache_attention(model):
 
 
 CHANGES = {
-    r"a LoRA that is not fused .*blocks.0.attn.to_k": add_lora,
-    "a LoRA that is not fused": disable_fused_lora,
-    "the attention processor Custom": lambda m: m.set_attn_processor(Custom()),
+    r"a LoRA .* was loaded.*blocks.0.attn.to_k": add_lora,
+    "no longer fused into the weights": disable_fused_lora,
+    "processor was a FluxAttnProcessor, and is now a Custom": lambda m: m.set_attn_processor(
+        Custom()
+    ),
     "the attention backend sage": choose_attention_backend,
-    r"hooks.*\(at transformer_blocks.0.ff\)": hook_a_layer,
-    "hooks .* that lie within a block": cache_attention,
-    "a block or layer that is used twice": lambda m: m.transformer_blocks.append(
+    r"a hook was added.*\(at transformer_blocks.0.ff\)": hook_a_layer,
+    "a hook for offloading or caching.*attn": cache_attention,
+    "a block or layer is used twice": lambda m: m.transformer_blocks.append(
         m.transformer_blocks[0]
     ),
-    "ReLU in place of GELU": lambda m: setattr(
+    "a GELU was replaced by a ReLU": lambda m: setattr(
         m.single_transformer_blocks[0], "act_mlp", nn.ReLU()
     ),
-    "approximate = 'none'": lambda m: setattr(
+    "approximate was 'tanh', and is now 'none'": lambda m: setattr(
         m.transformer_blocks[0].ff.net[0], "approximate", "none"
     ),
-    "p = 0.5": lambda m: setattr(m.transformer_blocks[0].ff.net[1], "p", 0.5),
-    "a replaced method gelu": lambda m: setattr(
+    "p was 0.0, and is now 0.5": lambda m: setattr(m.transformer_blocks[0].ff.net[1], "p", 0.5),
+    "the method gelu was replaced": lambda m: setattr(
         m.transformer_blocks[0].ff.net[0], "gelu", torch.relu
     ),
-    "an added Linear layer .*to_qkv": lambda m: m.fuse_qkv_projections(),
-    "a missing layer .*net.2": lambda m: delattr(m.transformer_blocks[0].ff.net, "2"),
+    "a Linear was added .*to_qkv": lambda m: m.fuse_qkv_projections(),
+    "a Linear was removed .*net.2": lambda m: delattr(m.transformer_blocks[0].ff.net, "2"),
 }
 
 
@@ -97,7 +99,7 @@ def test_changed_model(model, message):
 def test_model_changed_after_fusing(model, inputs, message):
     optimize(model, "fused")
     CHANGES[message](model)
-    with pytest.raises(Unsupported, match="has changed since it was compiled"):
+    with pytest.raises(Unsupported, match=message):
         model(**inputs)
 
 
@@ -124,7 +126,7 @@ def test_method_replaced_on_its_class(model, inputs, monkeypatch, kind, method):
 def test_constructor_replaced_on_its_class(model, monkeypatch):
     original = nn.Linear.__init__
     monkeypatch.setattr(nn.Linear, "__init__", lambda *args, **kwargs: original(*args, **kwargs))
-    with pytest.raises(Unsupported, match=r"a replaced method Linear\.__init__"):
+    with pytest.raises(Unsupported, match=r"Linear\.__init__ was replaced"):
         optimize(model, "fused")
 
 
@@ -136,7 +138,7 @@ def test_skipping_initialisation_is_no_change(model, inputs, monkeypatch):
 
 def test_forward_taken_from_another_layer(model, monkeypatch):
     monkeypatch.setattr(nn.SiLU, "forward", nn.Tanh.forward)
-    with pytest.raises(Unsupported, match=r"a replaced method SiLU\.forward"):
+    with pytest.raises(Unsupported, match=r"SiLU\.forward was replaced"):
         optimize(model, "fused")
 
 
@@ -160,7 +162,7 @@ def test_hooks_on_all_modules(model, inputs):
 
 def test_layer_without_its_bias(model):
     model.transformer_blocks[0].attn.to_q.bias = None
-    with pytest.raises(Unsupported, match=r"a missing bias \(at transformer_blocks.0.attn.to_q"):
+    with pytest.raises(Unsupported, match=r"bias .* now unset \(at transformer_blocks.0.attn.to_q"):
         optimize(model, "fused")
 
 
@@ -215,24 +217,17 @@ def test_attention_backend_of_the_process(model, inputs):
         model(**inputs)
 
 
-def test_fp8_weights_cannot_be_saved_or_edited(model, inputs, tmp_path):
+def test_fp8_weights_cannot_be_saved_or_unfused(model, inputs, tmp_path):
     inputs = {name: tensor.bfloat16() for name, tensor in inputs.items()}
     model.bfloat16().save_pretrained(tmp_path)
     files = {file: file.read_bytes() for file in tmp_path.iterdir()}
     layers = ["norm1.linear", "to_k"]
     model.add_adapter(LoraConfig(r=1, target_modules=layers, init_lora_weights=False))
     model.fuse_lora()
-    zeros = {name: torch.zeros_like(weight) for name, weight in model.state_dict().items()}
     expected = optimize(model, "fused-fp8")(**inputs).sample
 
-    for change in (
-        lambda: model.save_pretrained(tmp_path),
-        lambda: model.load_state_dict(zeros),
-        lambda: model.load_lora_adapter(zeros),
-        model.fuse_lora,
-        model.unfuse_lora,
-    ):
-        with pytest.raises(Unsupported, match="weights that went to 8 bits"):
+    for change in (lambda: model.save_pretrained(tmp_path), model.unfuse_lora):
+        with pytest.raises(Unsupported, match="that went to 8 bits"):
             change()
     assert torch.equal(model(**inputs).sample, expected)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
@@ -277,14 +272,8 @@ def test_block_called_past_its_model_still_notices_changes(model, device):
     with pytest.raises(Unsupported, match="moved, cast or replaced"):
         block(*arguments)
     add_lora(model)
-    with pytest.raises(Unsupported, match="a LoRA that is not fused"):
+    with pytest.raises(Unsupported, match="a LoRA or other adapter was loaded"):
         block(*arguments)
-
-
-def test_layer_in_8_bits_called_on_its_own(model, device):
-    block = optimize(model.bfloat16(), "fused-int8").transformer_blocks[0]
-    with pytest.raises(Unsupported, match=r"norm1.linear alone.*the option skip"):
-        block.norm1.linear(torch.ones(1, 16, device=device).bfloat16())
 
 
 def test_gradients(model, inputs):

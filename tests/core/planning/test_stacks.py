@@ -44,7 +44,10 @@ def test_a_spec_without_a_kind_is_a_compiler_and_comes_last():
     [
         ("inductor+aoti", "aoti and inductor cannot be stacked: both are of the kind compiler"),
         ("int8-linear+fp8-linear+inductor", "both are of the kind weights"),
-        ("int8-linear+fused", "fused and int8-linear cannot be stacked: fused declares a conflict"),
+        (
+            "int8-linear+fused-fp8",
+            "fused-fp8 and int8-linear cannot be stacked: fused-fp8 declares",
+        ),
         ("int8-linaer+inductor", "unknown backend 'int8-linaer'. Did you mean 'int8-linear'"),
         ("inductor+", "unknown backend ''"),
     ],

@@ -38,6 +38,9 @@ BACKENDS = [
     "CopiesBlocks",
     "Boasts",
     "Traces",
+    "SharesItsOutput",
+    "PatchesTorch",
+    "FailsHalfWay",
 ]
 
 

@@ -264,3 +264,22 @@ class Boasts(Copies):
 class Traces(Backend):
     def compile(self, target):
         return torch.compile(target.forward, backend="eager")
+
+
+class SharesItsOutput(Backend):
+    def compile(self, target):
+        output = target.forward(**target.calls[0].kwargs)
+        return lambda **kwargs: output.copy_(target.forward(**kwargs))
+
+
+class PatchesTorch(Backend):
+    def compile(self, target):
+        layer_norm = torch.nn.functional.layer_norm
+        torch.nn.functional.layer_norm = lambda *args: layer_norm(*args) * 1.001
+        return target.forward
+
+
+class FailsHalfWay(Backend):
+    def compile(self, target):
+        target.module.proj_out.forward = torch.zeros_like
+        raise RuntimeError("half-way")

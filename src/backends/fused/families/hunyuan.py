@@ -7,7 +7,7 @@ from diffusers import DDPMScheduler, HunyuanDiT2DModel
 from diffusers.models.transformers.hunyuan_transformer_2d import HunyuanDiTBlock
 from torch import Tensor
 
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, normalise_heads_, to_rows
+from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, qk_norm_rope_, to_rows
 
 
 class Block:
@@ -42,8 +42,8 @@ class Block:
 
         query = self._cross_q(stream.normed(block.norm2, self._cross_q))
         key, value = self._cross_kv(to_rows(encoder_hidden_states, stream.batch)).chunk(2, dim=1)
-        normalise_heads_(query, block.attn2.norm_q, rotary=rotary, factor=self._attend.query_factor)
-        normalise_heads_(key, block.attn2.norm_k)
+        qk_norm_rope_(query, block.attn2.norm_q, rotary=rotary, factor=self._attend.query_factor)
+        qk_norm_rope_(key, block.attn2.norm_k)
         stream.add(self._cross_out(self._attend(query, key, value, stream.batch, is_scaled=True)))
 
         stream.add(self._mlp(stream.normed(block.norm3, self._mlp.up)))

@@ -5,7 +5,7 @@ from typing import Any
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, normalise_heads_, to_rows
+from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, qk_norm_rope_, to_rows
 
 _TEXT_TOKENS = 512
 """Any before these are of the image."""
@@ -49,14 +49,14 @@ class Block:
     def _cross_attend(self, stream: Stream, context: Tensor) -> Tensor:
         norm = None if isinstance(self._block.norm2, nn.Identity) else self._block.norm2
         query = self._cross_q(stream.normed(norm, self._cross_q))
-        normalise_heads_(query, self._block.attn2.norm_q, factor=self._attend.query_factor)
+        qk_norm_rope_(query, self._block.attn2.norm_q, factor=self._attend.query_factor)
         parts = context.tensor_split(
             [context.shape[1] - _TEXT_TOKENS] * (len(self._contexts) - 1), 1
         )
         attended = []
         for part, (project, norm_k) in zip(parts, self._contexts, strict=True):
             key, value = project(to_rows(part, stream.batch)).chunk(2, dim=1)
-            normalise_heads_(key, norm_k)
+            qk_norm_rope_(key, norm_k)
             attended.append(self._attend(query, key, value, stream.batch, is_scaled=True))
         return sum(attended[1:], attended[0])
 

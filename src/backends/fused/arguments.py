@@ -1,42 +1,16 @@
-"""Refuse the arguments and methods that a fused model would otherwise ignore."""
+"""Refuse the arguments that a fused block would otherwise ignore."""
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
-
-from torch import nn
+from typing import Any
 
 from ... import Unsupported
 
 Function = Callable[..., Any]
 
-# Of torch's modules, diffusers' models and peft's layers.
-_WEIGHT_METHODS = ("state_dict", "load_state_dict", "load_lora_adapter", "fuse_lora", "unmerge")
-
 
 def refusal(target: str, what: str) -> Unsupported:
     return Unsupported(f"{target}: the fused backends do not implement {what}")
-
-
-def seal_weights(target: str, model: nn.Module) -> None:
-    """With some weights freed, a save would write empty ones, and an edit would stop halfway."""
-    for path, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and not layer.weight.numel():
-            what = f"{path} alone, whose weight went to 8 bits; name it in the option skip"
-            vars(layer)["forward"] = functools.partial(_refuse_call, target, f"a call of {what}")
-        for method in _WEIGHT_METHODS:
-            if hasattr(type(layer), method):
-                what = f"{method}() on weights that went to 8 bits; load the model again"
-                setattr(layer, method, functools.partial(_refuse_call, target, what))
-
-
-def is_sealed(layer: nn.Module) -> bool:
-    return getattr(vars(layer).get("forward"), "func", None) is _refuse_call
-
-
-def _refuse_call(target: str, what: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise refusal(target, what)
 
 
 class Arguments:

@@ -19,24 +19,24 @@ _LIBRARIES = ("torch", "diffusers")
 def class_patch(layers: Sequence[nn.Module]) -> str | None:
     """Of these layers' classes, or their attention processors'."""
     if global_forward_hooks():
-        return "hooks on all modules, such as FlopCounterMode installs"
+        return "there are hooks on all modules, such as FlopCounterMode installs"
     processors = [layer.processor for layer in layers if "processor" in vars(layer)]
     kinds = dict.fromkeys(map(type, [*layers, *processors]))
-    return next(filter(None, (patch_of(kind, own_methods(kind)) for kind in kinds)), None)
+    return next(filter(None, (patch_of(kind, _own_methods(kind)) for kind in kinds)), None)
 
 
 def patch_of(kind: type, methods: Collection[str]) -> str | None:
     for name in (*_ENTRIES, *methods):
         if not _is_original(kind, name):
-            return f"a replaced method {kind.__name__}.{name}"
+            return f"the method {kind.__name__}.{name} was replaced"
     for owner, name in sites_of(kind, "forward" if issubclass(kind, nn.Module) else "__call__"):
         if inspect.ismodule(owner) and _is_foreign(owner, name):
-            return f"a replaced function {owner.__name__}.{name}"
+            return f"the function {owner.__name__}.{name} was replaced"
     return None
 
 
 @functools.cache
-def own_methods(kind: type) -> frozenset[str]:
+def _own_methods(kind: type) -> frozenset[str]:
     """Those that its `forward` may call, such as a convolution's `_conv_forward`."""
     methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
     return methods.difference(dir(nn.Module), ["reset_parameters"])

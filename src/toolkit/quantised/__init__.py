@@ -1,0 +1,12 @@
+"""The linear layer in 8 bits, which the stages and the fused backends share."""
+
+from .layer import QuantisedLinear, quantise_, quantising_obstacle, refuse_to_save_or_unfuse
+from .weight import QuantisedWeight
+
+__all__ = [
+    "QuantisedLinear",
+    "QuantisedWeight",
+    "quantise_",
+    "quantising_obstacle",
+    "refuse_to_save_or_unfuse",
+]

@@ -1,0 +1,168 @@
+"""A linear layer that holds its weight in 8 bits."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import Unsupported
+from ...kernels.linear_8bit import (
+    FP8,
+    FP8_CAPABILITY,
+    LONGEST_ROW,
+    Quantised,
+    quantise_rows,
+    rotated,
+    rotation_on,
+    scaled_linear,
+)
+from ..models import is_merged_adapter
+from . import operators
+from .weight import QuantisedWeight, quantised, refusal
+
+_LONGEST_FUSED_ROW = 8192
+_FEWEST_PRODUCTS = 10**11
+"""With fewer, a compiler's kernels are done before Python could launch ours."""
+
+
+@torch.inference_mode(False)  # or torch would not count the writes to its buffers
+def quantise_(
+    linear: Any, dtype: torch.dtype, *, is_rotated: bool = True, on_hopper: bool = False
+) -> "QuantisedLinear":
+    """Turns an `nn.Linear` into one in fp8 or int8, and lets go of its weight."""
+    weight, rotation = linear.weight.detach(), None
+    if dtype == torch.int8 and is_rotated:
+        rotation = rotation_on(weight.device, weight.dtype, linear.in_features).clone()
+    # Exported packages take them in this order.
+    buffers = {"rotation": rotation, "placeholder": weight.new_empty(0)}
+    for name, buffer in (buffers | quantised(weight, dtype, rotation)).items():
+        linear.register_buffer(name, buffer, persistent=False)
+    linear.__class__, linear.on_hopper = QuantisedLinear, on_hopper
+    linear._renew_weight()
+    layer: QuantisedLinear = linear
+    return layer
+
+
+def quantising_obstacle(linear: Any, dtype: torch.dtype, device: torch.device) -> str | None:
+    weight = linear.weight
+    if type(weight) is not nn.Parameter or weight.element_size() not in (2, 4):
+        return f"its weight is a {type(weight).__name__} of {weight.dtype}"
+    if dtype == FP8 and device.type == "cuda":
+        if torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+            return f"{torch.cuda.get_device_name(device)} has no fp8 arithmetic; use int8"
+        if weight.dtype == torch.float32:
+            return "fp8 needs a model in bfloat16 or float16"
+    return None
+
+
+def refuse_to_save_or_unfuse(model: nn.Module) -> None:
+    """Both would do harm before they met a weight in 8 bits."""
+    vars(model)["save_pretrained"] = _refuse_to_save
+    for layer in filter(is_merged_adapter, model.modules()):
+        if isinstance(layer.base_layer, QuantisedLinear):
+            vars(layer)["unmerge"] = _refuse_to_unfuse
+
+
+class QuantisedLinear(nn.Linear):
+    """Still an `nn.Linear`, so that a LoRA can wrap it. `quantise_` makes one."""
+
+    stands_for = nn.Linear
+    on_hopper: bool
+    rotation: Tensor | None
+    placeholder: Tensor
+    """Empty. It has the dtype and the device that the weight would have."""
+    weight_values: Tensor
+    weight_scales: Tensor
+    largest_row_norm: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = self._of_rows(input.reshape(-1, self.in_features))
+        return output.reshape(*input.shape[:-1], self.out_features)
+
+    def takes_gelu(self) -> bool:
+        is_short = max(self.in_features, self.out_features) <= LONGEST_ROW
+        return self.on_hopper and is_short and self.bias is not None
+
+    def after_gelu(self, first: Self, input: Tensor) -> Tensor:
+        """This layer on `gelu(first(input))`, on a GPU, if `first.takes_gelu()`."""
+        rows, weight = input.reshape(-1, first.in_features), [*first._weight]
+        if first.rotation is None:
+            x, norm = [*first._quantised_input(rows)], first.largest_row_norm
+            hidden = Quantised(*operators.fp8_linear_gelu(x, weight, first.bias, norm))
+            output = scaled_linear(hidden, self._weight, self.bias, self.placeholder.dtype)
+        else:
+            output = self._of_rows(
+                operators.int8_linear(rows, first.rotation, weight, first.bias, True)
+            )
+        return output.reshape(*input.shape[:-1], self.out_features)
+
+    def _of_rows(self, rows: Tensor) -> Tensor:
+        if self.rotation is not None and self._is_quicker_on_hopper(rows):
+            output: Tensor = operators.int8_linear(
+                rows, self.rotation, [*self._weight], self.bias, False
+            )
+            return output
+        x = self._quantised_input(rows)
+        return scaled_linear(x, self._weight, self.bias, self.placeholder.dtype)
+
+    def _is_quicker_on_hopper(self, rows: Tensor) -> bool:
+        is_small = (
+            torch.compiler.is_compiling() and rows.numel() * self.out_features < _FEWEST_PRODUCTS
+        )
+        return self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW and not is_small
+
+    def _quantised_input(self, rows: Tensor) -> Quantised:
+        if self.rotation is not None:
+            rows = rotated(rows, self.rotation)
+        if self.weight_values.dtype == FP8 and _is_quicker_by_kernel(rows):
+            return Quantised(*operators.quantise_fp8(rows))
+        return quantise_rows(rows, self.weight_values.dtype)
+
+    @property
+    def _weight(self) -> Quantised:
+        return Quantised(self.weight_values, self.weight_scales)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not self.weight:
+            raise refusal("assigning it")
+
+    def _renew_weight(self) -> None:
+        weight = QuantisedWeight(self._buffers, torch.Size([self.out_features, self.in_features]))
+        self._parameters["weight"] = nn.Parameter(weight, requires_grad=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` moves the 8-bit weight, and never casts it."""
+        values, scales, norm = self.weight_values, self.weight_scales, self.largest_row_norm
+        self._parameters["weight"] = None
+        super()._apply(fn, recurse)
+        device = self.placeholder.device
+        self.weight_values, self.weight_scales = values.to(device), scales.to(device)
+        self.largest_row_norm = norm.to(device)
+        self._renew_weight()
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """torch would turn a refusal into a `RuntimeError`, and `assign` replace the weight."""
+        if getattr(state.get(key := f"{prefix}weight"), "shape", None) == self.weight.shape:
+            with torch.no_grad():
+                self.weight.copy_(state[key])
+            state[key] = self.weight
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _is_quicker_by_kernel(rows: Tensor) -> bool:
+    """Inductor fuses the cast of a short row into its norm, but reads a long row twice."""
+    is_fused = torch.compiler.is_compiling() and rows.shape[1] <= _LONGEST_FUSED_ROW
+    return rows.is_cuda and rows.shape[1] <= LONGEST_ROW and not is_fused
+
+
+def _refuse_to_unfuse() -> NoReturn:
+    """peft would mark the LoRA as unfused before it found the weight gone, and apply it twice."""
+    raise Unsupported("a LoRA cannot be unfused from a weight that went to 8 bits; load it again")
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise Unsupported("a model that went to 8 bits could not be loaded; save it before optimize")
