@@ -29,7 +29,7 @@ from .core.contract.workload import Part, Workload, WorkloadOptions
 from .core.errors import BenchError, ConfigError, UnknownTarget, Unsupported
 from .core.progress import Progress
 from .core.results.changes import Change, Changes, RowChange
-from .core.results.model import (
+from .core.results.figures import (
     Diagnosis,
     Figures,
     Incident,
@@ -37,14 +37,11 @@ from .core.results.model import (
     NewShape,
     Profile,
     Quality,
-    Ranking,
     Resize,
-    Row,
-    Run,
     TargetFigures,
     Timing,
-    Verdict,
 )
+from .core.results.model import Ranking, Row, Run, Verdict
 
 __all__ = [
     "ALL_CHANGES",

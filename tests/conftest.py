@@ -122,7 +122,7 @@ def build():
 @pytest.fixture
 def baseline_of(tmp_path):
     """Eager's half of a job, in this process. The backend is for a `Compilation` of it."""
-    from bench_backends.core.protocol import Job, Recipe
+    from bench_backends.core.protocol import FactoryRef, Job
     from bench_backends.core.worker.baseline import Baseline
     from bench_backends.core.worker.measuring import Meter
     from bench_backends.core.worker.phases import Phases
@@ -130,12 +130,12 @@ def baseline_of(tmp_path):
 
     def make(workload, backend="bench_backends.backends.eager:Eager", options_type=None, **options):
         options_type = options_type or "bench_backends:BackendOptions"
-        recipe = Recipe(backend, options_type, {"targets": "default"} | options)
+        factory = FactoryRef(backend, options_type, {"targets": "default"} | options)
         run = {"device": workload.device.type, "dtype": "", "matmul_precision": "highest"}
         job = Job(
-            stages={"compiler": recipe},
-            targets=recipe.options["targets"],
-            workload=recipe,
+            stages={"compiler": factory},
+            targets=factory.options["targets"],
+            workload=factory,
             samples=3,
             **run,
         )

@@ -15,10 +15,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from bench_backends.core.results.model import Figures, Row, Run, TargetFigures, Timing
+from bench_backends.core.results.figures import Figures, TargetFigures, Timing
+from bench_backends.core.results.model import Row, Run
 from bench_backends.core.results.speedups import add_pipeline_speedup
 from bench_backends.core.results.stats import median_estimate
 from bench_backends.core.results.verdict import judge
+from bench_backends.reports import verdict
 
 ROOT = Path(__file__).parent.parent
 PLANTED = ROOT / "tests" / "planted"
@@ -210,8 +212,12 @@ def is_running(pid):
 
 def run_of(*rows, **fields):
     run = Run(results=list(rows), **fields)
-    judge(run)
+    judge(run, verdict.render)
     return run
+
+
+def decide(rows):
+    return run_of(*rows).verdict
 
 
 def command(*arguments, cwd=None, **variables):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
-from ..core.results.model import Timing
+from ..core.results.figures import Timing
 
 if TYPE_CHECKING:
     import torch

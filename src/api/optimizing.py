@@ -51,14 +51,14 @@ def optimize(
     import torch
 
     from ..core.models.applied import Applied
-    from ..core.models.fitting import Export
+    from ..core.models.load_export import Export
     from ..core.models.stacked_backend import StackedBackend
     from ..core.models.targets import (
         autocast_of,
         choose_parts,
-        dispensable,
+        implicit_targets,
         make_target,
-        unnamed,
+        optional_targets,
         with_loop_as_default,
     )
 
@@ -74,7 +74,7 @@ def optimize(
         _hold_to_recipe(tuned, step, all_parts[0].module(holder))
 
     with torch.no_grad(), temporary_variables(stack.env):
-        stages = StackedBackend.from_recipes(stack.recipes)
+        stages = StackedBackend.from_factories(stack.factory_refs)
         if tuned and stack.has_cache:
             stages.check_steps = partial(tuned.require_steps, _default_steps(pipeline))
         recordings, order = _run_example(pipeline, holder, all_parts, example)
@@ -86,7 +86,7 @@ def optimize(
             for part in parts
             for calls in [recordings[part.name].calls if recordings else _NoExample(stack.name)]
         ]
-        optional, first = dispensable(parts, choice, step, order), targets[0]
+        optional, first = optional_targets(parts, choice, step, order), targets[0]
         autocast = (
             autocast_of(recordings[first.name], first.device) if recordings else nullcontext()
         )
@@ -96,7 +96,7 @@ def optimize(
                 export.load_into(stages, holder, targets)
             with autocast:
                 left_eager |= stages.apply(
-                    holder, parts, targets, optional, unnamed(parts, choice, step)
+                    holder, parts, targets, optional, implicit_targets(parts, choice, step)
                 )
     for part in () if stack.is_baseline else (p for p in parts if p.name not in left_eager):
         applied.mark(part.name, part.module(holder))

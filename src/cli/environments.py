@@ -50,7 +50,9 @@ def remove_environments(names: Sequence[str]) -> None:
             raise ConfigError(unknown("environment", name, by_name))
     for environment in dict.fromkeys(each for name in names for each in by_name[name]):
         environment.remove()
-        kept = f"; what else {environment.folder} holds is kept" * environment.folder.exists()
+        kept = (
+            f"; what else {environment.folder} holds is kept" if environment.folder.exists() else ""
+        )
         _say(f"Removed {environment.name}{kept}")
 
 

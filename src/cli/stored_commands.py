@@ -15,7 +15,7 @@ app = typer.Typer()
 def report(
     folder: RunFolder,
     name: Annotated[
-        str, option("NAME", "text, verbose, html, markdown, csv, json or svg.", "--format")
+        str, option("NAME", "text, verbose, verdict, html, markdown, csv, json or svg.", "--format")
     ] = "text",
 ) -> None:
     """Print a stored run again."""

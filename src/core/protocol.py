@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from .contract.backend import TargetChoice
 from .contract.specs import Kind, Medium
 from .machine_limits import MachineLimit
-from .results.model import Diagnosis, Figures, NewShape, Profile, Quality, Resize, Status
+from .results.figures import Facts, Figures, Findings
+from .results.model import Status
 
 JOB_FILE = "job.json"
 METADATA_FILE = "ticket.json"
@@ -32,7 +33,7 @@ FAMILY_VARIABLE = "BENCH_BACKENDS_WORKER"
 """Unique to each worker, and inherited by all that it starts."""
 
 
-def job_imports(workload: Recipe) -> list[str]:
+def job_imports(workload: FactoryRef) -> list[str]:
     """All of a job's first phase. Its backend is not among them: that import is compile time."""
     return [f"{WORKER_MODULE}.benchmark", workload.factory, "torch._dynamo"]
 
@@ -44,7 +45,7 @@ def log_phase(folder: Path, phase: str) -> None:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FactoryRef:
     """Code by its import string, and the validated options to call it with."""
 
     factory: str
@@ -85,7 +86,7 @@ class Calibration:
     """Of a stage, on eager's model."""
 
     name: str
-    stage: Recipe
+    stage: FactoryRef
     strengths: Sequence[Mapping[str, Any]]
     prompts: Sequence[str]
     most_s: float
@@ -93,10 +94,10 @@ class Calibration:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    stages: Mapping[Kind, Recipe]
+    stages: Mapping[Kind, FactoryRef]
     """In the order in which they are applied."""
     targets: TargetChoice = "default"
-    workload: Recipe
+    workload: FactoryRef
     requires: tuple[str, ...] = ()
     is_baseline: bool = False
     tolerance: float | None = None
@@ -119,15 +120,18 @@ class Job:
     """The folder that the workers of one case and environment share, for what eager does."""
 
     @property
-    def recipes(self) -> list[Recipe]:
+    def factory_refs(self) -> list[FactoryRef]:
         return [*self.stages.values(), *(each.stage for each in self.calibrations), self.workload]
 
     @property
     def packages(self) -> set[str]:
         """Those that another interpreter must borrow from this one."""
         metrics = self.quality.metrics.values() if self.quality else ()
-        recipes = [*self.recipes, *(Recipe(each.factory, each.factory, {}) for each in metrics)]
-        return {package for recipe in recipes for package in recipe.packages}
+        factory_refs = [
+            *self.factory_refs,
+            *(FactoryRef(each.factory, each.factory, {}) for each in metrics),
+        ]
+        return {package for factory_ref in factory_refs for package in factory_ref.packages}
 
     def timing_only(self) -> Job:
         """For further turns of a row, which need not do again what is done once."""
@@ -135,12 +139,12 @@ class Job:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
-        stages = {kind: Recipe(**recipe) for kind, recipe in data["stages"].items()}
+        stages = {kind: FactoryRef(**factory_ref) for kind, factory_ref in data["stages"].items()}
         calibrations = [
-            Calibration(**each | {"stage": Recipe(**each["stage"])})
+            Calibration(**each | {"stage": FactoryRef(**each["stage"])})
             for each in data["calibrations"]
         ]
-        workload = Recipe(**data["workload"])
+        workload = FactoryRef(**data["workload"])
         job = replace(cls(**data), stages=stages, calibrations=calibrations, workload=workload)
         if quality := data.get("quality"):
             metrics = {name: Metric(*metric) for name, metric in quality["metrics"].items()}
@@ -149,7 +153,7 @@ class Job:
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class Outcome(Findings, Facts):
     """What one worker found."""
 
     status: Status = "ok"
@@ -161,20 +165,6 @@ class Outcome:
     measured: Figures | None = None
     eager_step_ms: float | None = None
     compile_s: float | None = None
-    flops: int | None = None
-    pipeline_flops: int | None = None
-    psnr_db: float | None = None
-    image_identical: bool | None = None
-    quality: Quality | None = None
-    skipped_share: float | None = None
-    calibrated: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    diagnosis: Diagnosis | None = None
-    profile: Profile | None = None
-    resizes: list[Resize] = field(default_factory=list)
-    other_prompt_length: NewShape | None = None
-    needs_example: bool | None = None
-    model: dict[str, Any] = field(default_factory=dict)
-    environment: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def reject(self, status: Status, fault: str | None) -> None:
@@ -195,7 +185,7 @@ class Gpu:
 class Check:
     key: str
     """The part of the configuration that it checks."""
-    recipe: Recipe
+    factory_ref: FactoryRef
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ def bench_register_reports() -> list[ReportSpec]:
     return [
         ReportSpec("text", f"{__name__}.terminal:render", description="the terminal's table"),
         ReportSpec("verbose", f"{__name__}.terminal:render_verbose", description="all as text"),
+        ReportSpec("verdict", f"{__name__}.verdict:render", description="who won, in words"),
         ReportSpec("markdown", f"{__name__}.markdown:render", description="a Markdown table"),
         ReportSpec("html", f"{__name__}.html:render", description="one self-contained page"),
         ReportSpec("svg", f"{__name__}.html:render_chart", description="the chart of times"),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from .. import Row, Run, Timing
 from ..toolkit.results import (
+    Comparison,
     Estimate,
-    Standing,
     generation_vs_eager,
     labelled,
     pipeline_speedup,
@@ -152,12 +152,12 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def listed(names: Sequence[str]) -> str:
     rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _names(rows: Sequence[Row]) -> str:
@@ -222,23 +222,23 @@ def _step_speedup(row: Row) -> str | None:
     return _speedup(row, step_speedup(row), step_vs_eager)
 
 
-def _speedup(row: Row, gain: Estimate | None, judge: Callable[[Row], Standing]) -> str | None:
+def _speedup(row: Row, gain: Estimate | None, judge: Callable[[Row], Comparison]) -> str | None:
     if gain is None:
         return None
     if row.is_baseline:
         return "1.00x"
-    text, standing = speedup_text(gain.value, gain.interval), judge(row)
-    if standing in (Standing.TIED, Standing.TOO_NOISY):
-        return f"{text} {'tie' if standing is Standing.TIED else 'too noisy'}"
+    text, comparison = speedup_text(gain.value, gain.interval), judge(row)
+    if comparison in (Comparison.TIED, Comparison.TOO_NOISY):
+        return f"{text} {'tie' if comparison is Comparison.TIED else 'too noisy'}"
     # Where only the samples show it, the interval alone would read as noise.
-    return f"{text} {standing.name.lower()}" if gain.low <= 1 <= gain.high else text
+    return f"{text} {comparison.name.lower()}" if gain.low <= 1 <= gain.high else text
 
 
 def _brief_speedup(row: Row, is_pipeline: bool) -> str | None:
     if not (gain := pipeline_speedup(row) if is_pipeline else step_speedup(row)):
         return None
     text = f"{gain.value:.2f}x" if gain.value >= 0.1 else f"{figure(gain.value, 1)}x"
-    doubts = {Standing.TIED: " tie", Standing.TOO_NOISY: " noisy"}
+    doubts = {Comparison.TIED: " tie", Comparison.TOO_NOISY: " noisy"}
     return text + ("" if row.is_baseline else doubts.get(generation_vs_eager(row), ""))
 
 
@@ -271,8 +271,8 @@ def _break_even(row: Row) -> str | None:
     if row.break_even_generations:
         return str(row.break_even_generations)
     generation, targets = generation_vs_eager(row), targets_vs_eager(row)
-    is_tied = generation is targets is Standing.TIED
-    is_slower = generation is not Standing.FASTER and Standing.SLOWER in (generation, targets)
+    is_tied = generation is targets is Comparison.TIED
+    is_slower = generation is not Comparison.FASTER and Comparison.SLOWER in (generation, targets)
     return "never" if is_tied or is_slower else "unclear"
 
 
@@ -292,7 +292,9 @@ def _gib(row: Row) -> str | None:
     return figure(row.peak_memory_bytes and row.peak_memory_bytes / 2**30)
 
 
-BACKEND = Column("backend", lambda row: row.label + " (lossy)" * row.lossy, is_numeric=False)
+BACKEND = Column(
+    "backend", lambda row: row.label + (" (lossy)" if row.lossy else ""), is_numeric=False
+)
 COMPILE = Column("compile s", lambda row: None if row.is_baseline else figure(row.compile_s))
 SPEEDUP = Column("speed-up", _generation_speedup)
 STEP_SPEEDUP = Column("step speed-up", _step_speedup)

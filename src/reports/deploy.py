@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .. import Row, Run, Verdict
-from ..toolkit.results import RECIPE_FILE, Standing, compare_rows, optimize_options, winner
+from ..toolkit.results import RECIPE_FILE, Comparison, compare_rows, optimize_options, winner
 from .content import printable
 
 _LONGEST_LINE = 80
@@ -44,7 +44,7 @@ def _recommended(run: Run, verdict: Verdict, rows: Sequence[Row]) -> list[Row]:
     if run.tuning:
         return [run.winner] if run.winner and not run.winner.is_baseline else []
     lossless, lossy = (winner(ranking, rows) for ranking in (verdict.lossless, verdict.lossy))
-    if lossless and lossy and compare_rows(lossy, lossless) is not Standing.FASTER:
+    if lossless and lossy and compare_rows(lossy, lossless) is not Comparison.FASTER:
         lossy = None
     return [row for row in (lossless, lossy) if row]
 
@@ -106,4 +106,8 @@ def _arguments(run: Run, row: Row) -> list[str]:
         arguments = [f"recipe={str((run.folder or Path()) / RECIPE_FILE)!r}"]
     if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
-    return [subject, *arguments, *[f"example={example}"] * (row.needs_example is not False)]
+    return [
+        subject,
+        *arguments,
+        *([f"example={example}"] if row.needs_example is not False else []),
+    ]

@@ -1,7 +1,7 @@
 """A run's answer in one short sentence."""
 
 from .. import Run
-from ..toolkit.results import Standing, generation_vs_eager, winner
+from ..toolkit.results import Comparison, generation_vs_eager, winner
 from .content import counted, printable
 
 
@@ -18,7 +18,7 @@ def headline(run: Run) -> str:
     if not best or best.is_baseline:
         return "Nothing clearly beats eager."
     speedup = best.pipeline_speedup or best.speedup
-    loss = ", and is lossy" * best.lossy
-    if generation_vs_eager(best) is Standing.TOO_NOISY:
+    loss = ", and is lossy" if best.lossy else ""
+    if generation_vs_eager(best) is Comparison.TOO_NOISY:
         return printable(f"{best.backend} is probably faster than eager{loss}.")
     return printable(f"{best.backend} is {speedup:.2f}x as fast as eager{loss}.")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from .. import Diagnosis, Incident, Row
-from .content import listed, printable
+from .content import counted, listed, printable
 
 _KINDS: dict[str, Callable[[Row], Sequence[Incident]]] = {
     "graph break": lambda row: (row.diagnosis or Diagnosis()).graph_breaks,
@@ -43,12 +43,12 @@ def _sentences(kind: str, found: dict[str, Sequence[Incident]], most: int) -> It
         if rest := frozenset(one for one in each if one not in shown):
             left_out[rest].append(label)
     for rest, labels in left_out.items():
-        yield f"{listed(labels)}: {kind} in {len(rest)} more place{'s' * (len(rest) > 1)}"
+        yield f"{listed(labels)}: {kind} in {counted(len(rest), 'more place')}"
 
 
 def _sentence(kind: str, incident: Incident) -> str:
-    remarks = " (intended)" * incident.intended + f" ({incident.count} times)" * (
-        incident.count > 1
+    remarks = (" (intended)" if incident.intended else "") + (
+        f" ({incident.count} times)" if incident.count > 1 else ""
     )
     place = f" at {incident.source}" if incident.source else ""
     code = f" [{incident.code}]" if incident.code else ""

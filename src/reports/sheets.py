@@ -75,8 +75,11 @@ def _target_time(target: TargetFigures | None) -> str:
         return NOT_MEASURED
     calls = target.calls_per_generation
     notes = [counted(calls, "call")] if calls else []
-    notes += ["left eager"] * bool(target.left_eager)
-    return f"{figure(target.in_generation.median_ms, 4)}" + f" ({', '.join(notes)})" * bool(notes)
+    if target.left_eager:
+        notes.append("left eager")
+    return f"{figure(target.in_generation.median_ms, 4)}" + (
+        f" ({', '.join(notes)})" if notes else ""
+    )
 
 
 def diagnosis_sheets(rows: Sequence[Row], most_kernels: int) -> list[Sheet]:

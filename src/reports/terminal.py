@@ -56,7 +56,9 @@ def render_plan(run: Run, width: int) -> str:
         for row in run
         if row.status != "unavailable"
     )
-    total = f"{counted(len(lines), 'row')}, {counted(workers, 'worker')}. " * (not run.tuning)
+    total = (
+        f"{counted(len(lines), 'row')}, {counted(workers, 'worker')}. " if not run.tuning else ""
+    )
     return "\n".join([*table, "", f"{total}Nothing was run.", ""])
 
 

@@ -31,7 +31,7 @@ _LOCAL = "<generation>"
 _POLL_S = 0.005
 _SHARED_SCHEDULER = (
     "two threads are generating with one scheduler, so a cache cannot tell their steps apart; "
-    "give each a pipeline with a scheduler of its own, as from_pipe(pipe, scheduler=...) does"
+    "give each a copy.copy of the pipeline, with a scheduler of its own"
 )
 
 _own_loops = threading.local()

@@ -75,7 +75,8 @@ def test_four_requests_of_new_sizes_on_two_streams(build, name, backend):
     streams = [torch.cuda.Stream() for _ in range(2)]
 
     def draw(number):
-        own = type(pipeline)(**pipeline.components | {"scheduler": copy.copy(pipeline.scheduler)})
+        own = copy.copy(pipeline)
+        own.scheduler = copy.deepcopy(pipeline.scheduler)
         call = {"height": 512, "width": 512 + 64 * number, "num_inference_steps": 3}
         call |= {"generator": torch.Generator("cuda").manual_seed(number), "output_type": "np"}
         with torch.cuda.stream(streams[number % 2]):

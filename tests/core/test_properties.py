@@ -14,8 +14,8 @@ from bench_backends.core.config.settings import RunSettings, Variant, parse_conf
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.core.results import stats
+from bench_backends.core.results.comparison import Comparison, compare_generations, compare_rows
 from bench_backends.core.results.ranking import rank
-from bench_backends.core.results.standing import Standing, compare_generations, compare_rows
 from bench_backends.core.results.store import as_json, save_run
 from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.toolkit.results import repeat_config
@@ -113,8 +113,8 @@ def test_ranking_ignores_order_and_no_generation_clearly_beats_its_fastest(drawn
     ranking = rank(list(some.values()))
     assert rank(rng.sample(list(some.values()), len(some))) == ranking
     best = some[ranking.fastest]
-    assert Standing.FASTER not in {compare_generations(other, best) for other in some.values()}
-    assert {compare_rows(some[name], best) for name in ranking.ties} <= {Standing.TIED}
+    assert Comparison.FASTER not in {compare_generations(other, best) for other in some.values()}
+    assert {compare_rows(some[name], best) for name in ranking.ties} <= {Comparison.TIED}
 
 
 incidents = st.lists(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench_backends import Unsupported, compare
-from bench_backends.core.results.model import Quality, Score
+from bench_backends.core.results.figures import Quality, Score
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.deploy import deploy_lines

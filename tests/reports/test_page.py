@@ -8,7 +8,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from bench_backends import Diagnosis, Incident, Quality, load_results
-from bench_backends.core.results.model import Contribution, Score, Tuning
+from bench_backends.core.results.figures import Score
+from bench_backends.core.results.model import Contribution, Tuning
 from bench_backends.reports import html
 from support import ROOT, pipeline_row, row, run_of
 

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from bench_backends import Diagnosis
-from bench_backends.core.results.model import Incident, TargetFigures
+from bench_backends.core.results.figures import Incident, TargetFigures
 from bench_backends.core.results.speedups import break_even
 from bench_backends.reports import html, markdown, spreadsheet, terminal
 from bench_backends.reports.content import speedup_text, time_text

@@ -8,7 +8,7 @@ import torch
 
 from bench_backends import Unsupported, optimize
 from bench_backends.core.registry import Registry
-from bench_backends.testing import check_backend, check_changes, check_plugin
+from bench_backends.testing import check_backend, check_changes, check_plugin, check_restore
 from bench_backends.toolkit.models import LayerCounter, tensors_in
 
 BOLD = {"Fn_compute_blocks": 1, "max_warmup_steps": 2, "residual_diff_threshold": 0.9}
@@ -40,6 +40,10 @@ def test_it_skips_work_in_a_worker_under_a_compiler():
         workload_options=SMALL | {"text_encoders": False},
     )
     assert row.skipped_share > 0.3
+
+
+def test_it_is_restored():
+    assert check_restore("cache:dbcache", **BOLD) == "restored"
 
 
 def test_changes_to_a_model_are_followed():

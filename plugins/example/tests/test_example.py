@@ -1,4 +1,11 @@
-from bench_backends.testing import check_backend, check_changes, check_plugin, check_workload
+from bench_backends.testing import (
+    check_backend,
+    check_changes,
+    check_plugin,
+    check_restore,
+    check_threads,
+    check_workload,
+)
 
 
 def test_plugin_loads():
@@ -18,6 +25,11 @@ def test_stage_conforms():
 
 def test_changes_to_a_model_are_followed_or_refused():
     assert check_changes("rounded+export")["a hook"] == "refused"
+
+
+def test_restore_and_threads():
+    assert (check_restore("export"), check_restore("rounded")) == ("restored", "refused")
+    check_threads("rounded+export")
 
 
 def test_workload_conforms():

@@ -19,7 +19,7 @@ from ..compiler import Compiler
 from ..options import AotiOptions
 from .builder import PackageBuilder
 from .package import PackagedForward
-from .shelf import Packages, SavedPackages, save_packages
+from .package_store import Packages, SavedPackages, save_packages
 
 Examples = Mapping[Signature, Sequence[torch.Tensor]]
 

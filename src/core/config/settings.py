@@ -213,10 +213,14 @@ def _require_tables(layer: Mapping[str, Any]) -> None:
     known = ("run", "workload", "backends", "sweep")
     for name, table in layer.items():
         if name not in (*known, "tuned_on"):  # only tune writes that one
-            hint = " That key belongs in [run]." * (name in RunSettings.__annotations__)
+            hint = " That key belongs in [run]." if name in RunSettings.__annotations__ else ""
             raise ConfigError(unknown("table", name, known) + hint, key=(name,))
         if not isinstance(table, Mapping):
-            hint = f" To choose the {name}, set run.{name}." * (name in ("workload", "backends"))
+            hint = (
+                f" To choose the {name}, set run.{name}."
+                if name in ("workload", "backends")
+                else ""
+            )
             raise ConfigError.at((name,), f"expected a table, got {table!r}.{hint}")
 
 

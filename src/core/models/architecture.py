@@ -1,4 +1,7 @@
-"""What compiled code depends on: the machine, and all of a model but its weights' values."""
+"""What compiled code depends on: the machine, and all of a model but its weights' values.
+
+Exports store digests of this text, so it must stay as it is. `snapshot.py` compares live models.
+"""
 
 import hashlib
 from functools import partial

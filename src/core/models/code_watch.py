@@ -85,7 +85,8 @@ def sites_of(kind: type, method: str) -> list[Site]:
         used = (function.__globals__.get(each) for each in names)
         # Not `torch` itself, whose `randn` people replace for a while to seed it.
         libraries = [each for each in used if isinstance(each, ModuleType) and each is not torch]
-        libraries += [functional] * ("functional" in names)
+        if "functional" in names:
+            libraries.append(functional)
         for each in names:
             if owner is kind and not hasattr(nn.Module, each):
                 reach(kind, each)

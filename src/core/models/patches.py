@@ -1,7 +1,18 @@
 """The log of all that `optimize` does to a pipeline, and the undoing of it.
 
-Our own wrappers go through `assign`. A stage assigns what it likes, and one comparison around it
-finds out what. The log keeps no weight alive, so a stage that frees one cannot be undone.
+First each stage changes what it likes: it replaces a `forward`, a layer or a class, adds hooks, or
+lays weights out anew. `recording` compares the pipeline before and after it to find out what.
+Then each target's method gets our wrappers through `assign`. A call meets them in this order:
+
+1. under an export, the check of its shapes;
+2. a cache that answers whole calls, and the check of a recipe's steps;
+3. the lock that makes calls take turns, and the guard against later changes;
+4. the stages' global settings, and within those the compiled code.
+
+Blocks that were compiled on their own may get guards too. Last, the module is marked with the
+`Applied` that holds this log, and a deep copy of it is refused.
+
+The log keeps no weight alive, so a stage that frees one cannot be undone.
 """
 
 import weakref

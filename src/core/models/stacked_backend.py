@@ -14,7 +14,7 @@ from ..contract.backend import Backend, Target, attribute_of
 from ..contract.specs import Kind
 from ..contract.workload import Part
 from ..errors import BenchError, UnknownTarget, Unsupported, summarise
-from ..protocol import Recipe
+from ..protocol import FactoryRef
 from .call_lock import CallLock
 from .callers import Steps, steps_under_way
 from .capture import outside_generations
@@ -41,12 +41,16 @@ class StackedBackend:
         """Called before each call of the denoiser, if there is a cache."""
 
     @classmethod
-    def from_recipes(cls, recipes: Mapping[Kind, Recipe]) -> Self:
+    def from_factories(cls, factory_refs: Mapping[Kind, FactoryRef]) -> Self:
         try:
-            factories = {kind: recipe.load_factory() for kind, recipe in recipes.items()}
+            factories = {
+                kind: factory_ref.load_factory() for kind, factory_ref in factory_refs.items()
+            }
         except ImportError as error:
             raise Unsupported(f"cannot be imported: {summarise(error)}") from error
-        return cls({kind: make(recipes[kind].load_options()) for kind, make in factories.items()})
+        return cls(
+            {kind: make(factory_refs[kind].load_options()) for kind, make in factories.items()}
+        )
 
     @property
     def is_dynamic(self) -> bool:
@@ -77,14 +81,14 @@ class StackedBackend:
         parts: Sequence[Part],
         targets: Sequence[Target],
         optional: Collection[str] = (),
-        unnamed: Collection[str] = (),
+        implicit: Collection[str] = (),
     ) -> dict[str, str]:
         """In place. The stages' settings and the guard then surround each call of the parts.
 
-        Returns the `optional` targets that a stage refuses, and the `unnamed` ones that it does not
-        know, each with its reason.
+        Returns, each with its reason, the `optional` targets that a stage refuses and the
+        `implicit` ones that it does not know.
         """
-        refused = self._refusals(pipeline, targets, optional, unnamed)
+        refused = self._refusals(pipeline, targets, optional, implicit)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
         policies, lock = dict.fromkeys(taken, Policy()), CallLock()
         for target in taken.values():
@@ -158,14 +162,14 @@ class StackedBackend:
         pipeline: Any,
         targets: Sequence[Target],
         optional: Collection[str],
-        unnamed: Collection[str],
+        implicit: Collection[str],
     ) -> dict[str, str]:
         def check(some: Sequence[Target]) -> None:
             for stage in self.stages.values():
                 stage.check(pipeline, some)
 
-        spare = [target for target in targets if target.name in {*optional, *unnamed}]
-        required = [target for target in targets if target.name not in {*optional, *unnamed}]
+        spare = [target for target in targets if target.name in {*optional, *implicit}]
+        required = [target for target in targets if target.name not in {*optional, *implicit}]
         if spare:
             with suppress(Unsupported):
                 check(targets)

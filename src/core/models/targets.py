@@ -30,7 +30,7 @@ def with_loop_as_default(parts: Sequence[Part], step: str, calls: Sequence[str])
     return [replace(part, default=True) if part.name in in_loop else part for part in parts]
 
 
-def dispensable(
+def optional_targets(
     parts: Sequence[Part], choice: TargetChoice, step: str, calls: Sequence[str]
 ) -> set[str]:
     """Defaults outside the denoising loop, such as a decoder: a backend may leave them eager."""
@@ -40,7 +40,7 @@ def dispensable(
     return {p.name for p in others if p.method != "forward" or calls.count(p.name) == 1}
 
 
-def unnamed(parts: Sequence[Part], choice: TargetChoice, step: str) -> set[str]:
+def implicit_targets(parts: Sequence[Part], choice: TargetChoice, step: str) -> set[str]:
     """Those that stay eager if a backend has no code for their kind of model."""
     return set() if isinstance(choice, list) else {part.name for part in parts} - {step}
 

@@ -208,7 +208,9 @@ class Definitions:
             except ConfigError as error:
                 raise ConfigError.at(where, str(error)) from None
         known = {*registry.backends, *(self._variants if where == _LISTED else ())}
-        advice = ' Install its plugin, or define a new name with use = "...".' * (where == table)
+        advice = (
+            ' Install its plugin, or define a new name with use = "...".' if where == table else ""
+        )
         broken = "".join(f" Broken plugin {problem}." for problem in registry.problems)
         raise ConfigError.at(where, unknown("backend", name, known) + advice + broken)
 
@@ -223,7 +225,7 @@ def _inherited(
     """A piece's sweep, without the options to which the stack's own table gives values."""
     paths = {(kind, *leaf.path) for kind, option in pinned for leaf in leaves([option])}
     stages = piece.unswept.stack.specs
-    prefix = f"{folded(stages[0].name)}." * (len(stages) == 1 < len(stack.stages))
+    prefix = f"{folded(stages[0].name)}." if len(stages) == 1 < len(stack.stages) else ""
     for axis in piece.axes:
         swept = {(kind, *option.path) for choice in axis for kind, option in choice.options}
         if not any(a[: len(b)] == b[: len(a)] for a in swept for b in paths):

@@ -81,7 +81,7 @@ def _first_to_cause(rejection: str, refused: _Checked, python: str | None) -> Ke
 
 
 def _probe(checks: Sequence[_Checked], python: str | None) -> ProbeReport:
-    requests = [Check(".".join(table), each.recipe(each.spec.check)) for table, each in checks]
+    requests = [Check(".".join(table), each.factory_ref(each.spec.check)) for table, each in checks]
     try:
         return probe(requests, python=python) if requests else ProbeReport()
     except ConfigError:

@@ -9,7 +9,7 @@ from ..config.spelling import folded
 from ..config.validation import Option, merge, validate
 from ..contract.specs import BackendSpec, WorkloadSpec
 from ..errors import ConfigError, Key
-from ..protocol import Recipe
+from ..protocol import FactoryRef
 from ..secrets import Secrets
 
 S = TypeVar("S", BackendSpec, WorkloadSpec)
@@ -27,10 +27,10 @@ class Configured(Generic[S]):
         """As they are stored: a token may have been passed as an option."""
         return Secrets().hidden_in_data(self.options)
 
-    def recipe(self, factory: str | None = None) -> Recipe:
+    def factory_ref(self, factory: str | None = None) -> FactoryRef:
         kind = self.spec.options
         options_type = f"{kind.__module__}:{kind.__qualname__}"
-        return Recipe(factory or self.spec.factory, options_type, self.options)
+        return FactoryRef(factory or self.spec.factory, options_type, self.options)
 
 
 def configure(spec: S, given: Sequence[Option], where: Key) -> Configured[S]:

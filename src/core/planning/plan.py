@@ -126,9 +126,9 @@ class Plan:
         tolerance, cap = backend.stack.tolerance, settings.max_tolerance
         is_asked_for = self.quality.is_asked_for and not backend.stack.is_baseline
         return Job(
-            stages=backend.stack.recipes,
+            stages=backend.stack.factory_refs,
             targets=backend.stack.targets,
-            workload=case.workload.recipe(),
+            workload=case.workload.factory_ref(),
             requires=case.workload.spec.requires + backend.stack.requires,
             is_baseline=backend.stack.is_baseline,
             tolerance=min(tolerance, cap) if tolerance and cap else tolerance,

@@ -11,7 +11,7 @@ from ..environments.request import EnvironmentRequest, declared_environment, der
 from ..errors import BenchError
 from ..processes.preflight import probe
 from ..progress import OnProgress, Progress
-from ..protocol import Check, Recipe
+from ..protocol import Check, FactoryRef
 from ..registry import Registry
 from .availability import missing_requirements
 from .plan import BackendConfig
@@ -73,7 +73,7 @@ def _works_here(declared: Environment) -> bool:
     if not modules or missing_requirements(modules):
         return False
     # Installed is not enough: under the wrong torch, a binary package fails on import.
-    check = Recipe(
+    check = FactoryRef(
         "bench_backends.core.worker.probe:import_all", "builtins:dict", {"names": modules}
     )
     try:

@@ -12,7 +12,7 @@ from ..config.validation import Option, options_in
 from ..contract.backend import TargetChoice
 from ..contract.specs import KINDS, BackendSpec, Environment, Kind, StackSpec
 from ..errors import ConfigError, Key, unknown
-from ..protocol import Recipe
+from ..protocol import FactoryRef
 from ..registry import Registry
 from .configured import Configured, configure
 
@@ -121,8 +121,8 @@ class Stack:
         return [stage.spec for stage in self.stages]
 
     @property
-    def recipes(self) -> dict[Kind, Recipe]:
-        return {stage.spec.kind: stage.recipe() for stage in self.stages}
+    def factory_refs(self) -> dict[Kind, FactoryRef]:
+        return {stage.spec.kind: stage.factory_ref() for stage in self.stages}
 
     @property
     def targets(self) -> TargetChoice:

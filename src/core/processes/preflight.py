@@ -8,7 +8,7 @@ from dataclasses import asdict
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError
 from ..files import read_json
-from ..protocol import LOG_FILE, OUTCOME_FILE, Check, ProbeReport, Recipe
+from ..protocol import LOG_FILE, OUTCOME_FILE, Check, FactoryRef, ProbeReport
 from .logs import last_line
 from .process import describe_exit
 from .workers import Standby, WorkerSpec
@@ -22,7 +22,7 @@ def probe(
 ) -> ProbeReport:
     """Run plugins' checks up to the first rejection, and look at the GPUs with these indices."""
     standby = _for_checks.get(Standby()) if checks else Standby()
-    with standby.take(_spec([check.recipe for check in checks], python)) as worker:
+    with standby.take(_spec([check.factory_ref for check in checks], python)) as worker:
         folder, python = worker.box.folder, worker.box.python
         request = {"gpus": list(gpus), "checks": [asdict(check) for check in checks]}
         try:
@@ -38,7 +38,7 @@ def probe(
 
 
 @contextmanager
-def checks_started_ahead(expected: Sequence[Recipe]) -> Iterator[None]:
+def checks_started_ahead(expected: Sequence[FactoryRef]) -> Iterator[None]:
     """Start the process for the block's first checks now. Those will include `expected`."""
     with closing(Standby()) as standby:
         standby.start(_spec(expected, None))
@@ -49,7 +49,7 @@ def checks_started_ahead(expected: Sequence[Recipe]) -> Iterator[None]:
             _for_checks.reset(token)
 
 
-def _spec(checks: Sequence[Recipe], python: str | None) -> WorkerSpec:
+def _spec(checks: Sequence[FactoryRef], python: str | None) -> WorkerSpec:
     return WorkerSpec(
         mode="probe",
         python=python,

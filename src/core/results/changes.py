@@ -8,9 +8,10 @@ from typing import Any
 
 from ..config.paths import as_typed
 from ..errors import ConfigError
+from .comparison import SINGLE_PROCESS_FLOOR, drift_between
 from .differences import differences
-from .model import TIMER_NAMES, Row, Run, Score, Timing
-from .standing import SINGLE_PROCESS_FLOOR, drift_between
+from .figures import TIMER_NAMES, Score, Timing
+from .model import Row, Run
 from .stats import Estimate, ratio, ratio_of_means, spread, widened
 from .verdict import run_warnings, share_eager
 

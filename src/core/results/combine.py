@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import TypeVar
 
-from .model import Figures, TargetFigures, Timer, Timing
+from .figures import Figures, TargetFigures, Timer, Timing
 from .stats import Estimate, across_processes, median_estimate
 
 N = TypeVar("N", int, float)

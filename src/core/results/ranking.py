@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from .comparison import Comparison, compare_generations, compare_rows, compare_targets, row_vs_eager
 from .model import Ranking, Row
-from .standing import Standing, compare_generations, compare_rows, compare_targets, row_vs_eager
 
 
 def fastest_first(rows: Sequence[Row]) -> list[Row]:
@@ -23,7 +23,7 @@ def request_ms(row: Row) -> float:
 
 def rankable(rows: Sequence[Row]) -> list[Row]:
     """A row that takes one length of prompt gives way to any that takes all and beats eager."""
-    if any(row.new_length and row_vs_eager(row) is Standing.FASTER for row in rows):
+    if any(row.new_length and row_vs_eager(row) is Comparison.FASTER for row in rows):
         return [row for row in rows if row.takes_any_length]
     return list(rows)
 
@@ -36,28 +36,31 @@ def rank(rows: Sequence[Row]) -> Ranking | None:
     if not (ordered := fastest_first(rankable(rows))):
         return None
     best = quickest = ordered[0]
-    standings = [(row, compare_generations(row, quickest)) for row in ordered[1:]]
-    for row, standing in standings:
+    comparisons = [(row, compare_generations(row, quickest)) for row in ordered[1:]]
+    for row, comparison in comparisons:
         if (
-            standing is Standing.TIED
-            and compare_targets(row, best) is Standing.FASTER
+            comparison is Comparison.TIED
+            and compare_targets(row, best) is Comparison.FASTER
             and not _is_outrun(row, ordered)
         ):
             best = row
     ranking = Ranking(fastest=best.label, ties=[])
-    for row in [quickest, *(row for row, standing in standings if standing is not Standing.SLOWER)]:
-        standing = compare_rows(row, best)
-        if row is best or standing is Standing.SLOWER:
+    for row in [
+        quickest,
+        *(row for row, comparison in comparisons if comparison is not Comparison.SLOWER),
+    ]:
+        comparison = compare_rows(row, best)
+        if row is best or comparison is Comparison.SLOWER:
             continue
-        if standing is Standing.TIED:
+        if comparison is Comparison.TIED:
             ranking.ties.append(row.label)
-        elif standing is Standing.TOO_NOISY or not _is_outrun(row, ordered):
+        elif comparison is Comparison.TOO_NOISY or not _is_outrun(row, ordered):
             ranking.too_noisy.append(row.label)
     return ranking
 
 
 def _is_outrun(row: Row, rows: Sequence[Row]) -> bool:
-    return any(compare_generations(row, other) is Standing.SLOWER for other in rows)
+    return any(compare_generations(row, other) is Comparison.SLOWER for other in rows)
 
 
 def eager_row(rows: Sequence[Row]) -> Row | None:
@@ -67,6 +70,6 @@ def eager_row(rows: Sequence[Row]) -> Row | None:
 def winner(ranking: Ranking | None, rows: Sequence[Row]) -> Row | None:
     """The fastest row, if it clearly beats eager."""
     best = next((row for row in rows if ranking and row.label == ranking.fastest), None)
-    if not best or best.is_baseline or row_vs_eager(best) is not Standing.FASTER:
+    if not best or best.is_baseline or row_vs_eager(best) is not Comparison.FASTER:
         return None
     return best

@@ -40,7 +40,7 @@ def repeat_config(run: Run) -> str:
 
 def repeat_command(run: Run) -> str:
     """The values of `env` come from the reader's shell."""
-    command = f"bench-backends{' tune' * bool(run.tuning)} --config {REPEAT_FILE}"
+    command = f"bench-backends{' tune' if run.tuning else ''} --config {REPEAT_FILE}"
     if run.tuning and run.tuning.max_memory_gib:
         command += f" --max-memory {run.tuning.max_memory_gib:g}"
     return _escaped(" \\\n  ".join([command, *_variables(run)]))
@@ -69,9 +69,11 @@ def _writable(value: Any, key: Key, gaps: list[Key]) -> Any:
     if isinstance(value, dict):
         return {k: _writable(v, (*key, k), gaps) for k, v in value.items() if v is not None}
     if isinstance(value, list):
-        gaps += [key] * (None in value)
+        if None in value:
+            gaps.append(key)
         return [_writable(item, key, gaps) for item in value if item is not None]
-    gaps += [key] * (isinstance(value, str) and HIDDEN in value)
+    if isinstance(value, str) and HIDDEN in value:
+        gaps.append(key)
     return value
 
 

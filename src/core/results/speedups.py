@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import fields
 
-from .model import TIMER_NAMES, Figures, Row, Timing
+from .comparison import Comparison, Pair, drift_between, generation_vs_eager, generations_of
+from .figures import TIMER_NAMES, Figures, Timing
+from .model import Row
 from .ranking import eager_row
-from .standing import Pair, Standing, drift_between, generation_vs_eager, generations_of
 from .stats import Estimate
 
 Speedup = tuple[float, tuple[float, float]] | tuple[None, None]
@@ -50,7 +51,7 @@ def add_pipeline_speedup(row: Row) -> None:
 def break_even(row: Row) -> int | None:
     """Generations until compiling has paid for itself; None if it saves no measurable time."""
     pair = generations_of(row, row.baseline or Figures())
-    if not pair or row.compile_s is None or generation_vs_eager(row) is not Standing.FASTER:
+    if not pair or row.compile_s is None or generation_vs_eager(row) is not Comparison.FASTER:
         return None
     return max(1, math.ceil(row.compile_s * 1000 / (pair.rival.median_ms - pair.own.median_ms)))
 

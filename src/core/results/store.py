@@ -17,11 +17,11 @@ from pydantic import ValidationError
 from ..config.validation import adapter
 from ..errors import BenchError, ConfigError, unknown
 from ..files import write_text
+from .comparison import drift_between
 from .model import SCHEMA, Row, Run, labelled
 from .ranking import eager_row
 from .soundness import require_sound
 from .speedups import add_pipeline_speedup, link_baseline
-from .standing import drift_between
 
 T = TypeVar("T")
 

@@ -68,7 +68,7 @@ class Session:
             self.ledger.add(plan)
         if self.stored:
             done = self.ledger.adopt_finished_jobs(self.stored)
-            message = f"Resuming after {done} finished job{'s' * (done != 1)}."
+            message = f"Resuming after {done} finished job{'' if done == 1 else 's'}."
             self.on_progress(Progress(message=message))
 
     def measure(self, plan: Plan, deadline: float) -> None:
@@ -132,7 +132,7 @@ def run_session(
                 note = f"{folder / REPEAT_FILE} is left alone; this run's is shown in {PAGE_FILE}."
                 on_progress(Progress(message=note))
             with scratch_for(folder / JOBS_FOLDER / _RECORDS_FOLDER) as records:
-                ledger = Ledger(run, folder)
+                ledger = Ledger(run, folder, registry)
                 session = Session(plan, slots, ledger, records, stored, deadline, on_progress)
                 work(session)
     _write_page(run, folder, registry)
@@ -150,9 +150,11 @@ def _slots_and_plan(
             if settings.executor == "local":
                 workload = _likely_first_workload(config, registry)
                 if workload and has_spare_cores(settings):
-                    checks = [workload.recipe(workload.spec.check)] if workload.spec.check else []
+                    checks = (
+                        [workload.factory_ref(workload.spec.check)] if workload.spec.check else []
+                    )
                     for_planning.enter_context(checks_started_ahead(checks))
-                finding = local_slots(settings, workload.recipe() if workload else None)
+                finding = local_slots(settings, workload.factory_ref() if workload else None)
             else:
                 finding = cluster_slots(settings)
             slots = for_the_run.enter_context(finding)
@@ -183,7 +185,7 @@ def _measure_every_cell(session: Session) -> None:
 def _resumed(folder: Path, run: Run, plan: Plan, setup: dict[str, str]) -> Run:
     stored = load_run(folder)
     if (stored.tuning is None) != (run.tuning is None):
-        command = "bench-backends" + " tune" * bool(stored.tuning)
+        command = "bench-backends" + (" tune" if stored.tuning else "")
         raise ConfigError(f"cannot resume {folder}: it was begun by `{command}`")
     kept = {key: value for key, value in stored.setup.items() if key == _WAITING}
     require_same(stored, plan, setup | kept)

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from ..config.settings import RunSettings
@@ -22,6 +23,7 @@ from ..protocol import (
     VIDEO_FILE,
     WORST_PAIR_FILE,
 )
+from ..registry import Registry
 from ..results.model import BUILT_FOR_FILE, SAVED_FOLDER, Row, Run, Status
 from ..results.soundness import require_sound
 from ..results.speedups import add_speedups
@@ -42,9 +44,10 @@ JOB_CONTENTS = (
 
 
 class Ledger:
-    def __init__(self, run: Run, out: Path) -> None:
+    def __init__(self, run: Run, out: Path, registry: Registry) -> None:
         """It fills in the results of `run`."""
         self.run, self.out = run, out
+        self._word = partial(registry.render, "verdict")
         self._cells: dict[str, Cell] = {}
         self._settings: dict[str, RunSettings] = {}
         self._rows: dict[str, Row] = {}
@@ -152,7 +155,7 @@ class Ledger:
 
     def save(self) -> Run:
         self._gather_rows()
-        judge(self.run)
+        judge(self.run, self._word)
         try:
             save_run(self.run, self.out)
         except OSError as error:

@@ -89,7 +89,7 @@ def require_same(stored: Run, plan: Plan, setup: dict[str, str]) -> None:
     # A project may have moved. The digests in `setup` say whether its files are the same.
     changes = [*differences(as_typed(then), as_typed(now)), *differences(stored.setup, setup)]
     if changes:
-        more = f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+        more = f"; and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
         raise ConfigError(
             f"cannot resume {stored.folder}: {'; '.join(changes[:_MOST_NAMED])}{more}"
         )

@@ -1,15 +1,17 @@
 """Build a backend's row out of what its workers found."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from ..config.settings import RunSettings
 from ..planning.plan import Cell
 from ..processes.sandbox import shares_compiler_caches
 from ..protocol import IMAGE_FILE, LOG_FILE, TRACE_FILE, VIDEO_FILE, WORST_PAIR_FILE, Outcome
 from ..results.combine import combine_figures, over
+from ..results.figures import Facts, Findings
 from ..results.model import SAVED_FOLDER, Row, Status
 from ..results.peaks import peak_tflops
 from ..secrets import disguised, has_secret_name
@@ -40,30 +42,26 @@ def build_row(cell: Cell, attempts: Sequence[Attempt], settings: RunSettings, ou
         attempts = attempts[:-1]
     last = attempts[-1]
     row = empty_row(cell, last.outcome.status, last.outcome.reason)
-    row.model = last.outcome.model
-    if last.outcome.environment:
+    vars(row).update(_fields_of(Facts, last.outcome))
+    if row.environment:
         place = {key: value for key, value in last.metadata.place.items() if key != "kind"}
-        row.environment = last.outcome.environment | place
+        row.environment = row.environment | place
     row.phases_s = last.phases_s
     row.log = _relative(last.folder / LOG_FILE, out)
     row.warnings = list(dict.fromkeys(w for attempt in attempts for w in attempt.outcome.warnings))
-    row.diagnosis = last.outcome.diagnosis
     if last.outcome.measured is None:
         return row
 
     first = attempts[0]  # the only one that does more than the timing
-    row.resizes, row.saved = first.outcome.resizes, _relative(first.folder / SAVED_FOLDER, out)
-    row.other_prompt_length = first.outcome.other_prompt_length
-    row.needs_example = first.outcome.needs_example
-    row.skipped_share, row.calibrated = first.outcome.skipped_share, first.outcome.calibrated
-    if quality := first.outcome.quality:
+    vars(row).update(_fields_of(Findings, first.outcome))
+    row.saved = _relative(first.folder / SAVED_FOLDER, out)
+    if quality := row.quality:
         row.quality = replace(quality, worst_pair=_relative(first.folder / WORST_PAIR_FILE, out))
-    if profile := first.outcome.profile:
+    if profile := row.profile:
         row.profile = replace(profile, trace=_relative(first.folder / TRACE_FILE, out))
     _add_figures(row, [attempt.outcome for attempt in attempts])
     row.image = _relative(last.folder / IMAGE_FILE, out)
     row.video = _relative(last.folder / VIDEO_FILE, out)
-    row.psnr_db, row.image_identical = last.outcome.psnr_db, last.outcome.image_identical
     if row.status == "ok" and row.repeats < (planned := cell.backend.repeats(settings.repeats)):
         row.warnings.append(f"only {row.repeats} of {planned} repeats finished")
     for fact in ("torch", "diffusers"):
@@ -86,6 +84,10 @@ def add_warm_start(row: Row, attempt: Attempt | None) -> None:
         )
 
 
+def _fields_of(kind: type[Facts | Findings], outcome: Outcome) -> dict[str, Any]:
+    return {each.name: getattr(outcome, each.name) for each in fields(kind)}
+
+
 def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     measured = [outcome.measured for outcome in outcomes if outcome.measured]
     vars(row).update(vars(combine_figures(measured)))
@@ -93,7 +95,6 @@ def _add_figures(row: Row, outcomes: Sequence[Outcome]) -> None:
     row.eager_step_ms = [outcome.eager_step_ms for outcome in outcomes if outcome.eager_step_ms]
     row.compile_s = over(median, (outcome.compile_s for outcome in outcomes))
     row.repeat_compile_s = [o.compile_s for o in outcomes if o.compile_s is not None]
-    row.flops, row.pipeline_flops = outcomes[-1].flops, outcomes[-1].pipeline_flops
     if row.flops and row.step:
         row.tflops = row.flops / row.step.median_ms / 1e9
         peak = peak_tflops(row.environment.get("device", ""), row.params["dtype"])

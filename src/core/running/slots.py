@@ -18,7 +18,7 @@ from ..planning.plan import BackendConfig
 from ..processes.preflight import probe
 from ..processes.workers import Standby, WorkerSpec
 from ..progress import OnProgress, Progress
-from ..protocol import FIRST_PHASE, Gpu, Job, Recipe, job_imports
+from ..protocol import FIRST_PHASE, FactoryRef, Gpu, Job, job_imports
 from ..results.model import SAVED_FOLDER
 from .attempts import Attempt, JobMetadata
 from .contention import passive_waiting
@@ -134,7 +134,7 @@ class LocalSlot(Slot):
             python=backend.python,
             packages=job.packages,
             variables={**backend.env, **waiting, **_pinning(self.gpu.index if self.gpu else 0)},
-            options=[*(recipe.options for recipe in job.recipes), backend.packages],
+            options=[*(factory_ref.options for factory_ref in job.factory_refs), backend.packages],
             imports=job_imports(job.workload),
         )
 
@@ -152,7 +152,7 @@ def has_spare_cores(settings: RunSettings) -> bool:
 
 
 @contextmanager
-def local_slots(settings: RunSettings, workload: Recipe | None) -> Iterator[list[Slot]]:
+def local_slots(settings: RunSettings, workload: FactoryRef | None) -> Iterator[list[Slot]]:
     """Given the likely first workload, their workers import it while the run is being checked."""
     with ExitStack() as stack:
         standbys: dict[int, Standby] = {}

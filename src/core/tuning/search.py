@@ -13,9 +13,9 @@ from statistics import median
 from typing import NamedTuple
 
 from ..contract.specs import KINDS, Kind
+from ..results.comparison import Comparison, row_vs_eager
 from ..results.model import CUT_SHORT, Choice, Row
 from ..results.ranking import rankable, request_ms
-from ..results.standing import Standing, row_vs_eager
 
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
@@ -85,9 +85,9 @@ class Search:
         ranked = sorted(self._allowed(self.rows), key=self.handicapped_ms)
         place = ranked.index(EAGER) if EAGER in ranked else len(ranked)
         behind = ranked[place + 1 :]
-        return ranked[:place] + [c for c in behind if self.standing(c) is Standing.TOO_NOISY]
+        return ranked[:place] + [c for c in behind if self.comparison(c) is Comparison.TOO_NOISY]
 
-    def standing(self, candidate: Candidate) -> Standing:
+    def comparison(self, candidate: Candidate) -> Comparison:
         return row_vs_eager(self.rows[candidate])
 
     def unavailable(self) -> dict[str, str]:

@@ -75,7 +75,7 @@ class Space:
         return [
             Calibration(
                 name=name,
-                stage=backend.stack.stages[-1].recipe(),
+                stage=backend.stack.stages[-1].factory_ref(),
                 strengths=self._strengths(name),
                 prompts=prompts,
                 most_s=most_s,

@@ -14,8 +14,8 @@ from ..planning.plan import Cell, Plan
 from ..planning.quality import split_for_confirmation
 from ..progress import OnProgress, Progress
 from ..registry import Registry
+from ..results.comparison import Comparison
 from ..results.model import CUT_SHORT, Contribution, Row, Run, Tuning
-from ..results.standing import Standing
 from ..results.tuning import GIB, Confirmation, confirmations_of, fits
 from ..running.comparison import Session, configured, run_session
 from .budget import DEFAULT_BUDGET_S, Budget
@@ -27,7 +27,7 @@ _SEED_OFFSET = 10_000
 """Past every seed that the search uses."""
 _CONFIRMING_GENERATIONS = 5
 _CALIBRATING_SHARE = 0.25
-_NO_GAIN = (Standing.TIED, Standing.SLOWER)
+_NO_GAIN = (Comparison.TIED, Comparison.SLOWER)
 
 
 def search_and_confirm(
@@ -149,7 +149,7 @@ class _Tuner:
                 self._session.on_progress(Progress(message=message))
                 within = self._with_prompts_that_fit(candidate, each)
                 self._measure([EAGER, candidate], self._budget.deadline, within)
-            if self._session.interrupted or self._standing(candidate) is not Standing.TOO_NOISY:
+            if self._session.interrupted or self._standing(candidate) is not Comparison.TOO_NOISY:
                 return
 
     def _with_prompts_that_fit(self, candidate: Candidate, within: _Round) -> _Round:
@@ -170,9 +170,9 @@ class _Tuner:
             return []
         return confirmations_of(self._ledger.run, self._search.rows[candidate].label)
 
-    def _standing(self, candidate: Candidate) -> Standing | None:
+    def _standing(self, candidate: Candidate) -> Comparison | None:
         """In its latest confirmation."""
-        return finished[-1].standing if (finished := self._confirmations(candidate)) else None
+        return finished[-1].comparison if (finished := self._confirmations(candidate)) else None
 
     def _measure(self, batch: list[Candidate], deadline: float, within: _Round) -> None:
         plan = self._plan_of(batch, within)
@@ -229,7 +229,7 @@ class _Tuner:
     def _winner(self) -> Candidate | None:
         """None if noise, the budget, faults or Ctrl-C left the question open."""
         search = self._search
-        confirmed = [each for each in search.rows if self._standing(each) is Standing.FASTER]
+        confirmed = [each for each in search.rows if self._standing(each) is Comparison.FASTER]
         if found := confirmed or list(filter(self._is_always_ahead, self._too_noisy())):
             return min(found, key=search.handicapped_ms)
         others = [row for each, row in search.rows.items() if each]
@@ -246,17 +246,17 @@ class _Tuner:
         return [
             each
             for each in self._search.contenders()
-            if (self._standing(each) or self._search.standing(each)) is Standing.TOO_NOISY
+            if (self._standing(each) or self._search.comparison(each)) is Comparison.TOO_NOISY
         ]
 
     def _is_always_ahead(self, candidate: Candidate) -> bool:
         """Clearly in the search, and at least by its median in every confirmation."""
         rows = self._timed_confirmations(candidate)
         is_ahead = all((row.pipeline_speedup or row.speedup or 0) > 1 for row in rows)
-        return bool(rows) and is_ahead and self._search.standing(candidate) is Standing.FASTER
+        return bool(rows) and is_ahead and self._search.comparison(candidate) is Comparison.FASTER
 
     def _timed_confirmations(self, candidate: Candidate) -> list[Row]:
-        return [each.row for each in self._confirmations(candidate) if each.standing]
+        return [each.row for each in self._confirmations(candidate) if each.comparison]
 
     def _earlier_winner(self) -> Candidate | None:
         """Of the tune that is being resumed. Its recipe stays until it is beaten or disproved."""

@@ -15,7 +15,7 @@ from ..models.tensors import synchronize
 from ..models.torch_private import compiler_activity, forbid_dynamo_fallback
 from ..planning.availability import missing_requirements
 from ..protocol import Job, Outcome
-from ..results.model import Diagnosis, Figures
+from ..results.figures import Diagnosis, Figures
 from .accuracy import Findings, follow
 from .baseline import Baseline
 from .calibration import calibrate

@@ -10,7 +10,7 @@ from ..errors import BenchError, Unsupported
 from ..models.capture import replaced
 from ..models.targets import make_target
 from ..protocol import Calibration
-from ..results.model import Figures
+from ..results.figures import Figures
 from .baseline import Baseline
 from .free_run import run_free
 from .media import Media

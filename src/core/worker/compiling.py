@@ -15,7 +15,7 @@ from ..contract.backend import Call, Target
 from ..contract.workload import Part
 from ..errors import BenchError, summarise
 from ..models.stacked_backend import StackedBackend
-from ..models.targets import autocast_of, dispensable, make_target, unnamed
+from ..models.targets import autocast_of, implicit_targets, make_target, optional_targets
 from ..models.tensors import copied, synchronize, tensors_in, weights_in
 from ..models.torch_private import compiler_activity
 from .accuracy import Findings, Limits, follow
@@ -60,7 +60,9 @@ class Compilation:
         """The first generation compiles what is lazy, in the context that real use has."""
         generation, pipeline = self._generation, self._workload.pipeline
         choice = self._job.targets
-        optional = dispensable(self._chosen, choice, self._workload.step, generation.record.order)
+        optional = optional_targets(
+            self._chosen, choice, self._workload.step, generation.record.order
+        )
         originals = {p.name: p.module(pipeline) for p in self._chosen if p.name in optional}
         # Only while they are held can a part's replaced layers be put back.
         self._held = [[*each.modules(), *weights_in(each)] for each in originals.values()]
@@ -127,7 +129,7 @@ class Compilation:
         targets = [make_target(pipeline, part, each, device) for part, each in calls.items()]
         # Not before now: importing a compiler can patch torch, and so change the baseline.
         started = time.perf_counter()
-        backend = self.backend = StackedBackend.from_recipes(self._job.stages)
+        backend = self.backend = StackedBackend.from_factories(self._job.stages)
         if self._job.load_from:
             backend.load(Path(self._job.load_from))
         raised = {}
@@ -159,7 +161,7 @@ class Compilation:
 
         for stage in backend.stages.values():
             stage.compile = partial(timed, stage.compile)  # type: ignore[method-assign]
-        spare = unnamed(self._chosen, self._job.targets, self._workload.step)
+        spare = implicit_targets(self._chosen, self._job.targets, self._workload.step)
         with autocast_of(self._first_recording, device):
             self.left_eager = backend.apply(pipeline, self._chosen, targets, optional, spare)
         self._generation.under_cache |= backend.under_cache

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..models.torch_private import compiler_activity, listen_to_compilers
-from ..results.model import Diagnosis, Incident
+from ..results.figures import Diagnosis, Incident
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _BREAK_PLACE = re.compile(r"in user code at (.+):(\d+)")

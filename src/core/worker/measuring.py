@@ -11,7 +11,7 @@ import torch
 from ..contract.workload import Workload, overrides
 from ..errors import BenchError
 from ..protocol import Job
-from ..results.model import Figures, TargetFigures, Timing
+from ..results.figures import Figures, TargetFigures, Timing
 from ..results.stats import spread
 from .free_run import run_free
 from .fresh import FreshCalls

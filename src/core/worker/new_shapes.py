@@ -7,7 +7,7 @@ from ..contract.workload import overrides
 from ..errors import Unsupported, summarise
 from ..models.torch_private import compiler_activity
 from ..protocol import Outcome
-from ..results.model import Figures, NewShape, Resize, Timing, named_shapes
+from ..results.figures import Figures, NewShape, Resize, Timing, named_shapes
 from .accuracy import follow
 from .baseline import Baseline
 from .free_run import run_free

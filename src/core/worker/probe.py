@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from ..protocol import Gpu, ProbeReport, Recipe
+from ..protocol import FactoryRef, Gpu, ProbeReport
 
 
 def run_probe(request: dict[str, Any]) -> ProbeReport:
     report = ProbeReport(gpus=list(_gpus(request["gpus"])) if request["gpus"] else [])
     for check in request["checks"]:
-        recipe, answer = Recipe(**check["recipe"]), None
+        factory_ref, answer = FactoryRef(**check["factory_ref"]), None
         try:
-            answer = list(recipe.load_factory()(recipe.load_options()) or ())
+            answer = list(factory_ref.load_factory()(factory_ref.load_options()) or ())
         except ValueError as error:
             report.rejection = f"{check['key']}: {error}"
             break

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from ..files import read_json
 from ..models.tensors import synchronize
 from ..protocol import TRACE_FILE
-from ..results.model import Incident, Profile
+from ..results.figures import Incident, Profile
 from .diagnosis import incident_at, tallied
 from .fresh import FreshCalls
 from .generation import Generation
@@ -45,7 +45,9 @@ def take_profile(generation: Generation, count: int, folder: Path) -> Profile:
         with record_function(call.name):
             return call.proceed()
 
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
+    ) as profiler:
         generation.replay(trace_steps)
         for run in runs:
             with _label(run, workload.device):

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..contract.workload import overrides
 from ..errors import BenchError, Unsupported, summarise
 from ..protocol import WORST_PAIR_FILE, Metric, Outcome, QualityRequest
-from ..results.model import Quality, Score
+from ..results.figures import Quality, Score
 from .baseline import Baseline
 from .free_run import run_free
 from .media import Media, files_of_timed, psnr_db, save_pair

@@ -13,7 +13,7 @@ import torch
 from ..errors import BenchError
 from ..models.tensors import synchronize
 from ..models.torch_private import compiler_activity
-from ..results.model import Timer, Timing
+from ..results.figures import Timer, Timing
 from ..results.stats import SMALLEST_RANK_INTERVAL, median_estimate
 from .do_bench import UNTIMED_CALLS, DoBench, load_do_bench
 from .telemetry import Load, Telemetry

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import BenchError
-from ..results.model import KERNEL_GROUPS, Kernel, KernelGroup
+from ..results.figures import KERNEL_GROUPS, Kernel, KernelGroup
 
 Event = dict[str, Any]
 

@@ -42,7 +42,7 @@ from .attention_tiles import (
     store_rows,
     work_for,
 )
-from .pipeline import barriers, described, mma_layout, release, take
+from .pipeline import barriers, make_tma_descriptor, mma_layout, release, take
 
 _KEYS = gl.constexpr(KEY_BLOCK[torch.int8])
 _SMALLEST_SUM = gl.constexpr(2.0**-60)
@@ -57,7 +57,7 @@ class _Scales(NamedTuple):
     key: gl.tensor
 
 
-class _Verdicts(NamedTuple):
+class OverflowFlags(NamedTuple):
     must_repeat: gl.tensor
     """A flag for each warpgroup of each tile."""
     written: gl.shared_memory_descriptor
@@ -80,9 +80,9 @@ def _launch(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scales: _Sca
     launch(
         _attention,
         (min(programs_on(out.device), tiles),),
-        described(query, ROWS.value, head_dim),
-        described(key, _KEYS.value, head_dim),
-        described(value, _KEYS.value, head_dim),
+        make_tma_descriptor(query, ROWS.value, head_dim),
+        make_tma_descriptor(key, _KEYS.value, head_dim),
+        make_tma_descriptor(value, _KEYS.value, head_dim),
         heads_of(out),
         scales,
         out.new_empty(tiles, groups, dtype=torch.int32),
@@ -110,13 +110,13 @@ def _attention(
 ) -> None:
     sources, work = Sources(query, key, value), Work(heads, queries, keys, tiles)
     rings = rings_for(sources, GROUPS, 2 if key.block_type.nbytes > 2**14 else 3)  # as measured
-    verdicts = _Verdicts(must_repeat, barriers(1, GROUPS).index(0))
+    overflow = OverflowFlags(must_repeat, barriers(1, GROUPS).index(0))
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(0))),
-                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(1))),
-                (_produce, (rings, work, verdicts, sources)),
+                (_consume, (rings, work, overflow, output, scales, gl.constexpr(0))),
+                (_consume, (rings, work, overflow, output, scales, gl.constexpr(1))),
+                (_produce, (rings, work, overflow, sources)),
             ],
             [4, 1],
             [240, 24],
@@ -124,10 +124,10 @@ def _attention(
     else:
         gl.warp_specialize(
             [
-                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(0))),
-                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(1))),
-                (_consume, (rings, work, verdicts, output, scales, gl.constexpr(2))),
-                (_produce, (rings, work, verdicts, sources)),
+                (_consume, (rings, work, overflow, output, scales, gl.constexpr(0))),
+                (_consume, (rings, work, overflow, output, scales, gl.constexpr(1))),
+                (_consume, (rings, work, overflow, output, scales, gl.constexpr(2))),
+                (_produce, (rings, work, overflow, sources)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -135,23 +135,23 @@ def _attention(
 
 
 @gluon.jit
-def _must_repeat(tile: gl.tensor, rings: Rings, verdicts: _Verdicts) -> gl.tensor:
+def _must_repeat(tile: gl.tensor, rings: Rings, overflow: OverflowFlags) -> gl.tensor:
     GROUPS: gl.constexpr = rings.query.buffers.shape[0]
     flags = 0
     for group in gl.static_range(GROUPS):
-        flags |= gl.load(verdicts.must_repeat + GROUPS * tile + group, volatile=True)
+        flags |= gl.load(overflow.must_repeat + GROUPS * tile + group, volatile=True)
     return flags != 0
 
 
 @gluon.jit
-def _produce(rings: Rings, work: Work, verdicts: _Verdicts, sources: Sources) -> None:
+def _produce(rings: Rings, work: Work, overflow: OverflowFlags, sources: Sources) -> None:
     done = 0
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         load_tile(rings, work, sources, tile, done)
         done += 1
-    mbarrier.wait(verdicts.written, 0)
+    mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        if _must_repeat(tile, rings, verdicts):
+        if _must_repeat(tile, rings, overflow):
             load_tile(rings, work, sources, tile, done)
             done += 1
 
@@ -160,7 +160,7 @@ def _produce(rings: Rings, work: Work, verdicts: _Verdicts, sources: Sources) ->
 def _consume(
     rings: Rings,
     work: Work,
-    verdicts: _Verdicts,
+    overflow: OverflowFlags,
     output: Heads,
     scales: _Scales,
     GROUP: gl.constexpr,
@@ -174,12 +174,12 @@ def _consume(
         is_in_range = (sums > _SMALLEST_SUM) & (sums < _LARGEST_SUM)  # NaN fails each of these
         is_in_range &= gl.sum(gl.abs(out), 1) < LARGEST_FLOAT
         flag = gl.max(gl.where(is_in_range, 0, 1), 0)
-        gl.store(verdicts.must_repeat + GROUPS * tile + GROUP, flag)
+        gl.store(overflow.must_repeat + GROUPS * tile + GROUP, flag)
         done += 1
-    mbarrier.arrive(verdicts.written)
-    mbarrier.wait(verdicts.written, 0)
+    mbarrier.arrive(overflow.written)
+    mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        if _must_repeat(tile, rings, verdicts):
+        if _must_repeat(tile, rings, overflow):
             place = place_of(tile, rings, work, GROUP)
             out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=True)
             store_rows(out * (1 / sums)[:, None], output, place, work)
@@ -203,11 +203,11 @@ def _attend_rows(
     IS_INT8: gl.constexpr = scales.key is not None
     logit_layout: gl.constexpr = mma_layout(4, _KEYS, queries.buffers.dtype)
     out_layout: gl.constexpr = mma_layout(4, HEAD_DIM, gl.bfloat16)
-    weight_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
+    p_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     zeros = gl.zeros([ROWS, _KEYS], gl.int32 if IS_INT8 else gl.float32, logit_layout)
     out = gl.zeros([ROWS, HEAD_DIM], gl.float32, out_layout)
     blocks = gl.cdiv(work.keys, _KEYS)
-    first_turn, last_turn = done * blocks, done * blocks + blocks - 1
+    first_iteration, last_iteration = done * blocks, done * blocks + blocks - 1
     query_turn = queries.buffers.shape[0] * done + GROUP
     scale = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, logit_layout))
     if IS_INT8:
@@ -218,59 +218,61 @@ def _attend_rows(
         scale *= scales.common
 
     query = take(queries, query_turn)  # in registers, it would spill
-    key = take(keys, first_turn).permute((1, 0))
+    key = take(keys, first_iteration).permute((1, 0))
     next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
     logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), work)
-    release(keys, first_turn)
-    top = gl.zeros_like(scale)
+    release(keys, first_iteration)
+    row_max = gl.zeros_like(scale)
     if RUNNING_MAXIMUM or IS_INT8 or scales.common is not None:
-        top = gl.maximum(rounded_product(gl.max(logits, 1), scale), -LARGEST_FLOAT)
-    weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
-    sums, shrink = _partial_sums(weights), gl.full_like(top, 1.0)
+        row_max = gl.maximum(rounded_product(gl.max(logits, 1), scale), -LARGEST_FLOAT)
+    p = _probabilities(logits, scale, row_max, RUNNING_MAXIMUM)
+    sums, alpha = _partial_sums(p), gl.full_like(row_max, 1.0)
 
-    for turn in range(first_turn, last_turn):
+    for iteration in range(first_iteration, last_iteration):
         if IS_INT8:
             key_scales -= 1
             scale = query_scales * gl.load(key_scales)
-        key, value = take(keys, turn + 1).permute((1, 0)), take(values, turn)
-        rounded = gl.convert_layout(weights.to(gl.bfloat16), weight_layout)
+        key, value = take(keys, iteration + 1).permute((1, 0)), take(values, iteration)
+        rounded = gl.convert_layout(p.to(gl.bfloat16), p_layout)
         if RUNNING_MAXIMUM:
-            out *= by_row(shrink, out)
+            out *= by_row(alpha, out)
         next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
         next_out = warpgroup_mma(rounded, value, out, is_async=True)
         logits = warpgroup_mma_wait(1, [next_logits]).to(gl.float32)
         if RUNNING_MAXIMUM:
-            new_top = gl.maximum(top, rounded_product(gl.max(logits, 1), scale))
-            shrink, top = gl.exp2(top - new_top), new_top
-            sums *= by_row(shrink, sums)
-        weights = _weights(logits, scale, top, RUNNING_MAXIMUM)
-        sums += _partial_sums(weights)
-        take(values, turn)  # its branch keeps ptxas from moving the wait above the exponentials
+            new_max = gl.maximum(row_max, rounded_product(gl.max(logits, 1), scale))
+            alpha, row_max = gl.exp2(row_max - new_max), new_max
+            sums *= by_row(alpha, sums)
+        p = _probabilities(logits, scale, row_max, RUNNING_MAXIMUM)
+        sums += _partial_sums(p)
+        take(
+            values, iteration
+        )  # its branch keeps ptxas from moving the wait above the exponentials
         out = warpgroup_mma_wait(0, [next_out])
-        release(keys, turn + 1)
-        release(values, turn)
+        release(keys, iteration + 1)
+        release(values, iteration)
 
     release(queries, query_turn)
     if RUNNING_MAXIMUM:
-        out *= by_row(shrink, out)
-    rounded = gl.convert_layout(weights.to(gl.bfloat16), weight_layout)
+        out *= by_row(alpha, out)
+    rounded = gl.convert_layout(p.to(gl.bfloat16), p_layout)
     out = warpgroup_mma_wait(
-        0, [warpgroup_mma(rounded, take(values, last_turn), out, is_async=True)]
+        0, [warpgroup_mma(rounded, take(values, last_iteration), out, is_async=True)]
     )
-    release(values, last_turn)
+    release(values, last_iteration)
     return out, gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, out_layout))
 
 
 @gluon.jit
-def _weights(
-    logits: gl.tensor, scale: gl.tensor, top: gl.tensor, IS_FINAL: gl.constexpr
+def _probabilities(
+    logits: gl.tensor, scale: gl.tensor, row_max: gl.tensor, IS_FINAL: gl.constexpr
 ) -> gl.tensor:
     scaled = rounded_product(logits, scale[:, None]) if IS_FINAL else logits * scale[:, None]
-    return gl.exp2(scaled - top[:, None])
+    return gl.exp2(scaled - row_max[:, None])
 
 
 @gluon.jit
-def _partial_sums(weights: gl.tensor) -> gl.tensor:
+def _partial_sums(p: gl.tensor) -> gl.tensor:
     """Four for each row, since four threads hold it. They are added up only at the end."""
-    by_thread = weights.reshape([ROWS, _KEYS // 8, 4, 2]).permute([0, 2, 1, 3])
+    by_thread = p.reshape([ROWS, _KEYS // 8, 4, 2]).permute([0, 2, 1, 3])
     return gl.sum(by_thread.reshape([ROWS, 4, _KEYS // 4]), 2)

@@ -75,9 +75,9 @@ def load_tile(rings: Rings, work: Work, sources: Sources, tile: gl.tensor, done:
         fill(rings.query, GROUPS * done + group, query, (batch, head, row + group * ROWS, 0))
     blocks = gl.cdiv(work.keys, key.block_type.shape[2])
     for count in range(blocks):
-        turn, block = done * blocks + count, blocks - 1 - count
-        fill(rings.key, turn, key, (batch, head, block * key.block_type.shape[2], 0))
-        fill(rings.value, turn, value, (batch, head, block * value.block_type.shape[2], 0))
+        iteration, block = done * blocks + count, blocks - 1 - count
+        fill(rings.key, iteration, key, (batch, head, block * key.block_type.shape[2], 0))
+        fill(rings.value, iteration, value, (batch, head, block * value.block_type.shape[2], 0))
 
 
 @gluon.jit

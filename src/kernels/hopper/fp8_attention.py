@@ -45,7 +45,7 @@ from .attention_tiles import (
     store_rows,
     work_for,
 )
-from .pipeline import described, mma_layout, release, take
+from .pipeline import make_tma_descriptor, mma_layout, release, take
 
 _GROUPS = gl.constexpr(2)
 _KEYS = gl.constexpr(KEY_BLOCK[FP8])
@@ -71,9 +71,9 @@ def attend(query: Quantised, key: Quantised, value: Quantised, out: Tensor) -> N
     launch(
         _fp8_attention,
         (min(programs_on(out.device), tiles),),
-        described(query.values, ROWS.value, head_dim),
-        described(key.values, _KEYS.value, head_dim),
-        described(value.values, head_dim, _KEYS.value),
+        make_tma_descriptor(query.values, ROWS.value, head_dim),
+        make_tma_descriptor(key.values, _KEYS.value, head_dim),
+        make_tma_descriptor(value.values, head_dim, _KEYS.value),
         heads_of(out),
         _Scales(query.scales, key.scales, value.scales),
         *sizes,
@@ -162,8 +162,8 @@ def _attend_rows(
     zeros = gl.zeros([ROWS, _KEYS], gl.float16, logit_layout)
     out = gl.zeros([ROWS, HEAD_DIM], gl.float32, out_layout)
     sums = gl.zeros([ROWS, _SUM_COLUMNS], gl.float32, sum_layout)
-    top = gl.full([ROWS], -LARGEST_FLOAT, gl.float32, gl.SliceLayout(1, logit_layout))
-    unit, value_scale = top, 1.0
+    row_max = gl.full([ROWS], -LARGEST_FLOAT, gl.float32, gl.SliceLayout(1, logit_layout))
+    unit, value_scale = row_max, 1.0
     blocks = gl.cdiv(work.keys, _KEYS)
     query_scales = load_query_scales(scales.query, place, work, logit_layout)
     key_scales = last_block_of(scales.key, place, work, blocks)
@@ -172,38 +172,38 @@ def _attend_rows(
     query = take(queries, _GROUPS * done + GROUP)
     for IS_WHOLE in gl.static_range(2):  # LLVM would turn an `if` into a mask on every block
         for count in range(IS_WHOLE, blocks if IS_WHOLE else 1):
-            turn = done * blocks + count
+            iteration = done * blocks + count
             scale, new_scale = gl.load(key_scales - count), gl.load(value_scales - count)
-            key = take(keys, turn).permute((1, 0))
+            key = take(keys, iteration).permute((1, 0))
             logits = _wait(warpgroup_mma(query, key, zeros, use_acc=False, is_async=True))
-            release(keys, turn)
+            release(keys, iteration)
             if not IS_WHOLE:
                 logits = masked(logits, work)
-            weights, top, new_unit = _weights(logits, query_scales * scale, top, out_layout)
-            value = take(values, turn).permute((1, 0))
-            share = warpgroup_mma(weights, value, gl.zeros_like(out), use_acc=False, is_async=True)
-            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, sum_layout, 4))
-            total = warpgroup_mma(weights, ones, gl.zeros_like(sums), use_acc=False, is_async=True)
-            shrink = gl.exp2(unit - new_unit)
+            p, row_max, new_unit = _probabilities(logits, query_scales * scale, row_max, out_layout)
+            value = take(values, iteration).permute((1, 0))
+            share = warpgroup_mma(p, value, gl.zeros_like(out), use_acc=False, is_async=True)
+            p = gl.convert_layout(p, gl.DotOperandLayout(0, sum_layout, 4))
+            total = warpgroup_mma(p, ones, gl.zeros_like(sums), use_acc=False, is_async=True)
+            alpha = gl.exp2(unit - new_unit)
             share, total = warpgroup_mma_wait(0, [share, total])
-            sums = sums * by_row(shrink, sums) + total
-            out = out * by_row(shrink * (value_scale / new_scale), out) + share
+            sums = sums * by_row(alpha, sums) + total
+            out = out * by_row(alpha * (value_scale / new_scale), out) + share
             unit, value_scale = new_unit, new_scale
-            release(values, turn)
+            release(values, iteration)
     release(queries, _GROUPS * done + GROUP)
     return out * by_row(value_scale / gl.max(sums, 1), out)
 
 
 @gluon.jit
-def _weights(
-    logits: gl.tensor, scale: gl.tensor, top: gl.tensor, out_layout: gl.constexpr
+def _probabilities(
+    logits: gl.tensor, scale: gl.tensor, row_max: gl.tensor, out_layout: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Also the running maximum, and the weights' unit. That follows the block's own peak, so a
     block of many small weights is not rounded to zero beside a large one elsewhere."""
-    largest = gl.convert_layout(_row_maximum(logits), top.type.layout, assert_trivial=True)
+    largest = gl.convert_layout(_row_maximum(logits), row_max.type.layout, assert_trivial=True)
     peak = rounded_product(largest, scale)
-    top = gl.maximum(top, peak)
-    unit = gl.maximum(peak, top - _OCTAVES_OF_UNIT)
+    row_max = gl.maximum(row_max, peak)
+    unit = gl.maximum(peak, row_max - _OCTAVES_OF_UNIT)
     slope = gl.minimum(8 * scale, _LARGEST_OFFSET / gl.maximum(gl.abs(largest), 0.125))
     slope = slope.to(gl.float16)
     exact = _CODE_OF_PEAK + 8 * gl.maximum(peak - unit, -_OCTAVES_OF_FP8) - largest * slope
@@ -213,7 +213,7 @@ def _weights(
     logits = logits.reshape([ROWS, _KEYS // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4])
     layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 4)
     logits = gl.convert_layout(logits.reshape([ROWS, _KEYS]), layout, assert_trivial=True)
-    weights = gl.inline_asm_elementwise(
+    p = gl.inline_asm_elementwise(
         """{
         .reg .b32 low, high, code_of_zero;
         mov.b32 code_of_zero, 0x64006400;
@@ -229,7 +229,7 @@ def _weights(
         is_pure=True,
         pack=4,
     )
-    return weights, top, unit - (offset - exact) / 8 + 0 * peak  # a NaN must reach the output
+    return p, row_max, unit - (offset - exact) / 8 + 0 * peak  # a NaN must reach the output
 
 
 @gluon.jit

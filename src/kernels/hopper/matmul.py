@@ -21,7 +21,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..launching import launch
 from ..tiles import is_tma_aligned
 from . import programs_on
-from .pipeline import Ring, async_load, async_store, described, mma_layout, release, ring_for, take
+from .pipeline import (
+    Ring,
+    async_load,
+    async_store,
+    make_tma_descriptor,
+    mma_layout,
+    release,
+    ring_for,
+    take,
+)
 
 _ROWS = gl.constexpr(128)
 _HALF = gl.constexpr(128)
@@ -78,11 +87,11 @@ def matmul(
     launch(
         _matmul,
         (min(programs_on(out.device), tiles),),
-        described(x, _ROWS.value, step),
-        described(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
+        make_tma_descriptor(x, _ROWS.value, step),
+        make_tma_descriptor(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
         if swiglu
-        else described(weight, 2 * _HALF.value, step),
-        described(out, _ROWS.value, _HALF.value),
+        else make_tma_descriptor(weight, 2 * _HALF.value, step),
+        make_tma_descriptor(out, _ROWS.value, _HALF.value),
         epilogue,
         norms,
         rows,
@@ -145,13 +154,13 @@ def _produce(
     weight: tma.tensor_descriptor,
 ) -> None:
     is_paired: gl.constexpr = len(weight.block_type.shape) == 3
-    turn = 0
+    iteration = 0
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         row, column = _corner(tile, size)
         for start in range(0, size.depth, x.block_type.shape[1]):
-            slot, lap = turn % _STAGES, turn // _STAGES
+            slot, phase = iteration % _STAGES, iteration // _STAGES
             full = ring.full.index(slot)
-            mbarrier.wait(ring.free.index(slot), (lap & 1) ^ 1)
+            mbarrier.wait(ring.free.index(slot), (phase & 1) ^ 1)
             mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
             async_load(x, (row, start), full, ring.buffers.index(slot))
             async_load(
@@ -160,7 +169,7 @@ def _produce(
                 full,
                 weights.index(slot),
             )
-            turn += 1
+            iteration += 1
 
 
 @gluon.jit
@@ -176,7 +185,7 @@ def _consume(
     layout: gl.constexpr = mma_layout(8, _HALF, weights.dtype)
     SWIGLU: gl.constexpr = len(weights.shape) == 4
     staging = gl.allocate_shared_memory(out.dtype, out.block_type.shape, out.layout)
-    steps, turn = gl.cdiv(size.depth, weights.shape[-1]), 0
+    steps, iteration = gl.cdiv(size.depth, weights.shape[-1]), 0
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         # The epilogue's inputs are asked for first, and arrive during the products.
         first_row, column = _corner(tile, size)
@@ -198,8 +207,8 @@ def _consume(
                 norms.rotary + (row // size.batch)[:, None] * _HALF + feature, ~is_value
             )
 
-        halves = _products(ring, weights, turn, steps)
-        turn += steps
+        halves = _products(ring, weights, iteration, steps)
+        iteration += steps
 
         for half in gl.static_range(2):
             y = gl.convert_layout(halves[half], layout, assert_trivial=True).to(gl.float32)
@@ -238,18 +247,20 @@ def _store(
 
 @gluon.jit
 def _products(
-    ring: Ring, weights: gl.shared_memory_descriptor, first_turn: gl.tensor, steps: gl.tensor
+    ring: Ring, weights: gl.shared_memory_descriptor, first_iteration: gl.tensor, steps: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
     IS_INT8: gl.constexpr = weights.dtype == gl.int8  # Triton has no wider instruction for it
     layout: gl.constexpr = mma_layout(8, _HALF if IS_INT8 else 2 * _HALF, weights.dtype)
     total = gl.zeros([_ROWS, 2 * _HALF], gl.int32 if IS_INT8 else gl.float32, layout)
-    for turn in range(first_turn, first_turn + steps):
-        x, weight = take(ring, turn), weights.index(turn % _STAGES)
+    for iteration in range(first_iteration, first_iteration + steps):
+        x, weight = take(ring, iteration), weights.index(iteration % _STAGES)
         weight = weight.reshape([2 * _HALF, weights.shape[-1]]).permute((1, 0))
         total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
-        mbarrier.arrive(ring.free.index((turn + _STAGES - 1) % _STAGES), pred=turn > first_turn)
+        mbarrier.arrive(
+            ring.free.index((iteration + _STAGES - 1) % _STAGES), pred=iteration > first_iteration
+        )
     total = warpgroup_mma_wait(0, [total])
-    release(ring, first_turn + steps - 1)
+    release(ring, first_iteration + steps - 1)
     left, right = gl.split(total.reshape([_ROWS, 2, _HALF]).permute([0, 2, 1]))
     return left, right
 

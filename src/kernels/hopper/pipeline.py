@@ -26,7 +26,7 @@ class Ring(NamedTuple):
     free: gl.shared_memory_descriptor
 
 
-def described(x: Tensor, rows: int, columns: int, layers: int = 1) -> TensorDescriptor:
+def make_tma_descriptor(x: Tensor, rows: int, columns: int, layers: int = 1) -> TensorDescriptor:
     """TMA reads zeros past a tensor's edge and writes nothing there, so it needs no masks."""
     x = x if is_tma_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     steps = zip(x.shape[:-1], x.stride(), strict=False)
@@ -60,24 +60,24 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def fill(ring: Ring, turn: gl.tensor, source: tma.tensor_descriptor, place: gl.tuple) -> None:
-    """`turn` counts the blocks that have gone through the ring."""
+def fill(ring: Ring, iteration: gl.tensor, source: tma.tensor_descriptor, place: gl.tuple) -> None:
+    """`iteration` counts the blocks that have gone through the ring."""
     buffers, full, free = ring
-    slot, lap = turn % buffers.shape[0], turn // buffers.shape[0]
-    mbarrier.wait(free.index(slot), (lap & 1) ^ 1)
+    slot, phase = iteration % buffers.shape[0], iteration // buffers.shape[0]
+    mbarrier.wait(free.index(slot), (phase & 1) ^ 1)
     mbarrier.expect(full.index(slot), source.block_type.nbytes)
     async_load(source, place, full.index(slot), buffers.index(slot))
 
 
 @gluon.jit
-def take(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+def take(ring: Ring, iteration: gl.tensor) -> gl.shared_memory_descriptor:
     buffers, full, _ = ring
-    slot, lap = turn % buffers.shape[0], turn // buffers.shape[0]
-    mbarrier.wait(full.index(slot), lap & 1)
+    slot, phase = iteration % buffers.shape[0], iteration // buffers.shape[0]
+    mbarrier.wait(full.index(slot), phase & 1)
     return buffers.index(slot).reshape([buffers.shape[-2], buffers.shape[-1]])
 
 
 @gluon.jit
-def release(ring: Ring, turn: gl.tensor) -> None:
+def release(ring: Ring, iteration: gl.tensor) -> None:
     buffers, _, free = ring
-    mbarrier.arrive(free.index(turn % buffers.shape[0]))
+    mbarrier.arrive(free.index(iteration % buffers.shape[0]))

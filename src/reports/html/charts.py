@@ -110,7 +110,7 @@ def latency(rows: Sequence[Row]) -> Bars:
     note = "Median, 95 % interval and speed-up over eager. Shorter is better."
     if any(row.new_length for row in rows):
         note += " Each prompt has a new length."
-    note += f" The fastest {MOST_BARS}." * (len(rows) > MOST_BARS)
+    note += f" The fastest {MOST_BARS}." if len(rows) > MOST_BARS else ""
     return _bars(f"Time of a {what}", note, values)
 
 
@@ -128,7 +128,7 @@ def breakdown(rows: Sequence[Row]) -> Stacks:
             for (name, style), start, ms in zip(legend, starts, times, strict=True)
             if ms
         ]
-        label = _label(row) + f" ({row.status})" * (row.status != "ok")
+        label = _label(row) + (f" ({row.status})" if row.status != "ok" else "")
         share = f"{1 - times[-1] / sum(times):.0%} in targets"
         bars.append((label, "" if row.outside_targets_ms is None else share, segments))
     note = "Each target's calls, in the order of the legend."
@@ -158,7 +158,7 @@ def scaling(rows: Sequence[Row]) -> list[Plot]:
             case = labelled(name, {k: v for k, v in row.case.items() if k not in (key, "workload")})
             line = labelled(row.backend, {k: v for k, v in row.swept.items() if k != key})
             lines = groups.setdefault((key, case.strip()), {})
-            lines.setdefault(line + " (lossy)" * row.lossy, []).append((value, time))
+            lines.setdefault(line + (" (lossy)" if row.lossy else ""), []).append((value, time))
     by_key: dict[str, list[tuple[str, _Lines]]] = {}
     for (key, case), lines in groups.items():
         timed = {label: line for label, line in lines.items() if _count_timed(line)}
@@ -167,7 +167,11 @@ def scaling(rows: Sequence[Row]) -> list[Plot]:
     plots = []
     for key, cases in by_key.items():
         drawn = cases[: max(1, _MOST_SCALING_PLOTS // len(by_key))]
-        share = f". {len(drawn)} of {len(cases)} such plots are drawn" * (len(drawn) < len(cases))
+        share = (
+            f". {len(drawn)} of {len(cases)} such plots are drawn"
+            if len(drawn) < len(cases)
+            else ""
+        )
         plots += [_scaling_plot(key, case + share, lines, is_pipeline) for case, lines in drawn]
     return plots
 
@@ -187,7 +191,7 @@ def _scaling_plot(key: str, case: str, lines: _Lines, is_pipeline: bool) -> Plot
         placed = [(x, ms) if (ms := times[x]) else None for x in sorted(times)]
         segments = [(start, end) for start, end in pairwise(placed) if start and end]
         series.append(Series(printable(label), style, [*filter(None, placed)], segments))
-    note = case + f". The first {MOST_SERIES} backends" * (len(lines) > MOST_SERIES)
+    note = case + (f". The first {MOST_SERIES} backends" if len(lines) > MOST_SERIES else "")
     what, unit = ("Generation", "s a generation") if is_pipeline else ("Step", "ms a step")
     return plot(f"{what} time over {key}", note, (key, unit), series, names)
 
@@ -214,7 +218,7 @@ def _total_time(rows: Sequence[Row]) -> Plot:
         assert timing
         slope = timing.median_ms / 1000 / batch
         markers: list[Point] = [(even, start + slope * even)] if even else []
-        label = _label(row) + f", pays off after {even:,}" * bool(even)
+        label = _label(row) + (f", pays off after {even:,}" if even else "")
         series.append(Series(label, style, markers, [((0, start), (most, start + slope * most))]))
     unit = "videos" if any(row.video for row in rows) else "images" if is_pipeline else "calls"
     note = "Compiling included. A marker is where a backend overtakes eager."
@@ -240,7 +244,9 @@ def _bars(title: str, note: str, values: Sequence[tuple[Row, Estimate, str]]) ->
     for row, estimate, text in values:
         kind = "wrong" if row.status != "ok" else "eager" if row.is_baseline else "compiled"
         percent = Estimate(*_percents(longest, *estimate))
-        bars.append(Bar(_label(row) + f" ({row.status})" * (kind == "wrong"), text, kind, percent))
+        bars.append(
+            Bar(_label(row) + (f" ({row.status})" if kind == "wrong" else ""), text, kind, percent)
+        )
     return Bars(title, note, bars)
 
 

@@ -108,8 +108,8 @@ def _triptych(row: Row, eager: _Clip | None, own: _Clip, is_video: bool) -> Trip
     if eager and eager.frames[0].size == own.frames[0].size:
         panels[f"difference ×{_GAIN}"] = _difference(eager, own)
     likeness = "identical to eager's" if row.image_identical else f"PSNR {PSNR.cell(row)} dB"
-    title = printable(row.label) + f": {likeness}" * bool(PSNR.cell(row))
-    title += " (still frames)" * bool(row.video and not is_video)
+    title = printable(row.label) + (f": {likeness}" if PSNR.cell(row) else "")
+    title += " (still frames)" if row.video and not is_video else ""
     return Triptych(title, is_video, {name: clip.url for name, clip in panels.items() if clip})
 
 
@@ -117,7 +117,7 @@ def _worst_pair(label: str, quality: Quality, pair: Image.Image) -> Triptych:
     half = pair.width // 2
     eager, own = (_Clip([pair.crop((x, 0, x + half, pair.height))], [0], 1) for x in (0, half))
     panels = {"eager": eager, "this backend": own, f"difference ×{_GAIN}": _difference(eager, own)}
-    prompt = f", “{quality.worst_prompt}”" * bool(quality.worst_prompt)
+    prompt = f", “{quality.worst_prompt}”" if quality.worst_prompt else ""
     title = f"{label}: the worst of {quality.samples}, with seed {quality.worst_seed}{prompt}"
     return Triptych(printable(title), False, {name: clip.url for name, clip in panels.items()})
 

@@ -62,7 +62,7 @@ def joined(text: Tensor, image: Tensor) -> Tensor:
 
 
 class Stream:
-    """An update waits for the next norm, whose kernel adds it on the way.
+    """An update waits for the next norm, which adds it faster than a matmul's epilogue would.
 
     A gate, scale or shift is `[batch, width]`, or `[batch, tokens, width]` for one with each token.
     """

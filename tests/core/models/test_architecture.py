@@ -10,7 +10,7 @@ from torch import nn
 
 from bench_backends import Unsupported
 from bench_backends.core.models.architecture import architecture_of, built_with
-from bench_backends.core.models.fitting import Export
+from bench_backends.core.models.load_export import Export
 from bench_backends.core.models.stacked_backend import StackedBackend
 
 SCRIPT = """

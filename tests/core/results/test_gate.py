@@ -5,7 +5,7 @@ import math
 import pytest
 
 from bench_backends import ConfigError, compare_runs
-from bench_backends.core.results.model import Quality, Score
+from bench_backends.core.results.figures import Quality, Score
 from bench_backends.core.results.store import save_run
 from bench_backends.reports.changes import as_markdown
 from support import command, row, run_of

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from bench_backends.core.results.combine import total_time
-from bench_backends.core.results.model import NewShape, Ranking
+from bench_backends.core.results.comparison import Comparison, generation_vs_eager, row_vs_eager
+from bench_backends.core.results.figures import NewShape
+from bench_backends.core.results.model import Ranking
 from bench_backends.core.results.ranking import rank, winner
 from bench_backends.core.results.speedups import add_speedups, break_even
-from bench_backends.core.results.standing import Standing, generation_vs_eager, row_vs_eager
-from bench_backends.core.results.verdict import decide
-from support import pipeline_row, run_of, sampled, timing
+from support import decide, pipeline_row, run_of, sampled, timing
 
 EAGER = pipeline_row("eager", 1000, inside={"unet": 400})
 
@@ -96,25 +96,25 @@ def test_a_lossy_row_must_beat_eager_too(generation, unet_ms, wins, ending):
 @pytest.mark.parametrize(
     ("samples_ms", "standing"),
     [
-        ((300, 420), Standing.SLOWER),
-        ((1, 2), Standing.FASTER),
-        ((15, 25), Standing.TOO_NOISY),
-        ((11, 700), Standing.TOO_NOISY),
+        ((300, 420), Comparison.SLOWER),
+        ((1, 2), Comparison.FASTER),
+        ((15, 25), Comparison.TOO_NOISY),
+        ((11, 700), Comparison.TOO_NOISY),
     ],
 )
-def test_samples_far_apart_need_no_interval(samples_ms, standing):
+def test_samples_far_apart_need_no_interval(samples_ms, comparison):
     eager = sampled(8, 13)
     measured = pipeline_row("a", sampled(*samples_ms), eager=eager)
     assert measured.pipeline_speedup_ci95[0] < 1 < measured.pipeline_speedup_ci95[1]
-    assert generation_vs_eager(measured) is standing
-    assert (break_even(measured) is not None) == (standing is Standing.FASTER)
+    assert generation_vs_eager(measured) is comparison
+    assert (break_even(measured) is not None) == (comparison is Comparison.FASTER)
     ranking = decide([pipeline_row("eager", eager, eager=eager), measured]).lossless
-    assert (ranking.ties, bool(ranking.too_noisy)) == ([], standing is Standing.TOO_NOISY)
+    assert (ranking.ties, bool(ranking.too_noisy)) == ([], comparison is Comparison.TOO_NOISY)
 
 
 def test_samples_are_not_far_apart_if_the_machine_changed_as_much():
     slowed = pipeline_row("a", sampled(480, 500), eager=sampled(100, 101), eager_ms=500)
-    assert generation_vs_eager(slowed) is Standing.TOO_NOISY
+    assert generation_vs_eager(slowed) is Comparison.TOO_NOISY
 
 
 def test_eagers_step_shows_the_drift_between_workers():
@@ -125,8 +125,10 @@ def test_eagers_step_shows_the_drift_between_workers():
 
 
 def test_drift_since_eagers_generations_is_no_lead_in_the_targets():
-    assert row_vs_eager(pipeline_row("a", 970, inside={"unet": 388})) is Standing.FASTER
-    assert row_vs_eager(pipeline_row("a", 970, inside={"unet": 388}, eager_ms=97)) is Standing.TIED
+    assert row_vs_eager(pipeline_row("a", 970, inside={"unet": 388})) is Comparison.FASTER
+    assert (
+        row_vs_eager(pipeline_row("a", 970, inside={"unet": 388}, eager_ms=97)) is Comparison.TIED
+    )
 
 
 @pytest.mark.parametrize("environment", [{}, {"own_variables": {"MY_DEBUG": "1"}}])

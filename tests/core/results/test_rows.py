@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from bench_backends.core.protocol import Outcome
-from bench_backends.core.results.model import Figures
+from bench_backends.core.results.figures import Figures
 from bench_backends.core.results.speedups import add_speedups
 from bench_backends.core.running.rows import _add_figures
 from support import pipeline_row, row, timed_targets, timing

@@ -1,10 +1,11 @@
 import pytest
 
-from bench_backends.core.results.model import Quality, Ranking, Score, Tuning
+from bench_backends.core.results.figures import Quality, Score
+from bench_backends.core.results.model import Ranking, Tuning
 from bench_backends.core.results.peaks import peak_tflops
 from bench_backends.core.results.speedups import break_even
-from bench_backends.core.results.verdict import decide, run_warnings
-from support import pipeline_row, row, run_of, timing
+from bench_backends.core.results.verdict import run_warnings
+from support import decide, pipeline_row, row, run_of, timing
 
 EAGER = row("eager", 100)
 

@@ -13,7 +13,7 @@ import pytest
 from bench_backends import ConfigError, compare
 from bench_backends.core.planning import checking
 from bench_backends.core.protocol import Outcome, ProbeReport
-from bench_backends.core.results.model import Figures
+from bench_backends.core.results.figures import Figures
 from support import timing, wait_until
 
 INTERPRETER = """#!{python}

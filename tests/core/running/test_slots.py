@@ -47,7 +47,7 @@ def test_cases_run_side_by_side_each_on_one_kind_of_device(tmp_path, gpus, monke
         news.append(progress)
 
     caller = threading.current_thread()
-    ledger = Ledger(Run(results=[]), out)
+    ledger = Ledger(Run(results=[]), out, Registry())
     ledger.add(plan)
     run = Runner(plan, [LocalSlot(gpu) for gpu in gpus], ledger, tmp_path, note).run()
     assert [row.environment["gpu"] for row in run] == [gpu.uuid for gpu in gpus for _ in range(2)]

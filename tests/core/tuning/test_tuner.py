@@ -13,7 +13,7 @@ from bench_backends.cli.app import app
 from bench_backends.core.files import write_json
 from bench_backends.core.planning import planner
 from bench_backends.core.protocol import IMAGE_FILE, METADATA_FILE, OUTCOME_FILE, Outcome
-from bench_backends.core.results.model import Figures
+from bench_backends.core.results.figures import Figures
 from bench_backends.core.results.store import pick_row
 from bench_backends.core.running.attempts import Attempt
 from bench_backends.core.running.slots import LocalSlot

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..perf_env_vars import affects_eager, affects_speed
 from .combine import total_time
-from .model import Figures, Row, Timing
+from .figures import Figures, Timing
+from .model import Row
 from .stats import Estimate, differ, ratio
 
 SINGLE_PROCESS_FLOOR = 0.02
@@ -23,7 +24,7 @@ _MANY_TIMES = 3
 _EQUAL = Estimate(1, 1, 1)
 
 
-class Standing(Enum):
+class Comparison(Enum):
     FASTER = auto()
     SLOWER = auto()
     TIED = auto()
@@ -48,32 +49,32 @@ class Pair(NamedTuple):
         return Estimate(value, low * min(factor, 1), high * max(factor, 1))
 
 
-def compare_rows(row: Row, other: Row) -> Standing:
+def compare_rows(row: Row, other: Row) -> Comparison:
     """By the time of a request, and where that ties, by the time in the targets."""
     return _breaking_ties(compare_generations(row, other), lambda: compare_targets(row, other))
 
 
-def compare_generations(row: Row, other: Row) -> Standing:
+def compare_generations(row: Row, other: Row) -> Comparison:
     return _standing(generations_of(row, other), drift_between(row, other))
 
 
-def compare_targets(row: Row, other: Row) -> Standing:
+def compare_targets(row: Row, other: Row) -> Comparison:
     return _standing(_in_targets(row, other), drift_between(row, other))
 
 
-def row_vs_eager(row: Row) -> Standing:
+def row_vs_eager(row: Row) -> Comparison:
     return _breaking_ties(generation_vs_eager(row), lambda: targets_vs_eager(row))
 
 
-def generation_vs_eager(row: Row) -> Standing:
+def generation_vs_eager(row: Row) -> Comparison:
     return _standing(generations_of(row, row.baseline or Figures()), row.drift)
 
 
-def targets_vs_eager(row: Row) -> Standing:
+def targets_vs_eager(row: Row) -> Comparison:
     return _standing(_in_targets(row, row.baseline or Figures()), row.drift)
 
 
-def step_vs_eager(row: Row) -> Standing:
+def step_vs_eager(row: Row) -> Comparison:
     return _standing(_pair(row.step, (row.baseline or Figures()).step), row.drift)
 
 
@@ -113,10 +114,10 @@ def software(row: Row) -> tuple[object, ...]:
     return (variables, *(row.environment.get(key) for key in keys))
 
 
-def _breaking_ties(standing: Standing, by_targets: Callable[[], Standing]) -> Standing:
-    if standing is Standing.TIED and (finer := by_targets()) is not Standing.TOO_NOISY:
+def _breaking_ties(comparison: Comparison, by_targets: Callable[[], Comparison]) -> Comparison:
+    if comparison is Comparison.TIED and (finer := by_targets()) is not Comparison.TOO_NOISY:
         return finer
-    return standing
+    return comparison
 
 
 def _pair(own: Timing | None, rival: Timing | None) -> Pair | None:
@@ -136,18 +137,20 @@ def _in_targets(own: Figures, rival: Figures) -> Pair | None:
     return Pair(*map(total_time, zip(*pairs, strict=True)))
 
 
-def _standing(pair: Pair | None, drift: float | None) -> Standing:
+def _standing(pair: Pair | None, drift: float | None) -> Comparison:
     """A lead must hold both as it was measured and with the drift divided out."""
     if pair is None:
-        return Standing.TOO_NOISY
+        return Comparison.TOO_NOISY
     lead = _lead(pair, 1)
     if lead and (pair.has_repeats or _lead(pair, drift or 1) is lead):
         return lead
     gain = pair.speedup(drift)
-    return Standing.TIED if max(gain.high, 1 / gain.low) <= 1 + WIDEST_TIE else Standing.TOO_NOISY
+    return (
+        Comparison.TIED if max(gain.high, 1 / gain.low) <= 1 + WIDEST_TIE else Comparison.TOO_NOISY
+    )
 
 
-def _lead(pair: Pair, drift: float) -> Standing | None:
+def _lead(pair: Pair, drift: float) -> Comparison | None:
     gain = Estimate(*(each * drift for each in ratio(pair.rival.estimate, pair.own.estimate)))
     is_clear = differ(gain, _EQUAL, floor=0 if pair.has_repeats else SINGLE_PROCESS_FLOOR)
     own, rival = [ms / drift for ms in pair.own.samples_ms], pair.rival.samples_ms
@@ -157,4 +160,4 @@ def _lead(pair: Pair, drift: float) -> Standing | None:
         is_clear |= gain.value <= 1 / _MANY_TIMES and min(own) > max(rival)
     if not is_clear:
         return None
-    return Standing.FASTER if gain.value > 1 else Standing.SLOWER
+    return Comparison.FASTER if gain.value > 1 else Comparison.SLOWER
