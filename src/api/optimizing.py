@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from ..core.contract.backend import Call
 from ..core.contract.workload import Part
-from ..core.errors import BenchError, ConfigError, Unsupported
+from ..core.errors import ConfigError, Unsupported
 from ..core.models.variables import temporary_variables
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def optimize(
     """
     import torch
 
-    from ..core.models.applied import Applied
+    from ..core.models.applied import mark, undone_on_failure
     from ..core.models.load_export import Export
     from ..core.models.stacked_backend import StackedBackend
     from ..core.models.targets import (
@@ -90,20 +90,21 @@ def optimize(
         autocast = (
             autocast_of(recordings[first.name], first.device) if recordings else nullcontext()
         )
-        applied = Applied(stack.name, stages.patches)
-        with applied.undone_on_failure(holder, parts):
+        with undone_on_failure(stack.name, holder, parts, stages.patches):
             if export:
                 export.load_into(stages, holder, targets)
             with autocast:
                 left_eager |= stages.apply(
                     holder, parts, targets, optional, implicit_targets(parts, choice, step)
                 )
-    for part in () if stack.is_baseline else (p for p in parts if p.name not in left_eager):
-        applied.mark(part.name, part.module(holder))
-        if export:
+    parts = [part for part in parts if part.name not in left_eager]
+    if export:
+        for part in parts:
             export.guard(stages, part.name, part.module(holder), part.method)
     if stack.is_baseline:
         stages.patches.undoing()()
+    else:
+        mark(stack.name, holder, parts, stages.patches)
     for name, reason in left_eager.items():
         warnings.warn(f"{name} is left eager: {reason}", stacklevel=2)
     for warning in dict.fromkeys(each for target in targets for each in target.warnings):
@@ -129,7 +130,7 @@ def _require_fit(holder: Any, parts: Sequence[Part], stack: Stack) -> None:
 
     for part in parts:
         if applied := applied_to(part.module(holder)):
-            raise BenchError(f"{part.name} already runs under {applied.backend}; restore it first")
+            raise Unsupported(f"{part.name} already runs under {applied.backend}; restore it first")
         if (device := _device_of(part.module(holder)).type) not in stack.devices:
             raise Unsupported(f"{stack.name} does not run on {device}, where {part.name} is")
 

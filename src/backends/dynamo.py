@@ -16,7 +16,7 @@ from ..toolkit.options import require_choice
 from .keep_eager import KeptEager
 from .options import DynamoOptions, TracingOptions
 from .settings import checked_settings
-from .torch_private import patch_settings
+from .torch_private import allow_cuda_graph_trees_in_this_thread, patch_settings
 
 _READ_LIVE_WEIGHTS = ("eager", "aot_eager", "cudagraphs")
 
@@ -95,6 +95,7 @@ def with_lasting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(compiled, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        allow_cuda_graph_trees_in_this_thread()
         torch.compiler.cudagraph_mark_step_begin()
         return map_tensors(torch.clone, compiled(*args, **kwargs))
 

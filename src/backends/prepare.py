@@ -9,9 +9,11 @@ from torch import nn
 from .. import Target, Unsupported
 from ..toolkit.models import (
     forward_hooks,
+    in_mode_of,
     is_adapter,
     is_merged_adapter,
     is_replaced,
+    merged,
     weights_in,
     without_adapter,
 )
@@ -75,9 +77,7 @@ def _share(fused: nn.Module, sources: Sequence[nn.Module]) -> None:
         whole, sizes = getattr(fused, name), [len(part) for part in parts]
         if [p.data_ptr() for p in parts] == [rows.data_ptr() for rows in whole.split(sizes)]:
             continue
-        whole = torch.cat([part.detach() for part in parts])
-        for part, rows in zip(parts, whole.split(sizes), strict=True):
-            part.data = rows
+        whole = merged(parts)
         delattr(fused, name)
         fused.register_buffer(name, whole, persistent=False)
 
@@ -86,5 +86,6 @@ def to_channels_last(module: nn.Module) -> int:
     """Tensor by tensor, because `Module.to` fails on a model with both 2-D and 3-D convolutions."""
     tensors = [t for t in weights_in(module) if t.dim() in _CHANNELS_LAST]
     for tensor in tensors:
-        tensor.data = tensor.data.to(memory_format=_CHANNELS_LAST[tensor.dim()])
+        with in_mode_of(tensor):
+            tensor.data = tensor.data.to(memory_format=_CHANNELS_LAST[tensor.dim()])
     return len(tensors)

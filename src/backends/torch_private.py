@@ -5,6 +5,8 @@ Imports of compiler modules are deferred, so that they count as compile time whe
 
 import inspect
 import re
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -14,6 +16,13 @@ from typing import Any, Literal
 import torch
 
 Compiler = Literal["inductor", "dynamo"]
+
+
+def allow_cuda_graph_trees_in_this_thread() -> None:
+    """In older releases, only the thread that imported them has their state."""
+    state = vars(import_module("torch._inductor.cudagraph_trees").local)
+    state.setdefault("tree_manager_containers", {})
+    state.setdefault("tree_manager_locks", defaultdict(threading.Lock))
 
 
 def inductor_cache_misses() -> int:

@@ -1,5 +1,6 @@
 """A denoiser and the least pipeline around it, since a cache needs whole generations."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class SmallPipeline(DiffusionPipeline):  # type: ignore[misc]
     def __call__(self, timestep: torch.Tensor, **inputs: Any) -> Any:
         """Each step's output. No cache may approximate the first."""
         self.scheduler.set_timesteps(_STEPS)
-        return [
-            self.transformer(**inputs, timestep=torch.full_like(timestep, each))
-            for each in self.scheduler.timesteps.tolist()
-        ]
+        with getattr(self.transformer, "cache_context", nullcontext)("cond"):
+            return [
+                self.transformer(**inputs, timestep=torch.full_like(timestep, each))
+                for each in self.scheduler.timesteps.tolist()
+            ]

@@ -16,18 +16,18 @@ torch_attention = functional.scaled_dot_product_attention
 class _Patch(threading.local):
     """torch's function is replaced while any thread needs that. Each has its own choice."""
 
-    lock, threads = threading.Lock(), 0
+    lock, replaced, threads = threading.Lock(), torch_attention, 0
 
     def __init__(self) -> None:
         # Not a default on the class, for which Dynamo's guard would miss a thread's own value.
-        self.attention: Attend = torch_attention
+        self.attention: Attend | None = None
 
 
 _patch = _Patch()
 
 
 def _patched(*args: Any, **kwargs: Any) -> Tensor:
-    return _patch.attention(*args, **kwargs)
+    return (_patch.attention or _Patch.replaced)(*args, **kwargs)
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def in_place_of_torchs(attention: Attend) -> Iterator[None]:
     with _Patch.lock:
         if not _Patch.threads:
             # To other threads nothing has changed, so their guards look through it.
-            vars(_patched)["stands_for"] = functional.scaled_dot_product_attention
+            _Patch.replaced = vars(_patched)["replaces"] = functional.scaled_dot_product_attention
             functional.scaled_dot_product_attention = _patched
         _Patch.threads += 1
     try:
@@ -46,12 +46,10 @@ def in_place_of_torchs(attention: Attend) -> Iterator[None]:
         with _Patch.lock:
             _Patch.threads -= 1
             if not _Patch.threads:
-                functional.scaled_dot_product_attention = vars(_patched)["stands_for"]
+                functional.scaled_dot_product_attention = _Patch.replaced
 
 
 def attention_of_this_thread() -> Attend:
     """A stage's, a user's replacement, or torch's own."""
-    if _patch.attention is not torch_attention:
-        return _patch.attention
     function = functional.scaled_dot_product_attention
-    return getattr(function, "stands_for", function)
+    return _patch.attention or (_Patch.replaced if function is _patched else function)

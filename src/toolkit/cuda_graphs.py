@@ -53,6 +53,23 @@ def own_cublas_workspace() -> Iterator[None]:
             clear_cublas_workspaces()
 
 
+@contextmanager
+def capture_stream() -> Iterator[torch.cuda.Stream]:
+    """To warm up and capture on, after the current stream's work so far and before its next."""
+    with _capturing:
+        stream, caller = _stream_for(torch.cuda.current_device()), torch.cuda.current_stream()
+        stream.wait_stream(caller)
+        with torch.cuda.stream(stream):
+            yield stream
+        caller.wait_stream(stream)
+
+
+@functools.cache
+def _stream_for(gpu: int) -> torch.cuda.Stream:
+    """torch hands out 32 usual streams in turn, so one of those might be another thread's too."""
+    return torch.cuda.Stream(gpu, priority=-1)
+
+
 def drop_oldest(graphs: dict[Any, Any]) -> None:
     """Its buffers go back to the stream that made them, which may not be the one that used them."""
     torch.cuda.current_stream().synchronize()
@@ -101,15 +118,13 @@ class _Graph:
             return function(*args, **kwargs)
 
         # Compiling, autotuning and cuBLAS's set-up cannot be captured, so they happen first.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with capture_stream() as stream:
             for _ in range(_WARM_UP_CALLS):
                 run()
-        self._graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode=CAPTURE_MODE)
-        with own_cublas_workspace(), capture:
-            self._output_signature, self._outputs = split(run())
+            self._graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode=CAPTURE_MODE)
+            with own_cublas_workspace(), capture:
+                self._output_signature, self._outputs = split(run())
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
         for slot, tensor in zip(self._inputs, tensors, strict=True):

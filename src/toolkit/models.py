@@ -9,7 +9,9 @@ from ..core.models.precision import autocast_dtype
 from ..core.models.snapshot import Snapshot
 from ..core.models.tensors import (
     copied,
+    in_mode_of,
     map_tensors,
+    merged,
     named_leaves,
     shapes_in,
     tensors_in,
@@ -35,10 +37,12 @@ __all__ = [
     "digest",
     "forward_hooks",
     "global_forward_hooks",
+    "in_mode_of",
     "is_adapter",
     "is_merged_adapter",
     "is_replaced",
     "map_tensors",
+    "merged",
     "named_leaves",
     "observing",
     "own_tensors",

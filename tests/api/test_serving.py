@@ -1,11 +1,13 @@
 """`restore`, an `optimize` that fails, and calls from several threads."""
 
 import copy
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import diffusers
 import pytest
 import torch
 from torch.nn import functional
@@ -80,7 +82,6 @@ def test_four_requests_of_new_sizes_on_two_streams(build, name, backend):
         call = {"height": 512, "width": 512 + 64 * number, "num_inference_steps": 3}
         call |= {"generator": torch.Generator("cuda").manual_seed(number), "output_type": "np"}
         with torch.cuda.stream(streams[number % 2]):
-            torch.randn(8, device="cuda")  # as a request without a generator does
             return torch.from_numpy(own(prompt=f"{number} cats", **call).images)
 
     torch.cuda.synchronize()
@@ -159,6 +160,57 @@ def test_what_the_user_changed_meanwhile_stays(device):
     assert torch.equal(bb.restore(model)(**inputs)[0], twin(**inputs)[0])
 
 
+@pytest.mark.parametrize("backend", ["fused", "dynamo:eager"])
+@pytest.mark.parametrize("is_on_first", [True, False])
+def test_a_cache_of_the_users_own_may_come_and_go(device, backend, is_on_first):
+    model, inputs = small_flux(device=device, num_layers=2)
+    layers = LayerCounter(model)
+    expected, eager_runs = model(**inputs)[0], layers.count(partial(model, **inputs))
+    switch_on = partial(model.enable_cache, diffusers.FirstBlockCacheConfig())
+    apply, undo = partial(bb.optimize, model, backend), partial(bb.restore, model)
+    off_first, off_last = [switch_on, apply, model.disable_cache, undo], [apply, switch_on, undo]
+    for step in off_first if is_on_first else [*off_last, model.disable_cache]:
+        step()
+    assert layers.count(partial(model, **inputs)) == eager_runs
+    assert torch.equal(model(**inputs)[0], expected)
+    apply()
+
+
+@pytest.mark.parametrize("made_in_it", [True, False])
+def test_inference_mode_may_differ_between_building_and_optimizing(device, made_in_it):
+    with torch.inference_mode(made_in_it), torch.no_grad():
+        model, inputs = small_flux(device=device)
+    expected = model(**inputs)[0]
+    with torch.inference_mode(not made_in_it), torch.no_grad():
+        torch.testing.assert_close(bb.optimize(model, "fused")(**inputs)[0], expected)
+        bb.restore(model.requires_grad_(False))
+    assert {(w.is_inference(), w.requires_grad) for w in model.parameters()} == {
+        (made_in_it, False)
+    }
+    assert torch.equal(model(**inputs)[0], expected)
+
+
+def test_each_part_is_restored_or_dropped_alone(build, device):
+    pipeline = bb.optimize(build("flux-tiny", device=device, depth=1).pipeline, "fused")
+    denoiser = weakref.ref(pipeline.transformer.transformer_blocks[0].ff.net[2].weight)
+    other = copy.copy(pipeline)
+    other.transformer = small_flux(device=device)[0]
+    bb.optimize(bb.restore(other), "fused", targets=["vae.decode"])
+    assert "forward" in vars(pipeline.transformer)
+    bb.optimize(bb.restore(pipeline), "fused").transformer = None
+    gc.collect()
+    assert (denoiser(), "decode" in vars(pipeline.vae)) == (None, True)
+
+
+def test_old_weights_that_someone_still_holds_do_not_come_back():
+    model, _ = flux("cpu")
+    held = list(model.parameters())
+    bb.optimize(model, "int8-linear")
+    with pytest.raises(bb.Unsupported, match="cannot be undone"):
+        bb.restore(model)
+    del held
+
+
 def test_a_forward_that_was_wrapped_afterwards_is_refused_by_name():
     model, inputs = small_model("cpu")
     compiled = bb.optimize(model, "copies").forward
@@ -227,8 +279,10 @@ def test_a_call_that_begins_amid_another_runs_compiled_too():
     assert all(torch.equal(each, expected) for each in outputs)
 
 
-def test_another_threads_attention_stage_is_no_change_to_this_model():
+def test_another_threads_attention_stage_is_no_change_to_this_model(monkeypatch):
     model, inputs = small_flux()
+    attend = functional.scaled_dot_product_attention
+    monkeypatch.setattr(functional, attend.__name__, lambda **given: 2 * attend(**given))
     expected = bb.optimize(model, "copies")(**inputs)[0]
     with in_place_of_torchs(lambda query, **_: -query), ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(torch.no_grad()(model), **inputs).result()[0], expected)

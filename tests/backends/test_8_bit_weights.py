@@ -9,6 +9,7 @@ from peft import LoraConfig
 from torch import nn
 
 import bench_backends as bb
+from bench_backends.toolkit.fused import Kernels
 from bench_backends.toolkit.quantised import QuantisedLinear, quantise_
 from fused_checks import error, seeded
 from tiny_pipelines import small_flux
@@ -40,8 +41,8 @@ def test_written_weights_give_what_a_model_that_began_with_them_gives(backend, d
     other = copy.deepcopy(model)
     before = bb.optimize(model, backend)(**inputs)[0]
     for write in WRITES.values():
-        for name, weight in other.named_parameters():  # biases beyond the old bound of fp8, too
-            weight.add_(torch.randn_like(weight) * (300 if "0.proj.bias" in name else 0.1))
+        for weight in other.parameters():
+            weight.add_(torch.randn_like(weight) / 10)
         write(model, other.state_dict())
         got = model(**inputs)[0]
         assert torch.equal(got, bb.optimize(copy.deepcopy(other), backend)(**inputs)[0])
@@ -55,6 +56,7 @@ def test_whatever_reads_a_weight_is_refused_and_changes_nothing(backend, device)
     layer = model.transformer_blocks[0].attn.to_v
     for use in (
         model.fuse_qkv_projections,
+        layer.weight.tolist,
         lambda: layer.weight.mul_(2),
         lambda: layer.weight[:1].copy_(layer.bias),
         lambda: layer.weight.data.add_(1),
@@ -64,6 +66,30 @@ def test_whatever_reads_a_weight_is_refused_and_changes_nothing(backend, device)
     ):
         with pytest.raises(bb.Unsupported, match="went to 8 bits"):
             use()
+    assert torch.equal(model(**inputs)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_the_bound_for_a_gelu_in_fp8_follows_a_write(device, name):
+    layer, kernels = nn.Linear(32, 16).to(device, torch.bfloat16), Kernels("fp8", torch.bfloat16)
+    larger = getattr(layer, name) * 64
+    bounds = kernels.dense(layer)._bounds
+    before = torch.stack(bounds)
+    getattr(layer, name).copy_(larger)
+    kernels.follow_new_weights()
+    assert (torch.stack(bounds) / before).tolist() == ([64, 1] if name == "weight" else [1, 64])
+
+
+def test_a_refused_checkpoint_or_fusing_changes_nothing():
+    model, inputs = flux("cpu")
+    other = bb.optimize(small_flux(torch.bfloat16, num_single_layers=1)[0], "fp8-linear")
+    with pytest.raises(bb.Unsupported, match=r"to_q.weight is in rotated torch.int8, and cannot"):
+        bb.optimize(model, "int8-linear").load_state_dict(other.state_dict())
+    assert torch.equal(model.x_embedder.weight, flux("cpu")[0].x_embedder.weight)
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
+    expected = model(**inputs)[0]
+    with pytest.raises(bb.Unsupported, match="went to 8 bits"):
+        model.fuse_lora(lora_scale=0.5)
     assert torch.equal(model(**inputs)[0], expected)
 
 

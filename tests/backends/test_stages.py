@@ -139,7 +139,7 @@ def test_a_fused_lora_stays_fused(step):
 def test_8_bit_weights_load_only_in_their_own_format():
     int8, fp8 = (quantise_(nn.Linear(32, 16), dtype) for dtype in (torch.int8, FP8))
     for layer, other in ((int8, fp8), (fp8, int8)):
-        with pytest.raises(bb.Unsupported, match=r"loading .*rotated .* into"):
+        with pytest.raises(bb.Unsupported, match=r"is in .*, and cannot be loaded from"):
             layer.load_state_dict(other.state_dict())
         with pytest.raises(bb.Unsupported, match="without scales"):
             layer.load_state_dict({"weight": layer.weight_values, "bias": layer.bias})

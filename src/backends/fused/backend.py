@@ -38,6 +38,7 @@ class Fused(Backend):
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
         super().compile_pipeline(pipeline, targets)
+        self._models.clear()  # or each target would keep the others alive
         for target in targets:
             if change := self._family_of(target).pipelines.get(type(pipeline).__name__):
                 change(pipeline)

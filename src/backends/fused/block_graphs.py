@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import Target
 from ...toolkit.cuda_graphs import (
     CAPTURE_MODE,
+    capture_stream,
     drop_oldest,
     own_cublas_workspace,
     require_capturable,
@@ -37,7 +38,7 @@ class BlockGraphs:
     """No graph leaves anything in their common pool, so they need the memory of one block."""
 
     def __init__(self, target: Target) -> None:
-        self._name, self._stream = target.name, torch.cuda.Stream(target.device)
+        self._name = target.name
         self._shapes: dict[Signature, _Shape] = {}
         target.on_change.append(self._shapes.clear)
 
@@ -66,8 +67,7 @@ class BlockGraphs:
         others = (each.graph for known in self._shapes.values() for each in known.graphs.values())
         pool = next((other.pool() for other in others), None)
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream):
+        with capture_stream():
             output, tensors = split(call())  # compiling and cuBLAS's set-up cannot be captured
             with torch.cuda.stream(caller):
                 outputs = shape.outputs.setdefault(output, _slots_like(tensors))
@@ -78,7 +78,6 @@ class BlockGraphs:
                         slot.copy_(tensor)
                 finally:
                     graph.capture_end()
-        caller.wait_stream(self._stream)
         return _Graph(graph, output, outputs)
 
 

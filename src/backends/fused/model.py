@@ -20,7 +20,7 @@ from ...toolkit.fused.family import OPERANDS
 from ...toolkit.fused.stream import DeferredResidual
 from ...toolkit.hooks import install_under_hooks
 from ...toolkit.models import Snapshot, autocast_dtype, forward_hooks, is_replaced, tensors_in
-from ...toolkit.quantised import refuse_to_save_or_unfuse
+from ...toolkit.quantised import QuantisedWeight, refuse_in_advance
 from ..kernel_notes import note_unused
 from ..options import FusedOptions
 from .arguments import Arguments, refusal
@@ -83,6 +83,10 @@ class FusedModel:
             skipped = self._skipped()
             layers = {k: layer for k, layer in self.linear_layers.items() if layer not in skipped}
             obstacle = eight_bit_obstacle(layers, self._device, operands)
+        weights = [each.weight for each in self.linear_layers.values()]
+        is_in_8_bits = self._precision != "model" or QuantisedWeight in map(type, weights)
+        if is_in_8_bits and self._device.type == "cuda" and weights[0].dtype == torch.float32:
+            obstacle = obstacle or "8 bits in a float32 model; use bfloat16 or float16"
         if obstacle:
             raise refusal(self._name, obstacle)
 
@@ -96,7 +100,7 @@ class FusedModel:
             self._forwards[block] = self._replacement(path, block)
             install_under_hooks(block, self._forwards[block])
         if self._precision != "model":
-            refuse_to_save_or_unfuse(self._model)
+            refuse_in_advance(self._model)
         target.follows |= {"weights", "training"}  # dropout is never applied
         if self._is_decoder:
             target.follows |= {"storage", "autocast"}  # torch's convolutions read the live weights
@@ -104,10 +108,7 @@ class FusedModel:
         return self._denoiser(target)
 
     def _denoiser(self, target: Target) -> Function:
-        # Those attention backends read their lengths on the host, which a graph cannot.
-        can_capture = self._device.type == "cuda" and "varlen" not in (
-            self._attention_backend or ""
-        )
+        can_capture = self._device.type == "cuda" and self._kernels.can_be_captured
         graphs = can_capture and self._family.cuda_graphs and self._options.cuda_graphs
         note_unused(target, self._kernels.obstacles(self._device))
         target.notes["cuda_graphs"] = graphs

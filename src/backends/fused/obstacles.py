@@ -59,8 +59,6 @@ def eight_bit_obstacle(
     layers: Mapping[str, nn.Linear], device: torch.device, operands: torch.dtype
 ) -> str | None:
     for path, layer in layers.items():
-        if device.type == "cuda" and layer.weight.dtype == torch.float32:
-            return "8 bits in a float32 model; use bfloat16 or float16"
         if obstacle := quantising_obstacle(layer, operands, device):
             return f"8 bits here: {obstacle} (at {path})"
         if any(size % ALIGNMENT for size in layer.weight.shape):

@@ -10,7 +10,7 @@ from ...kernels.linear_8bit import ALIGNMENT, FP8
 from ...toolkit.blocks import block_linears
 from ...toolkit.hooks import hooks_of
 from ...toolkit.models import forward_hooks, is_merged_adapter, is_replaced
-from ...toolkit.quantised import quantise_, quantising_obstacle, refuse_to_save_or_unfuse
+from ...toolkit.quantised import quantise_, quantising_obstacle, refuse_in_advance
 from ..kernel_notes import note_unused
 from ..options import QuantisedOptions
 from .feed_forward import fuse_feed_forwards
@@ -38,7 +38,7 @@ class QuantisedLinears(Backend):
             for path in paths:
                 quantise_(model.get_submodule(path), self._dtype, on_hopper=on_hopper)
             fuse_feed_forwards(model)
-            refuse_to_save_or_unfuse(model)
+            refuse_in_advance(model)
             target.notes["quantised_layers"] = len(paths)
         target.follows |= ALL_CHANGES - {"autocast", "gradients"}
         return target.forward

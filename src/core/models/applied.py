@@ -3,8 +3,8 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -18,51 +18,81 @@ from .patches import Patches
 from .tensors import weights_in
 
 _MARK = "_bench_backend"
-_numbers = count()
 
 
 class Applied:
-    """One call of `optimize`."""
+    """A backend on one module. Each has its own patches, so it can be restored or dropped alone."""
 
-    def __init__(self, backend: str, patches: Patches) -> None:
-        self.backend, self.patches, self.number = backend, patches, next(_numbers)
-
-    def mark(self, name: str, module: nn.Module) -> None:
+    def __init__(self, backend: str, name: str, module: nn.Module, log: Patches) -> None:
         def refuse_copy(memo: object) -> NoReturn:
             raise Unsupported(
-                f"a copy of {name} would still run the original's weights under {self.backend}; "
+                f"a copy of {name} would still run the original's weights under {backend}; "
                 "copy it before optimize"
             )
 
-        self.patches.assign(name, module, _MARK, self)
-        self.patches.assign(name, module, "__deepcopy__", refuse_copy)
+        log.assign(name, module, _MARK, self)
+        log.assign(name, module, "__deepcopy__", refuse_copy)
+        self.backend, self.patches = backend, log.split_off(module)
+        self.patches.let_go_of_replaced_weights(module)
 
-    @contextmanager
-    def undone_on_failure(self, pipeline: Any, parts: Sequence[Part]) -> Iterator[None]:
-        """If it cannot be, the parts refuse to run: they may be half of one model, half another."""
-        held = [weight for part in parts for weight in weights_in(part.module(pipeline))]
-        held = held if _has_room_for_a_copy(held) else []
+
+def mark(backend: str, pipeline: Any, parts: Sequence[Part], log: Patches) -> None:
+    """The first part also gets what was done beside the parts, such as to a scheduler."""
+    for part in sorted(parts, key=lambda each: -each.path.count(".")):  # inner ones first
+        if not applied_to(module := part.module(pipeline)):
+            Applied(backend, part.name, module, log)
+    if parts and (first := applied_to(parts[0].module(pipeline))):
+        first.patches.take_over(log)
+
+
+def applied_to(module: nn.Module) -> Applied | None:
+    return vars(module).get(_MARK)
+
+
+def restore_all(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Returns the modules that were there before, since a backend may have replaced them."""
+    layers = dict.fromkeys(layer for module in modules for layer in module.modules())
+    undos, originals = [], list(modules)
+    for applied in filter(None, map(applied_to, layers)):
         try:
-            yield
-        except BaseException as error:
-            try:
-                self.patches.undoing()()
-            except Unsupported as obstacle:
-                error.add_note(problem := f"{self.backend} failed part-way, and {obstacle}")
-                for part in parts:
-                    self._disable(part, part.module(pipeline), problem)
-            raise
-        watched = [weakref.ref(weight) for weight in held if weight.is_cuda]
-        del held
-        if any(weight() is None for weight in watched):
-            torch.cuda.empty_cache()
+            undos.append(applied.patches.undoing())
+        except Unsupported as obstacle:
+            raise Unsupported(f"{applied.backend} cannot be undone: {obstacle}") from None
+        originals = [*map(applied.patches.original_of, originals)]
+    for undo in undos:
+        undo()
+    return originals
 
-    def _disable(self, part: Part, module: nn.Module, problem: str) -> None:
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            raise Unsupported(problem)
 
-        self.mark(part.name, module)
-        self.patches.assign(part.name, module, attribute_of(module, part.method), refuse)
+@contextmanager
+def undone_on_failure(
+    backend: str, pipeline: Any, parts: Sequence[Part], log: Patches
+) -> Iterator[None]:
+    """If it cannot be, the parts refuse to run: they may be half of one model, half another."""
+    held = [weight for part in parts for weight in weights_in(part.module(pipeline))]
+    held = held if _has_room_for_a_copy(held) else []
+    try:
+        yield
+    except BaseException as error:
+        try:
+            log.undoing()()
+        except Unsupported as obstacle:
+            error.add_note(problem := f"{backend} failed part-way, and {obstacle}")
+            for part in parts:
+                _disable(part, part.module(pipeline), problem, log)
+            mark(backend, pipeline, parts, log)
+        raise
+    watched = [weakref.ref(weight) for weight in held if weight.is_cuda]
+    del held
+    if any(weight() is None for weight in watched):
+        torch.cuda.empty_cache()
+
+
+def _disable(part: Part, module: nn.Module, problem: str, log: Patches) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(problem)
+
+    log.assign(part.name, module, attribute_of(module, part.method), refuse)
 
 
 def _has_room_for_a_copy(weights: Sequence[torch.Tensor]) -> bool:
@@ -73,26 +103,14 @@ def _has_room_for_a_copy(weights: Sequence[torch.Tensor]) -> bool:
     return all(size < _free_bytes(device) for device, size in needed.items())
 
 
-def _free_bytes(device: torch.device) -> int:
+def _free_bytes(device: torch.device) -> float:
+    """Within any cap on this process or its container."""
     if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0])
-    return int(psutil.virtual_memory().available)
-
-
-def applied_to(module: nn.Module) -> Applied | None:
-    return vars(module).get(_MARK)
-
-
-def restore_all(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Returns the modules that were there before, since a backend may have replaced them."""
-    found = {each for module in modules if (each := applied_to(module))}
-    undos, originals = [], list(modules)
-    for applied in sorted(found, key=lambda each: -each.number):
-        try:
-            undos.append(applied.patches.undoing())
-        except Unsupported as obstacle:
-            raise Unsupported(f"{applied.backend} cannot be undone: {obstacle}") from None
-        originals = [*map(applied.patches.original_of, originals)]
-    for undo in undos:
-        undo()
-    return originals
+        free, total = torch.cuda.mem_get_info(device)
+        share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
+        return float(min(free, share * total - torch.cuda.memory_reserved(device)))
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no cgroup, or no limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return float(free)

@@ -53,7 +53,7 @@ class CodeWatch:
         if (values := self._read()) != self._values:
             found = zip(self._owners, self._names, values, self._values, strict=True)
             for owner, name, now, before in found:
-                if _stood_for(now) != _stood_for(before):
+                if _replaced_by(now) != _replaced_by(before):
                     kind: ChangeKind = "code" if callable(before) else "settings"
                     change = Change(kind, f"{owner.__name__}.{name} was replaced")
                     yield change, (owner, name) not in self._held
@@ -97,9 +97,9 @@ def sites_of(kind: type, method: str) -> list[Site]:
     return list(sites) or [(kind, method)]
 
 
-def _stood_for(function: Any) -> Any:
+def _replaced_by(function: Any) -> Any:
     """A stage may put a function in another's place that differs only in the stage's own calls."""
-    return getattr(function, "stands_for", function) if inspect.isfunction(function) else function
+    return getattr(function, "replaces", function) if inspect.isfunction(function) else function
 
 
 def _names_in(code: CodeType) -> list[str]:

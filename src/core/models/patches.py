@@ -9,17 +9,20 @@ Then each target's method gets our wrappers through `assign`. A call meets them 
 3. the lock that makes calls take turns, and the guard against later changes;
 4. the stages' global settings, and within those the compiled code.
 
-Blocks that were compiled on their own may get guards too. Last, the module is marked with the
-`Applied` that holds this log, and a deep copy of it is refused.
+Blocks that were compiled on their own may get guards too. Last, each module is marked with an
+`Applied` that holds its part of this log, and a deep copy of it is refused.
 
-The log keeps no weight alive, so a stage that frees one cannot be undone.
+The log holds replaced weights weakly, so a stage can free them, and then cannot be undone.
 """
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import filterfalse
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -29,12 +32,11 @@ from .weight_changes import Layout, WeightChanges
 
 ABSENT: Any = object()
 _CLASS = "__class__"
-# Offloading moves a module's `forward` from one of these names to the other.
-_OTHER_NAME = {"forward": "_old_forward", "_old_forward": "forward"}
 _TORCHS_TABLES = [k for k, v in vars(nn.Module()).items() if isinstance(v, dict | set)]
 _HELPER_DEPTH = 4
 """Enough to reach the functions that a layer's registry of diffusers' hooks chains together."""
 
+T = TypeVar("T")
 Table = dict[Any, Any] | list[Any] | set[Any]
 
 
@@ -72,12 +74,17 @@ class Patch:
     def is_freed(self) -> bool:
         return isinstance(self._old, _Weak) and self._old() is None
 
+    @property
+    def path(self) -> str:
+        return f"{self.place}.{self.key}".lstrip(".")
+
 
 class Patches:
     def __init__(self) -> None:
         self.log: list[Patch] = []
         self._moved: list[tuple[_Weak, Layout]] = []
         self._lost: list[tuple[_Weak, str]] = []
+        """Layers and weights whose original values are gone, with a name for each."""
 
     def assign(self, name: str, module: nn.Module, attribute: str, value: Any) -> None:
         # Not `setattr`, which torch.compile's wrapper would pass on to the module within.
@@ -90,55 +97,64 @@ class Patches:
     def recording(self, pipeline: Any) -> Iterator[list[Patch]]:
         """Log what the block changes, even if it raises. The list gets its patches at the end."""
         found: list[Patch] = []
-        own = _read("", None, pipeline)
-        layers = weakref.WeakKeyDictionary(
-            {layer: _read(path, _Weak(layer), layer) for path, layer in _layers_of(pipeline)}
-        )
-        weights = WeightChanges(_layers_of(pipeline))
+        own, named = _read("", None, pipeline), list(_layers_of(pipeline))
+        weights = WeightChanges(named)
+        layers = weakref.WeakKeyDictionary({m: _read(path, _Weak(m), m) for path, m in named})
+        del named  # or no layer could be freed
         try:
             yield found
         finally:
             tables = [*own, *(each for layer in layers.values() for each in layer)]
-            found += [patch for table in tables for patch in table.patches()]
+            found += [patch for t in tables if t.table or t.held for patch in t.patches()]
             self.log += found
             self._moved += [(_Weak(tensor), layout) for tensor, layout in weights.moved()]
             self._lost += [(_Weak(tensor), name) for name, tensor in weights.overwritten().items()]
 
+    def split_off(self, module: nn.Module) -> "Patches":
+        """Take out what concerns one module, or the one that it has replaced."""
+        both = module, self.original_of(module)
+        own = {id(part) for each in both for part in (*each.modules(), *weights_in(each))}
+        taken = Patches()
+        taken.log, self.log = _parted(self.log, lambda p: bool({id(p.layer), id(p.old)} & own))
+        taken._moved, self._moved = _parted(self._moved, lambda each: id(each[0]()) in own)
+        taken._lost, self._lost = _parted(self._lost, lambda each: id(each[0]()) in own)
+        return taken
+
+    def take_over(self, rest: "Patches") -> None:
+        self.log, self._moved = rest.log + self.log, rest._moved + self._moved
+        self._lost += rest._lost
+        rest.log, rest._moved, rest._lost = [], [], []
+
+    def let_go_of_replaced_weights(self, module: nn.Module) -> None:
+        """Someone may still hold them, but no later write to the model would reach them."""
+        present = set(map(id, weights_in(module)))
+        for patch in (each for each in self.log if _holds_weights(each.old)):
+            weights = weights_in(patch.old) if isinstance(patch.old, nn.Module) else [patch.old]
+            if any(isinstance(w, nn.Parameter) and id(w) not in present for w in weights):
+                self._lost.append((_Weak(module), patch.path))
+
     def original_of(self, module: nn.Module) -> nn.Module:
         """The one that a stage has replaced by it, if any."""
         for patch in reversed(self.log):
-            module = patch.old if patch.new is module and patch.old is not ABSENT else module
+            module = (
+                patch.old if patch.new is module and isinstance(patch.old, nn.Module) else module
+            )
         return module
 
-    def undoing(self, within: nn.Module | None = None) -> Callable[[], None]:
-        """A function that undoes all, or only what concerns one module of the original pipeline.
-
-        Raises `Unsupported` if that cannot be done, while nothing has been changed yet.
-        """
-        parts = None if within is None else {*within.modules(), *weights_in(within)}
-
-        def is_wanted(*candidates: Any) -> bool:
-            held = (each for each in candidates if isinstance(each, nn.Module | Tensor))
-            return parts is None or any(each in parts for each in held)
-
-        patches = [each for each in self.log if is_wanted(each.layer, each.old)]
-        lost = [name for weight, name in self._lost if is_wanted(weight())]
-        lost += [_path(each.place, each.key) for each in patches if each.is_freed]
-        if lost:
+    def undoing(self) -> Callable[[], None]:
+        """A function that undoes it all. If none can, this raises `Unsupported`."""
+        for name in [name for _, name in self._lost] + [p.path for p in self.log if p.is_freed]:
             raise Unsupported(
-                f"the original weights of {lost[0]} were freed or overwritten; load the model again"
+                f"the original weights of {name} were freed or overwritten; load the model again"
             )
-        plan = _Plan()
-        for patch in reversed(patches):
-            plan.revert(patch)
+        plan = _Plan(self.log)
 
         def undo() -> None:
             plan.carry_out()
             for held, layout in reversed(self._moved):
-                if (weight := held()) is not None and is_wanted(weight):
+                if (weight := held()) is not None:
                     layout.apply_to(weight)
-            undone = set(map(id, patches))
-            self.log = [each for each in self.log if id(each) not in undone]
+            self.log, self._moved = [], []
 
         return undo
 
@@ -146,18 +162,17 @@ class Patches:
 class _Plan:
     """Works on copies of the tables, so that a refusal half-way leaves them alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Sequence[Patch]) -> None:
         self._tables: dict[int, tuple[Table, Any]] = {}
         self._classes: dict[nn.Module, type] = {}
-
-    def revert(self, patch: Patch) -> None:
-        if patch.key == _CLASS and patch.layer is not None:
-            self._classes[patch.layer] = patch.old
-        elif isinstance(patch.table, dict):
-            _, entries = self._tables.setdefault(id(patch.table), (patch.table, dict(patch.table)))
-            _revert_entry(patch, entries)
-        else:
-            self._tables[id(patch.table)] = patch.table, patch.old
+        self._logged = {id(each) for patch in log for each in (patch.old, patch.new)}
+        for patch in reversed(log):
+            if patch.key == _CLASS and patch.layer is not None:
+                self._classes[patch.layer] = patch.old
+            elif isinstance(patch.table, dict):
+                self._revert(patch, self._copy_of(patch.table))
+            else:
+                self._tables[id(patch.table)] = patch.table, patch.old
 
     def carry_out(self) -> None:
         for layer, kind in self._classes.items():
@@ -166,29 +181,42 @@ class _Plan:
             table.clear()
             (table.extend if isinstance(table, list) else table.update)(entries)
 
+    def _revert(self, patch: Patch, entries: dict[Any, Any]) -> None:
+        now = entries.get(patch.key, ABSENT)
+        if now is not patch.new:
+            if inspect.isroutine(patch.new) or patch.key == "forward":
+                return self._revert_moved_function(patch, now)
+            if patch.old is not ABSENT:
+                return None  # the user's later choice stays
+        if patch.old is ABSENT:
+            entries.pop(patch.key, None)
+        else:
+            entries[patch.key] = patch.old
+        return None
 
-def _revert_entry(patch: Patch, entries: dict[Any, Any]) -> None:
-    key, old, now = patch.key, patch.old, entries.get(patch.key, ABSENT)
-    if now is not patch.new and entries.get(_OTHER_NAME.get(key)) is patch.new:
-        key = _OTHER_NAME[key]
-        if old is ABSENT:
-            old = type(patch.layer).forward.__get__(patch.layer)  # type: ignore[union-attr]
-    elif now is not patch.new and callable(now) and now != old and not _is_own_method(patch, now):
-        raise Unsupported(
-            f"{_path(patch.place, key)} was replaced or hooked after optimize; undo that first"
-        )
-    elif now is not patch.new and old is not ABSENT:
-        return  # the user's later choice stays
-    if old is ABSENT:
-        entries.pop(key, None)
-    else:
-        entries[key] = old
+    def _revert_moved_function(self, patch: Patch, in_its_place: Any) -> None:
+        """Offloading and diffusers' hooks move a `forward` around as they come and go."""
+        layer = patch.layer
+        own = getattr(type(layer), str(patch.key), None)
+        readings = _read("", None, layer) if layer is not None else []
+        tables = [self._copy_of(each.table) for each in readings if isinstance(each.table, dict)]
+        places = [(t, key) for t in tables for key, value in t.items() if value is patch.new]
+        for table, key in places if own or patch.old is not ABSENT else ():
+            table[key] = MethodType(own, layer) if own and patch.old is ABSENT else patch.old
+        # Removing a hook leaves the bound method behind.
+        is_known = id(in_its_place) in self._logged or getattr(in_its_place, "__func__", 0) is own
+        if callable(in_its_place) and not (places or is_known):
+            raise Unsupported(
+                f"{patch.path} was replaced or hooked after optimize; undo that first"
+            )
+
+    def _copy_of(self, table: Any) -> dict[Any, Any]:
+        entries: dict[Any, Any] = self._tables.setdefault(id(table), (table, dict(table)))[1]
+        return entries
 
 
-def _is_own_method(patch: Patch, function: Any) -> bool:
-    """Removing a hook leaves the bound method behind."""
-    own = getattr(type(patch.layer), str(patch.key), ABSENT)
-    return getattr(function, "__func__", None) is own
+def _parted(items: list[T], is_first: Callable[[T], bool]) -> tuple[list[T], list[T]]:
+    return [*filter(is_first, items)], [*filterfalse(is_first, items)]
 
 
 class _Reading(NamedTuple):
@@ -201,14 +229,18 @@ class _Reading(NamedTuple):
     held: dict[Any, Any]
 
     def patches(self) -> Iterator[Patch]:
-        now = _entries(self.table)
-        if _CLASS in self.held and self.owner:
-            now[_CLASS] = type(self.owner())
-        for key in self.held | now:
-            old, new = self.held.get(key, ABSENT), now.get(key, ABSENT)
-            is_whole = not isinstance(self.table, dict)
-            if [*map(id, old)] != [*map(id, new)] if is_whole else _value(old) is not _value(new):
-                yield Patch(self.place, self.owner, self.is_own, self.table, key, old, new)
+        before, table = self.held, self.table
+        now = table if isinstance(table, dict) else {None: list(table)}
+        if _CLASS in before and self.owner:
+            now = now | {_CLASS: type(self.owner())}
+        for key in before | now:
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if isinstance(table, dict):
+                is_same = _value(old) is new and (new is not None or old is None)
+            else:
+                is_same = [*map(id, old)] == [*map(id, new)]
+            if not is_same:
+                yield Patch(self.place, self.owner, self.is_own, table, key, old, _held(new))
 
 
 def _read(place: str, owner: _Weak | None, holder: Any) -> list[_Reading]:
@@ -236,7 +268,12 @@ def _tables_in(helper: Any, depth: int) -> Iterator[Table]:
 def _entries(table: Table) -> dict[Any, Any]:
     if not isinstance(table, dict):
         return {None: list(table)}
-    return {key: _Weak(value) if _holds_weights(value) else value for key, value in table.items()}
+    return {key: _held(value) for key, value in table.items()}
+
+
+def _held(value: Any) -> Any:
+    is_weak = isinstance(value, nn.Module | Tensor) and _holds_weights(value)
+    return _Weak(value) if is_weak else value
 
 
 def _holds_weights(value: Any) -> bool:
@@ -253,7 +290,3 @@ def _layers_of(pipeline: Any) -> Iterator[tuple[str, nn.Module]]:
     for name, component in vars(pipeline).items():
         if isinstance(component, nn.Module):
             yield from component.named_modules(prefix=name)
-
-
-def _path(place: str, key: Any) -> str:
-    return f"{place}.{key}".lstrip(".")

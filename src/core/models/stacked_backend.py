@@ -104,7 +104,7 @@ class StackedBackend:
         for part in sorted(taken, key=lambda part: -part.path.count(".")):
             module, target = part.module(pipeline), taken[part]
             attribute = attribute_of(module, part.method)
-            call = self._under_settings(target, getattr(module, attribute))
+            call = self._under_settings(target.lock, getattr(module, attribute))
             if edits[part]:
                 entries = [each.method for each in taken if each.module(pipeline) is module]
                 with self.settings():
@@ -206,13 +206,15 @@ class StackedBackend:
 
         return call
 
-    def _under_settings(self, target: Target, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def _under_settings(
+        self, lock: Callable[[], Any], compiled: Callable[..., Any]
+    ) -> Callable[..., Any]:
         @functools.wraps(compiled, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_being_traced():
                 with self.settings():
                     return compiled(*args, **kwargs)
-            with target.lock(), self.settings():
+            with lock(), self.settings():
                 return compiled(*args, **kwargs)
 
         return call

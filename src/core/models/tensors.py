@@ -1,6 +1,7 @@
 """Tensors inside nested arguments and outputs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -64,6 +65,25 @@ def copied(tree: T) -> T:
     return map_tensors(copy_once, tree)
 
 
+@contextmanager
+def in_mode_of(tensor: torch.Tensor) -> Iterator[None]:
+    """To make its new `.data`, which must be an inference tensor just if it is one itself."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        yield
+
+
+def merged(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One tensor, of which the parts become views, so that there is no second copy."""
+    if len(parts) == 1:
+        return parts[0].detach()
+    sizes = [*map(len, parts)]
+    with in_mode_of(parts[0]):
+        whole = parts[0].new_empty(sum(sizes), *parts[0].shape[1:])
+        for part, rows in zip(parts, whole.split(sizes), strict=True):
+            part.data = rows.copy_(part)
+    return whole
+
+
 def describe(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
@@ -76,7 +96,7 @@ def synchronize(device: torch.device) -> None:
 
 def _copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_inference() != torch.is_inference_mode_enabled():
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        with in_mode_of(tensor):
             return _copy_with_strides(tensor)
     if tensor.numel() == 0:
         return tensor.clone()

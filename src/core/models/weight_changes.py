@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from .tensors import in_mode_of
 from .torch_private import own_tensors, write_counts
 from .weight_samples import WeightSamples
 
@@ -14,7 +15,8 @@ from .weight_samples import WeightSamples
 class Layout(NamedTuple):
     address: int
     strides: tuple[int, ...]
-    requires_grad: bool
+    requires_grad: bool | None
+    """None if the stage left that alone."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -23,9 +25,10 @@ class Layout(NamedTuple):
     def apply_to(self, tensor: Tensor) -> None:
         """With memory of its own. Other strides would choose other kernels, and other roundings."""
         if tensor.data_ptr() != self.address and 0 not in self.strides:
-            values = tensor.data
-            tensor.data = values.new_empty_strided(values.shape, self.strides).copy_(values)
-        tensor.requires_grad_(self.requires_grad)
+            with in_mode_of(tensor):
+                tensor.data = tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
+        if self.requires_grad is not None:
+            tensor.requires_grad_(self.requires_grad)
 
 
 class WeightChanges:
@@ -47,8 +50,9 @@ class WeightChanges:
     def moved(self) -> Iterator[tuple[Tensor, Layout]]:
         """With the layout that each had."""
         for name, tensor in self._tensors.items():
-            if Layout.of(tensor) != self._layouts[name]:
-                yield tensor, self._layouts[name]
+            if (now := Layout.of(tensor)) != (before := self._layouts[name]):
+                is_alike = now.requires_grad == before.requires_grad
+                yield tensor, before._replace(requires_grad=None) if is_alike else before
 
     def overwritten(self) -> dict[str, Tensor]:
         """The parameters that have other values, or none."""

@@ -181,7 +181,7 @@ class Compilation:
 
     def _leave_eager(self, name: str, error: Exception, original: nn.Module) -> None:
         """The attempt is no part of the compile time, since the deploy lines leave it out."""
-        self.backend.patches.undoing(within=original)()
+        self.backend.patches.split_off(original).undoing()()
         self._applying_s -= self._in_compile_s[name]
         self.left_eager[name] = RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
 

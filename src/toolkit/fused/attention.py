@@ -1,6 +1,7 @@
 """The attention of a fused model: what a stage chose, or the fastest kernel for its precision."""
 
 import inspect
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ _KERNELS = {
     # With fewer keys, the lossless kernel is as fast.
     "int8": (replace(INT8_ATTENTION, fewest_keys=8192), FAST_ATTENTION),
 }
+_CAPTURABLE_BACKENDS = r"_?native\w*|_?flash(_3)?(_hub)?"
 _LARGEST_OFFSET = torch.iinfo(torch.int32).max
 
 
@@ -40,6 +42,12 @@ class Attention:
         self._is_foreign = bool(backend) or not (of_stage or inspect.isbuiltin(chosen))
         self.query_factor = 1.0 if self._is_foreign else head_dim**-0.5 / BASE_TWO
         """A norm can multiply the queries by this at no cost, which saves the kernel a step."""
+
+    @property
+    def can_be_captured(self) -> bool:
+        """Others may wait for the GPU, or launch past the capture as SageAttention does."""
+        name = self._backend.value if self._backend else ""
+        return not self._is_foreign or bool(re.fullmatch(_CAPTURABLE_BACKENDS, name))
 
     def obstacle(
         self,

@@ -19,6 +19,7 @@ from ...kernels.linear import (
 )
 from ...kernels.linear_8bit import FP8, Quantised, rotation_on
 from ...kernels.quantise import quantise_fp8, quantise_int8
+from ..models import merged
 from ..quantised import QuantisedLinear
 
 Activation = Literal["gelu", "swiglu"]
@@ -77,11 +78,9 @@ class Dense:
 
     def _measure_bounds(self) -> tuple[Tensor, ...]:
         """The largest norm of a row of the weight, and the largest magnitude in the bias."""
-        norm, bias = (
-            torch.stack([each.largest_row_norm for each in self._linears]),
-            self._layer.bias,
-        )
-        return norm.max(), self.empty(0).new_zeros(()) if bias is None else bias.abs().max()
+        norms, bias = [each.largest_row_norm for each in self._linears], self._layer.bias
+        largest_bias = self.empty(0).new_zeros(()) if bias is None else bias.abs().max()
+        return torch.stack(norms).max(), largest_bias
 
 
 def operands_of(layer: Any) -> torch.dtype | None:
@@ -111,17 +110,10 @@ def merged_layer(linears: Sequence[Any]) -> Layer:
     [operands, *others] = {operands_of(each) for each in linears}
     if others:
         raise Unsupported("fused Q, K and V are one matmul, so skip must name all of them or none")
-    in_8_bits = operands and Quantised(of_all("weight_values"), of_all("weight_scales"))
+    weight: Matrix = (
+        Quantised(of_all("weight_values"), of_all("weight_scales"))
+        if operands
+        else of_all("weight")
+    )
     bias = of_all("bias") if any(each.bias is not None for each in linears) else None
-    return Layer(in_8_bits or of_all("weight"), bias, linears[0].weight.dtype)
-
-
-def merged(parts: Sequence[Tensor]) -> Tensor:
-    """One tensor, of which the parts become views, so that there is no second copy."""
-    if len(parts) == 1:
-        return parts[0].detach()
-    sizes = [*map(len, parts)]
-    whole = parts[0].new_empty(sum(sizes), *parts[0].shape[1:])
-    for part, rows in zip(parts, whole.split(sizes), strict=True):
-        part.data = rows.copy_(part)
-    return whole
+    return Layer(weight, bias, linears[0].weight.dtype)

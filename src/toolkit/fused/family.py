@@ -18,10 +18,10 @@ from ...kernels.head_norm import rotary_table
 from ...kernels.launching import run_in_threads
 from ...kernels.linear import matmul_obstacle
 from ...kernels.linear_8bit import FP8
-from ..models import without_adapter, write_counts
+from ..models import merged, without_adapter, write_counts
 from ..quantised import quantise_
 from .attention import Attention
-from .dense import Dense, merged, merged_layer, operands_of
+from .dense import Dense, merged_layer, operands_of
 
 OPERANDS = {"model": None, "fp8": FP8, "int8": torch.int8}
 
@@ -88,7 +88,7 @@ class Kernels:
         """Layers with a bias that read the SiLU of a few rows. In 8 bits their weights are int8."""
         if any(operands_of(without_adapter(layer)) for layer in layers):
             raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
-        operands = OPERANDS[self._precision] and torch.int8
+        operands = None if self._precision == "model" else torch.int8
         linears = self._in_own_precision(layers, operands, is_rotated=False)
         biases = [each.bias for each in linears]
         if operands_of(linears[0]):
@@ -115,6 +115,10 @@ class Kernels:
             yield
         finally:
             _in_this_step.reset(token)
+
+    @property
+    def can_be_captured(self) -> bool:
+        return all(each.can_be_captured for each in self._attentions.values())
 
     def follow_new_weights(self) -> None:
         """The matmuls read the live weights, but fp8 also derives its scales from their size."""

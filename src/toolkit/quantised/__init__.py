@@ -1,6 +1,6 @@
 """The linear layer in 8 bits, which the stages and the fused backends share."""
 
-from .layer import QuantisedLinear, quantise_, quantising_obstacle, refuse_to_save_or_unfuse
+from .layer import QuantisedLinear, quantise_, quantising_obstacle, refuse_in_advance
 from .weight import QuantisedWeight
 
 __all__ = [
@@ -8,5 +8,5 @@ __all__ = [
     "QuantisedWeight",
     "quantise_",
     "quantising_obstacle",
-    "refuse_to_save_or_unfuse",
+    "refuse_in_advance",
 ]

@@ -1,12 +1,14 @@
 """A linear layer that holds its weight in 8 bits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from ...core.errors import Unsupported
+from ...core.models.torch_private import is_being_traced
 from ...kernels.linear_8bit import (
     FP8,
     FP8_CAPABILITY,
@@ -17,9 +19,9 @@ from ...kernels.linear_8bit import (
     rotation_on,
     scaled_linear,
 )
-from ..models import is_merged_adapter
+from ..models import is_adapter, is_merged_adapter, without_adapter
 from . import operators
-from .weight import QuantisedWeight, quantised, refusal
+from .weight import UNREADABLE, QuantisedWeight, quantised, require_loadable
 
 _LONGEST_FUSED_ROW = 8192
 _FEWEST_PRODUCTS = 10**11
@@ -56,12 +58,14 @@ def quantising_obstacle(linear: Any, dtype: torch.dtype, device: torch.device) -
     return None
 
 
-def refuse_to_save_or_unfuse(model: nn.Module) -> None:
-    """Both would do harm before they met a weight in 8 bits."""
+def refuse_in_advance(model: nn.Module) -> None:
+    """For methods that would already have done harm when they met a weight in 8 bits."""
     vars(model)["save_pretrained"] = _refuse_to_save
-    for layer in filter(is_merged_adapter, model.modules()):
-        if isinstance(layer.base_layer, QuantisedLinear):
-            vars(layer)["unmerge"] = _refuse_to_unfuse
+    if hasattr(model, "fuse_lora"):
+        vars(model)["fuse_lora"] = partial(_fuse_lora, model)
+    for layer in filter(is_merged_adapter, _adapters_on_8_bits(model)):
+        vars(layer)["unmerge"] = _refuse_to_unfuse
+    model.register_load_state_dict_pre_hook(_require_loadable)
 
 
 class QuantisedLinear(nn.Linear):
@@ -107,9 +111,7 @@ class QuantisedLinear(nn.Linear):
         return scaled_linear(x, self._weight, self.bias, self.placeholder.dtype)
 
     def _is_quicker_on_hopper(self, rows: Tensor) -> bool:
-        is_small = (
-            torch.compiler.is_compiling() and rows.numel() * self.out_features < _FEWEST_PRODUCTS
-        )
+        is_small = is_being_traced() and rows.numel() * self.out_features < _FEWEST_PRODUCTS
         return self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW and not is_small
 
     def _quantised_input(self, rows: Tensor) -> Quantised:
@@ -127,7 +129,7 @@ class QuantisedLinear(nn.Linear):
         if name != "weight":
             super().__setattr__(name, value)
         elif value is not self.weight:
-            raise refusal("assigning it")
+            raise Unsupported(UNREADABLE)
 
     def _renew_weight(self) -> None:
         weight = QuantisedWeight(self._buffers, torch.Size([self.out_features, self.in_features]))
@@ -155,8 +157,25 @@ class QuantisedLinear(nn.Linear):
 
 def _is_quicker_by_kernel(rows: Tensor) -> bool:
     """Inductor fuses the cast of a short row into its norm, but reads a long row twice."""
-    is_fused = torch.compiler.is_compiling() and rows.shape[1] <= _LONGEST_FUSED_ROW
+    is_fused = is_being_traced() and rows.shape[1] <= _LONGEST_FUSED_ROW
     return rows.is_cuda and rows.shape[1] <= LONGEST_ROW and not is_fused
+
+
+def _adapters_on_8_bits(model: nn.Module) -> list[nn.Module]:
+    adapters = filter(is_adapter, model.modules())
+    return [each for each in adapters if isinstance(without_adapter(each), QuantisedLinear)]
+
+
+def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _adapters_on_8_bits(model):
+        raise Unsupported(UNREADABLE)
+    return type(model).fuse_lora(model, *args, **kwargs)
+
+
+def _require_loadable(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, weight in model.named_parameters():
+        if isinstance(source := state.get(prefix + name), Tensor):
+            require_loadable(weight, source, name)
 
 
 def _refuse_to_unfuse() -> NoReturn:

@@ -1,6 +1,6 @@
 """The parameter that stands for a weight in 8 bits."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,12 @@ from ...core.models.tensors import tensors_in
 from ...kernels.linear_8bit import Quantised, largest_row_norm, quantise_rows, rotated
 
 Buffers = dict[str, Any]
+
+UNREADABLE = (
+    "this layer's weight went to 8 bits. load_state_dict and copy_ can give it new values, but "
+    "nothing can read it or edit a part of it. Fuse a LoRA, a DoRA or projections before optimize. "
+    "If the model itself reads the weight, name the layer in the option skip"
+)
 
 _aten = torch.ops.aten
 _STORED = ("weight_values", "weight_scales", "largest_row_norm")
@@ -37,14 +43,6 @@ class QuantisedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantisedWeight({list(self.shape)}, {self.dtype}, {self.device})"
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, _: Tensor) -> None:
-        raise refusal("assigning it")
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -62,7 +60,7 @@ class QuantisedWeight(Tensor):
         ):
             # Dynamo would bury a refusal in an error of its own. On this it runs the call eagerly.
             raise UnsupportedOperatorException(operator)
-        raise refusal(operator.overloadpacket.__name__)
+        raise Unsupported(UNREADABLE)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         """So that a traced model can still ask for its dtype."""
@@ -82,20 +80,23 @@ class QuantisedWeight(Tensor):
         return type(self)(buffers, self.shape)
 
     def _write(self, source: Tensor) -> Self:
+        require_loadable(self, source)
         if isinstance(source, QuantisedWeight):
-            if _format_of(source.buffers) != _format_of(self.buffers):
-                raise refusal(
-                    f"loading {_format_of(source.buffers)} into {_format_of(self.buffers)}"
-                )
             stored = source.buffers
-        elif source.element_size() == 1:
-            raise refusal(f"loading {source.dtype} without scales")
         else:
             dtype, rotation = self.buffers["weight_values"].dtype, self.buffers["rotation"]
             stored = quantised(source.to(self.placeholder).expand(self.shape), dtype, rotation)
         for name in _STORED:
             self.buffers[name].copy_(stored[name])
+            # torch counts no write from within a dispatch.
+            torch.autograd.graph.increment_version(self.buffers[name])
         return self
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(UNREADABLE)
+
+    numpy = tolist = _refuse
+    data = property(lambda self: self.detach(), _refuse)  # type: ignore[assignment]
 
 
 def quantised(weight: Tensor, dtype: torch.dtype, rotation: Tensor | None) -> Buffers:
@@ -106,17 +107,21 @@ def quantised(weight: Tensor, dtype: torch.dtype, rotation: Tensor | None) -> Bu
     return dict(zip(_STORED, (*matrix, largest_row_norm(matrix)), strict=True))
 
 
-def refusal(what: str) -> Unsupported:
-    return Unsupported(
-        f"this layer's weight went to 8 bits, and only load_state_dict or copy_ can change it, so "
-        f"{what} is refused. Fuse a LoRA, a DoRA or projections before optimize. If the model "
-        "itself reads the weight, name the layer in the option skip"
-    )
+def require_loadable(weight: Tensor, source: Tensor, name: str = "this weight") -> None:
+    own, given = _format_of(weight), _format_of(source)
+    if given and given != own:
+        raise Unsupported(
+            f"{name} is in {own or weight.dtype}, and cannot be loaded from {given}; load the "
+            "original checkpoint, or a state dict from under the same backend"
+        )
 
 
-def _format_of(buffers: Buffers) -> str:
-    kind = "unrotated" if buffers["rotation"] is None else "rotated"
-    return f"{kind} {buffers['weight_values'].dtype}"
+def _format_of(weight: Tensor) -> str | None:
+    """None for 16 bits or more."""
+    if not isinstance(weight, QuantisedWeight):
+        return f"{weight.dtype} without scales" if weight.element_size() == 1 else None
+    dtype = weight.buffers["weight_values"].dtype
+    return str(dtype) if weight.buffers["rotation"] is None else f"rotated {dtype}"
 
 
 torch.serialization.add_safe_globals([QuantisedWeight])

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from diffusers import AttentionBackendName
 from torch.overrides import TorchFunctionMode
 
 import bench_backends as bb
@@ -51,6 +52,18 @@ def test_a_stage_of_ours_chooses_the_kernel_whatever_the_linear_layers_have(stag
         attention = Kernels(precision, torch.bfloat16).attention(128)
     assert [kernel.name for kernel in attention.kernels] == [stage]
     assert attention.query_factor != 1
+
+
+def test_only_attention_that_is_known_to_allow_it_goes_into_a_cuda_graph(monkeypatch):
+    def can_be_captured(name=None):
+        kernels = Kernels("model", torch.bfloat16, (), name and AttentionBackendName(name))
+        kernels.attention(128)
+        return kernels.can_be_captured
+
+    assert all(map(can_be_captured, [None, "_flash_3", "flash", "_native_cudnn"]))
+    assert not any(map(can_be_captured, ["sage", "flash_varlen", "flex"]))
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda: None)
+    assert not can_be_captured()
 
 
 @pytest.mark.gpu
