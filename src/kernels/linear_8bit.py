@@ -89,9 +89,14 @@ def rotation_for(width: int) -> Tensor:
 
 @functools.cache
 def rotation_on(device: torch.device, dtype: torch.dtype, width: int) -> Tensor:
-    """That of a layer's inputs. Kept, since a CUDA graph cannot capture the copy from the host."""
+    """Kept, since a CUDA graph cannot capture the copy from the host."""
+    return rotation_for(width).to(device, dtype)
+
+
+@functools.cache
+def input_rotation(device: torch.device, dtype: torch.dtype, width: int) -> Tensor:
+    """A linear layer's. Over its size, so that no sum exceeds its largest term and overflows."""
     rotation = rotation_for(width)
-    # Over its size, so that no sum is larger than its largest term and overflows float16.
     return (rotation / len(rotation)).to(device, dtype)
 
 

@@ -329,7 +329,7 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
         residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
     with pytest.raises(ValueError, match="3 positions for 4 rows"):
         qk_norm_rope_(x, norm, rotary=x[:3])
-    with pytest.raises(ValueError, match="front has shape"):
+    with pytest.raises(ValueError, match="concat_input has shape"):
         quantise_fp8(x, concat_input=x[:3])
     with pytest.raises(ValueError, match="skip has shape"):
         residual_norm(x[:, :4], norm, skip=x[:3, :4])

@@ -9,15 +9,13 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
-import diffusers
 from diffusers import hooks
-from packaging.version import Version
 
 from ... import Call, Target
 from ...toolkit.block_cache import BlockCache, Step
 from ...toolkit.hooks import hooks_of, patched_forward
 from ...toolkit.models import named_leaves
-from ...toolkit.options import summarise
+from ...toolkit.options import missing_requirements, summarise
 from . import (
     CacheOptions,
     FasterCacheOptions,
@@ -28,7 +26,7 @@ from . import (
     TaylorSeerOptions,
 )
 
-_NEEDS_TIMESTEP_CALLBACK = Version(diffusers.__version__).release < (0, 44)
+_NEEDS_TIMESTEP_CALLBACK = bool(missing_requirements(["diffusers>=0.44"]))
 
 
 def given_options(options: CacheOptions) -> dict[str, Any]:

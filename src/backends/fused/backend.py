@@ -27,7 +27,6 @@ class Fused(Backend):
         for target in targets:
             if lack := triton_obstacle(target.device.type):
                 raise Unsupported(f"{target.name} is on {target.device}, and fusing it {lack}")
-            self._model_of(target).check()
         paths = [path for target in targets for path in self._model_of(target).linear_layers]
         for pattern in self.options.skip:
             if not any(matches(path, pattern) for path in paths):

@@ -57,12 +57,14 @@ _call: ContextVar[_Call | None] = ContextVar("call of a fused model", default=No
 
 class FusedModel:
     def __init__(self, target: Target, family: Family, options: FusedOptions) -> None:
+        """Raises `Unsupported` for a model that it cannot fuse."""
         self._name, self._model, self._device = target.name, target.module, target.device
         self._family, self._options, self._is_decoder = family, options, family.method != "forward"
         self._precision = "model" if self._is_decoder else options.precision
-        self._reference, layers = ReferenceModel(self._model), Snapshot(self._model).layers
-        self._blocks = self._blocks_among(layers)
-        self._layers = {k: layer for k, layer in layers.items() if is_within(k, self._blocks)}
+        self._reference, model = ReferenceModel(self._model), Snapshot(self._model)
+        self._blocks = self._blocks_among(model.layers)
+        self._layers = {k: layer for k, layer in model.layers.items() if is_within(k, self._blocks)}
+        self._check(model)
         self._forwards: dict[nn.Module, Function] = {}
         self._prepared: set[type] = set()
 
@@ -70,13 +72,13 @@ class FusedModel:
     def linear_layers(self) -> dict[str, nn.Linear]:
         return {path: each for path, each in self._layers.items() if isinstance(each, nn.Linear)}
 
-    def check(self) -> None:
-        """Before anything is changed."""
-        if obstacle := self._family.obstacle(self._model) or hook_obstacle(
-            self._model, self._blocks
-        ):
+    def _check(self, model: Snapshot | None) -> None:
+        """Before anything is changed. A snapshot is not kept, since it would hold every weight."""
+        obstacle = self._family.obstacle(self._model) or hook_obstacle(self._model, self._blocks)
+        if obstacle:
             raise refusal(self._name, obstacle)
-        self._require_stock_blocks(Snapshot(self._model), "is not as diffusers builds it")
+        if model:
+            self._require_stock_blocks(model, "is not as diffusers builds it")
         self._attention_backend = attention_backend_of(self._name, self._layers)
         obstacle = weight_obstacle(self._layers)
         if not obstacle and (operands := OPERANDS[self._precision]):
@@ -91,7 +93,8 @@ class FusedModel:
             raise refusal(self._name, obstacle)
 
     def fuse(self, target: Target) -> Function:
-        self.check()  # an earlier stage may have changed it
+        # An earlier stage may have changed it. A denoiser is compared again once it is fused.
+        self._check(Snapshot(self._model) if target.is_cached or self._is_decoder else None)
         layers = self._layers.values()
         self._dtype = next(m for m in layers if isinstance(m, nn.Linear | nn.Conv2d)).weight.dtype
         backend = self._attention_backend

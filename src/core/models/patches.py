@@ -32,6 +32,8 @@ from .weight_changes import Layout, WeightChanges
 
 ABSENT: Any = object()
 _CLASS = "__class__"
+_NOTHING: dict[Any, Any] = {}
+"""Most of torch's tables are empty, and share this as their copy."""
 _TORCHS_TABLES = [k for k, v in vars(nn.Module()).items() if isinstance(v, dict | set)]
 _HELPER_DEPTH = 4
 """Enough to reach the functions that a layer's registry of diffusers' hooks chains together."""
@@ -236,7 +238,7 @@ class _Reading(NamedTuple):
         for key in before | now:
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
             if isinstance(table, dict):
-                is_same = _value(old) is new and (new is not None or old is None)
+                is_same = old is None if new is None else _value(old) is new  # a freed one is None
             else:
                 is_same = [*map(id, old)] == [*map(id, new)]
             if not is_same:
@@ -250,7 +252,8 @@ def _read(place: str, owner: _Weak | None, holder: Any) -> list[_Reading]:
     tables = [(each, True) for each in own]
     tables += [(each, False) for helper in helpers for each in _tables_in(helper, _HELPER_DEPTH)]
     readings = [_Reading(place, owner, is_own, each, _entries(each)) for each, is_own in tables]
-    readings[0].held.update({_CLASS: type(holder)} if owner else {})
+    if owner:
+        readings[0].held[_CLASS] = type(holder)
     return readings
 
 
@@ -268,7 +271,7 @@ def _tables_in(helper: Any, depth: int) -> Iterator[Table]:
 def _entries(table: Table) -> dict[Any, Any]:
     if not isinstance(table, dict):
         return {None: list(table)}
-    return {key: _held(value) for key, value in table.items()}
+    return {key: _held(value) for key, value in table.items()} if table else _NOTHING
 
 
 def _held(value: Any) -> Any:

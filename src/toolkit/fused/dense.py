@@ -17,7 +17,7 @@ from ...kernels.linear import (
     linear_qkv,
     linear_swiglu,
 )
-from ...kernels.linear_8bit import FP8, Quantised, rotation_on
+from ...kernels.linear_8bit import FP8, Quantised, input_rotation
 from ...kernels.quantise import quantise_fp8, quantise_int8
 from ..models import merged
 from ..quantised import QuantisedLinear
@@ -97,7 +97,7 @@ def cast_input(
     if operands == FP8:
         return quantise_fp8(x, concat_input=concat_input)
     width = x.shape[1] + (0 if concat_input is None else concat_input.shape[1])
-    rotation = rotation_on(x.device, x.dtype, width)
+    rotation = input_rotation(x.device, x.dtype, width)
     if concat_input is not None and concat_input.shape[1] % len(rotation):
         x, concat_input = torch.cat([concat_input, x], dim=1), None
     return quantise_int8(x, rotation, concat_input)

@@ -14,9 +14,9 @@ from ...kernels.linear_8bit import (
     FP8_CAPABILITY,
     LONGEST_ROW,
     Quantised,
+    input_rotation,
     quantise_rows,
     rotated,
-    rotation_on,
     scaled_linear,
 )
 from ..models import is_adapter, is_merged_adapter, without_adapter
@@ -35,7 +35,7 @@ def quantise_(
     """Turns an `nn.Linear` into one in fp8 or int8, and lets go of its weight."""
     weight, rotation = linear.weight.detach(), None
     if dtype == torch.int8 and is_rotated:
-        rotation = rotation_on(weight.device, weight.dtype, linear.in_features).clone()
+        rotation = input_rotation(weight.device, weight.dtype, linear.in_features).clone()
     # Exported packages take them in this order.
     buffers = {"rotation": rotation, "placeholder": weight.new_empty(0)}
     for name, buffer in (buffers | quantised(weight, dtype, rotation)).items():

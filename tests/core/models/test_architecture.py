@@ -60,7 +60,7 @@ def test_export_needs_the_instructions_of_the_cpu_that_built_it(tmp_path, target
         manifest = {"schema": 1, "version": "", "backend": "", "options": {}, "workload": ""}
         manifest |= {"built_with": facts | {"CPU features": features}, "targets": targets}
         (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"files": {}}))
-        Export(tmp_path).load_into(StackedBackend({}), [target])
+        Export(tmp_path).load_into(StackedBackend({}), target, [target])
 
     load(platform.machine())
     with pytest.raises(Unsupported, match="its CPU lacks avx1024"):

@@ -31,7 +31,7 @@ def backends(typed, run=None, **tables):
 def test_order_and_spelling_do_not_matter(typed):
     [row] = backends(typed)
     assert (row.name, row.stack.name) == (BOTH, BOTH)
-    assert list(row.stack.recipes) == ["weights", "compiler"]
+    assert list(row.stack.factory_refs) == ["weights", "compiler"]
 
 
 def test_a_spec_without_a_kind_is_a_compiler_and_comes_last():

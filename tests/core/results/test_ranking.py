@@ -94,7 +94,7 @@ def test_a_lossy_row_must_beat_eager_too(generation, unet_ms, wins, ending):
 
 
 @pytest.mark.parametrize(
-    ("samples_ms", "standing"),
+    ("samples_ms", "comparison"),
     [
         ((300, 420), Comparison.SLOWER),
         ((1, 2), Comparison.FASTER),

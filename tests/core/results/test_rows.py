@@ -18,9 +18,7 @@ def outcome(generation_ms, unet_ms=300, timer="wall", eager_step_ms=100):
         targets=timed_targets(unet=unet_ms),
         outside_targets_ms=generation_ms - unet_ms,
     )
-    return Outcome(
-        measured=measured, eager_step_ms=eager_step_ms, compile_s=10.0, pipeline_flops=7000
-    )
+    return Outcome(measured=measured, eager_step_ms=eager_step_ms, compile_s=10.0)
 
 
 def built(*outcomes, name="a", eager_repeats=1):
@@ -34,7 +32,7 @@ def built(*outcomes, name="a", eager_repeats=1):
 def test_repeats_combine_into_medians():
     made = built(outcome(500, 300), outcome(502, 310), outcome(499, 290))
     assert (made.pipeline_speedup, made.speedup) == pytest.approx((2, 100 / 75))
-    assert (made.outside_targets_ms, made.pipeline_flops) == (200, 7000)
+    assert made.outside_targets_ms == 200
     assert made.targets["unet"].in_generation.repeat_medians_ms == [300, 310, 290]
     assert made.break_even_generations == 20
 

@@ -61,7 +61,7 @@ def start(standby, on_import=""):
 
 def ask(standby, spec=SPEC, recipe=CHECK, timeout_s=60):
     with standby.take(spec) as worker:
-        request = {"gpus": [], "checks": [{"key": "", "recipe": recipe}]}
+        request = {"gpus": [], "checks": [{"key": "", "factory_ref": recipe}]}
         assert worker.run(request, Path(), timeout_s) == 0
     [[pid, is_frozen]] = json.loads(Path("outcome.json").read_text())["answers"]
     return int(pid), is_frozen == "True"
