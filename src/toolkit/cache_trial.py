@@ -44,7 +44,8 @@ def find_fault(
     """Has `run(step, call)` repeat a call until it skips a layer. Nothing is compiled for it."""
     runs: list[None] = []
     with _one_at_a_time, ExitStack() as stack, torch.no_grad(), LayerCounter.paused():
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if hasattr(torch.compiler, "set_stance"):  # from torch 2.6, which our Inductor needs too
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in dict.fromkeys(skippable):
             stack.enter_context(observing_under_hooks(layer, lambda _: runs.append(None)))
         call = map_tensors(_amplified, call)

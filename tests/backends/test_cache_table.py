@@ -70,6 +70,7 @@ def family(request, build):
 
 
 @pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.slow
 def test_it_is_right_or_refused(family, cache):
     name, workload, expected, eager_runs = family
     words = EXPECTED[cache][FAMILIES.index(name.removesuffix("-tiny"))]

@@ -67,6 +67,7 @@ def test_flag_before_a_command_is_not_ignored(line):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.slow
 def test_missing_gpu_is_not_replaced_by_the_cpu(tmp_path):
     run = bench(tmp_path, "--device", "cuda")
     assert (run.status, "finds no GPU" in run.stderr) == (2, True)

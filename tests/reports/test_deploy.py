@@ -45,6 +45,7 @@ def test_nothing_is_recommended_on_a_tie_with_eager():
 
 
 @pytest.mark.parametrize("name", ["text", "verbose", "html", "markdown", "csv", "json", "svg"])
+@pytest.mark.slow
 def test_report_renders_a_stored_run_without_torch(name):
     arguments = [
         sys.executable,

@@ -189,6 +189,7 @@ def test_lumiere_at_full_size_has_all_its_tensors(lumiere_path, build):
     assert not any(weight.requires_grad for _, weight in model.named_parameters())
 
 
+@pytest.mark.slow
 def test_faults_deep_in_full_lumiere_stand_far_above_tf32(lumiere_path, build, monkeypatch):
     workload = build("lumiere", batch=1, height=64, width=64, frames=4)
     model, exact = workload.pipeline.model, workload.generate()

@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
@@ -121,7 +121,8 @@ class HookedCache(BlockCache):
         return patched_forward(target, add), [hook for _, _, hook in added()]
 
     def _own_context(self, name: str, **fields: Any) -> Any:
-        return type(self.model).cache_context(self.model, name, **fields)  # type: ignore[attr-defined]
+        own = getattr(type(self.model), "cache_context", None)  # diffusers 0.34 has none
+        return own(self.model, name, **fields) if own else nullcontext()
 
     @contextmanager
     def _name_call(self, name: str, **fields: Any) -> Iterator[None]:

@@ -135,6 +135,7 @@ VIDEO_VAES = {
 
 
 @pytest.mark.parametrize(("kind", "frames"), [("wan", 4), ("wan 5B", 3), ("qwen-image", 1)])
+@pytest.mark.slow
 def test_video_decoder(device, kind, frames):
     vae, latents = VIDEO_VAES[kind]().eval().to(device), torch.randn(2, 16, frames, 1, 2).to(device)
     for name, weight in vae.named_parameters():

@@ -40,6 +40,7 @@ def test_users_pin_replaces_a_declared_one():
 
 
 @pytest.mark.parametrize(("module", "is_used"), [("json.decoder", True), ("json.absent", False)])
+@pytest.mark.slow
 def test_current_interpreter_is_used_only_if_the_import_works(module, is_used):
     eager = backend(use="eager")
     [stage] = eager.stack.stages

@@ -67,6 +67,7 @@ def ask(standby, spec=SPEC, recipe=CHECK, timeout_s=60):
     return int(pid), is_frozen == "True"
 
 
+@pytest.mark.slow
 def test_waiting_process_takes_the_request_and_borrows_its_other_packages(standby):
     pid = start(standby, "print('said on import')")
     Path("late.py").write_text("from early import check")

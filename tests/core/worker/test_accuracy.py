@@ -95,6 +95,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.slow
 def test_fault_in_one_call_of_the_second_branch_is_named(baseline_of, message):
     workload = Guided(torch.bfloat16)
     workload.pipeline.model.register_forward_hook(lambda *_: None)

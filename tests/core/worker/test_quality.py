@@ -116,6 +116,7 @@ def test_a_lossy_row_gets_its_scores_and_its_worst_pair(measured, tmp_path):
         ("skipping", 0.045, {"min_psnr": 20}, None),
     ],
 )
+@pytest.mark.slow
 def test_a_row_that_misses_a_limit_is_inaccurate(measured, backend, noise, limits, missed):
     outcome = measured(backend, {"noise": noise}, **limits)
     assert outcome.status == ("inaccurate" if missed else "ok")
@@ -169,6 +170,7 @@ def spoil_a_row(picture):
         (lambda x: x[:8], 1001, "another size"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_picture_is_inaccurate_under_any_limit(measured, monkeypatch, change, seed, words):
     spoiling(monkeypatch, change, seed)
     outcome = measured(min_psnr=1)
@@ -219,6 +221,7 @@ def test_a_picture_that_is_blank_in_eager_too_is_right(measured, monkeypatch):
         (0.19, {"metrics": ["gap"]}, True, "ok"),
     ],
 )
+@pytest.mark.slow
 def test_15_db_is_a_floor_on_trained_weights(
     measured, monkeypatch, offset, settings, is_random, status
 ):
@@ -237,6 +240,7 @@ def test_the_floor_holds_for_each_frame(measured, monkeypatch):
 
 
 @pytest.mark.parametrize("limits", [{}, {"min_psnr": 30}])
+@pytest.mark.slow
 def test_a_limit_holds_only_if_every_prompt_was_judged(measured, monkeypatch, limits):
     spoiling(monkeypatch, refuse)
     outcome = measured(**limits)
@@ -260,6 +264,7 @@ def test_snr_of_a_known_gain_and_of_another_phase():
         (1.1, {"min_psnr": 30, "metric_limits": {"snr": 19}}, None),
     ],
 )
+@pytest.mark.slow
 def test_sound_is_judged_alone_or_beside_a_picture(
     measured, monkeypatch, has_picture, gain, limits, reason
 ):
@@ -273,6 +278,7 @@ def test_sound_is_judged_alone_or_beside_a_picture(
     assert outcome.reason.startswith(reason) if reason else outcome.status == "ok"
 
 
+@pytest.mark.slow
 def test_the_pictures_that_are_kept_are_not_the_backends_memory(measured, monkeypatch, tmp_path):
     large = Image.effect_noise((2048, 2048), 50)  # 12 MiB each, as they are kept
     monkeypatch.setattr("planted_bench.tuning.Painter.image", lambda *_: large)
