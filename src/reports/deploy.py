@@ -106,8 +106,6 @@ def _arguments(run: Run, row: Row) -> list[str]:
         arguments = [f"recipe={str((run.folder or Path()) / RECIPE_FILE)!r}"]
     if isinstance(call := row.model.get("call"), dict):
         example = repr({name: value for name, value in call.items() if value is not None})
-    return [
-        subject,
-        *arguments,
-        *([f"example={example}"] if row.needs_example is not False else []),
-    ]
+    if row.needs_example is not False:
+        arguments.append(f"example={example}")
+    return [subject, *arguments]

@@ -47,9 +47,9 @@ def _sentences(kind: str, found: dict[str, Sequence[Incident]], most: int) -> It
 
 
 def _sentence(kind: str, incident: Incident) -> str:
-    remarks = (" (intended)" if incident.intended else "") + (
-        f" ({incident.count} times)" if incident.count > 1 else ""
-    )
+    remarks = " (intended)" if incident.intended else ""
+    if incident.count > 1:
+        remarks += f" ({incident.count} times)"
     place = f" at {incident.source}" if incident.source else ""
     code = f" [{incident.code}]" if incident.code else ""
     return f"{kind}{remarks}{place}{code}: {incident.reason}"

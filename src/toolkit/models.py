@@ -6,7 +6,7 @@ from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.precision import autocast_dtype
-from ..core.models.snapshot import Snapshot
+from ..core.models.snapshot import Snapshot, is_within
 from ..core.models.tensors import (
     copied,
     in_mode_of,
@@ -41,6 +41,7 @@ __all__ = [
     "is_adapter",
     "is_merged_adapter",
     "is_replaced",
+    "is_within",
     "map_tensors",
     "merged",
     "named_leaves",

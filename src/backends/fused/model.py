@@ -19,7 +19,14 @@ from ...toolkit.fused import Family, Kernels
 from ...toolkit.fused.family import OPERANDS
 from ...toolkit.fused.stream import DeferredResidual
 from ...toolkit.hooks import install_under_hooks
-from ...toolkit.models import Snapshot, autocast_dtype, forward_hooks, is_replaced, tensors_in
+from ...toolkit.models import (
+    Snapshot,
+    autocast_dtype,
+    forward_hooks,
+    is_replaced,
+    is_within,
+    tensors_in,
+)
 from ...toolkit.quantised import QuantisedWeight, refuse_in_advance
 from ..kernel_notes import note_unused
 from ..options import FusedOptions
@@ -32,7 +39,7 @@ from .obstacles import (
     shared_weight,
     weight_obstacle,
 )
-from .reference import ReferenceModel, is_within
+from .reference import ReferenceModel
 
 Function = Callable[..., Any]
 

@@ -23,8 +23,7 @@ def hook_obstacle(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | No
         moves_weights = any(word in name for name in names for word in _HOOKS_THAT_MOVE_WEIGHTS)
         if moves_weights or "_hf_hook" in vars(module):
             return f"hooks that offload or cast weights (at {path or 'the model'})"
-        own_forward = type(module).forward.__get__(module)
-        if path in blocks and forward_under_hooks(module) != own_forward:
+        if path in blocks and forward_under_hooks(module) != type(module).forward.__get__(module):
             return f"a replaced method forward (at {path})"
     return None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...toolkit.models import Snapshot
+from ...toolkit.models import Snapshot, is_within
 from .class_patches import class_patch, patch_of
 
 
@@ -37,7 +37,3 @@ class ReferenceModel:
         is_the_librarys = (kind := type(layers[""])).__module__.startswith("diffusers.")
         is_patched = patch_of(kind, ()) or class_patch([layers[path] for path in outside])
         return is_the_librarys and not is_patched
-
-
-def is_within(path: str, blocks: Collection[str]) -> bool:
-    return path in blocks or (bool(path) and is_within(path.rpartition(".")[0], blocks))

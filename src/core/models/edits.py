@@ -9,7 +9,7 @@ from torch import nn
 
 from ..contract.backend import ALL_CHANGES, FOLLOWED_BY_DYNAMO, ChangeKind, Target, attribute_of
 from .patches import ABSENT, Patch
-from .snapshot import CALL_ATTRIBUTES, CacheState
+from .snapshot import CALL_ATTRIBUTES, CacheState, is_within
 from .torch_private import is_traced_from
 
 
@@ -57,14 +57,14 @@ class Edits:
         """The outermost layers whose `forward` was replaced."""
         found: list[str] = []
         for path, names in sorted(self._edited.items(), key=lambda item: item[0]):
-            if path and names & {"forward", "_old_forward"} and not _is_within(path, found):
+            if path and names & {"forward", "_old_forward"} and not is_within(path, found):
                 found.append(path)
         return found
 
     @property
     def stays_in_regions(self) -> bool:
         regions = self.regions
-        return all(_is_within(path, regions) for path in self._edited)
+        return all(is_within(path, regions) for path in self._edited)
 
     @property
     def policy(self) -> Policy:
@@ -92,7 +92,3 @@ class Edits:
             follows = ALL_CHANGES - {"gradients"}  # a skipped step has none
             policy = replace(policy, follows=follows, by_retracing=follows)
         return replace(policy, cache_state=state)
-
-
-def _is_within(path: str, regions: Iterable[str]) -> bool:
-    return any(f"{path}.".startswith(f"{region}.") for region in regions)

@@ -243,6 +243,11 @@ class _Layer:
         return None
 
 
+def is_within(path: str, layers: Collection[str]) -> bool:
+    """Whether it is one of those layers, or lies below one. All are dotted paths."""
+    return path in layers or (bool(path) and is_within(path.rpartition(".")[0], layers))
+
+
 class _Identical:
     """For a tensor of one value, which would otherwise equal any number with that value."""
 

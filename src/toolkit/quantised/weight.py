@@ -71,12 +71,10 @@ class QuantisedWeight(Tensor):
         return QuantisedWeight(inner, shape)
 
     def _copy(self, device: torch.device | None, dtype: torch.dtype | None) -> Self:
-        buffers = {
-            name: each
-            if each is None
-            else each.to(device, None if name in _STORED else dtype, copy=True)
-            for name, each in self.buffers.items()
-        }
+        buffers = dict(self.buffers)
+        for name, each in self.buffers.items():
+            if each is not None:
+                buffers[name] = each.to(device, None if name in _STORED else dtype, copy=True)
         return type(self)(buffers, self.shape)
 
     def _write(self, source: Tensor) -> Self:
