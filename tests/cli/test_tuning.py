@@ -41,7 +41,8 @@ def test_from_a_search_to_an_applied_recipe(tmp_path):
     assert [each.stage for each in run.tuning.contributions] == ["swift", "fine", "skipping"]
     assert "What each stage of the winner contributes" in markdown.render(run)
     assert "Time against quality" in html.render(run)
-    prose = done.stdout.partition("painter:")[2].partition("\n# ")[0]
+    # From the heading on. A warning of drift names the case too, and warnings are not wrapped.
+    prose = f"\n{done.stdout}".partition("\npainter:")[2].partition("\n# ")[0]
     assert max(map(len, prose.splitlines())) <= 80
 
     pipe = pipeline()
