@@ -82,7 +82,7 @@ def optimize(
         left_eager = {} if example is None else _never_called(parts, order, choice)
         parts = [part for part in parts if part.name not in left_eager]
         targets = [
-            make_target(holder, part, calls, _device_of(part.module(holder)))
+            make_target(holder, part, calls, _device_of(part.module(holder), stack))
             for part in parts
             for calls in [recordings[part.name].calls if recordings else _NoExample(stack.name)]
         ]
@@ -131,7 +131,7 @@ def _require_fit(holder: Any, parts: Sequence[Part], stack: Stack) -> None:
     for part in parts:
         if applied := applied_to(part.module(holder)):
             raise Unsupported(f"{part.name} already runs under {applied.backend}; restore it first")
-        if (device := _device_of(part.module(holder)).type) not in stack.devices:
+        if (device := _device_of(part.module(holder), stack).type) not in stack.devices:
             raise Unsupported(f"{stack.name} does not run on {device}, where {part.name} is")
 
 
@@ -202,14 +202,18 @@ def _parts_of(pipeline: Any, name_of_a_module: str) -> tuple[Any, Sequence[Part]
     return pipeline, find_parts(pipeline)
 
 
-def _device_of(module: Any) -> Any:
+def _device_of(module: Any, stack: Stack) -> Any:
+    """Where it will run."""
     import torch
 
     from ..core.models.tensors import weights_in
 
-    if device := getattr(getattr(module, "_hf_hook", None), "execution_device", None):
-        return torch.device(device)  # where offloading runs it
-    return next((weight.device for weight in weights_in(module)), torch.get_default_device())
+    device = next((weight.device for weight in weights_in(module)), torch.get_default_device())
+    if offloaded := getattr(getattr(module, "_hf_hook", None), "execution_device", None):
+        device = torch.device(offloaded)
+    elif device.type == "cpu" and any(spec.takes_host_models for spec in stack.specs):
+        device = torch.device("cuda") if torch.cuda.is_available() else device
+    return torch.empty(0, device=device).device  # with its index
 
 
 def _run_example(

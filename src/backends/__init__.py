@@ -81,6 +81,7 @@ _FUSED = BackendSpec(
     options=FusedOptions,
     conflicts=("weights",),  # its kernels read only plain weights and ours
     requires=(_TRITON, "diffusers>=0.35"),
+    takes_host_models=True,
     obstacle=fused_obstacle,
     default=is_a_default,
     compile_cost=6,

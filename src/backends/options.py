@@ -107,6 +107,16 @@ class FusedOptions(BackendOptions):
     int8: bool
     cuda_graphs: bool = True
     skip: list[str] = field(default_factory=list)
+    offload: bool | float = False
+    """Whether blocks stay on the host. A number is the GiB of them that may stay on the GPU."""
+
+    def __post_init__(self) -> None:
+        if not self.offload >= 0:
+            raise ValueError("offload must be true, false or a number of GiB")
+
+    @property
+    def resident_gib(self) -> float:
+        return 0.0 if self.offload is True else self.offload
 
     @property
     def precision(self) -> str:

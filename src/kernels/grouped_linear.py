@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
+from .low_rank import LowRank
 from .tiles import Pointer, load_float, require_shape, strided
 
 _TILE_BYTES = 16384
@@ -36,7 +37,7 @@ class GroupedLinear:
         self._offsets = torch.tensor(offsets, device=self._weights[0].device)
         self._alignment = math.gcd(_ELEMENTS_A_LOAD, *offsets[0])
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, low_rank: LowRank | None = None) -> tuple[Tensor, ...]:
         """Each layer's output."""
         require_shape("x", x, len(x), self._inputs)
         out = x.new_empty(len(x), sum(self._widths))
@@ -59,6 +60,8 @@ class GroupedLinear:
             ALIGNMENT=self._alignment,
             TILE_ROWS=tile_rows,
         )
+        if low_rank:
+            low_rank.add_to_(out)
         return out.split_with_sizes(self._widths, dim=1)
 
 

@@ -19,6 +19,7 @@ from . import hopper
 from .architectures import thresholds_for
 from .head_norm import Norm, qk_norm_rope_, rows_a_token
 from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
+from .low_rank import LowRank
 from .quantise import quantise_fp8, reserve_fp8
 from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, require_shape
 
@@ -33,6 +34,8 @@ class Layer(NamedTuple):
     bias: Tensor | None
     dtype: torch.dtype
     """Of its output."""
+    low_rank: LowRank | None = None
+    """Added like the bias. It holds for one input."""
 
     def outputs(self, start: int | None, end: int | None) -> "Layer":
         """The layer that computes only those."""
@@ -62,7 +65,8 @@ def linear_gelu(x: Matrix, layer: Layer) -> Tensor:
     is_long = limits and (isinstance(x, Quantised) or x.shape[1] >= limits.fewest_gelu_inputs)
     if is_long and _is_taken(x, layer):
         return _on_hopper(x, layer, _empty(x, layer), gelu=True)
-    if isinstance(x, Tensor) and x.is_cuda and layer.bias is not None:  # a CPU's is the erf form
+    # A CPU's is the erf form.
+    if isinstance(x, Tensor) and x.is_cuda and layer.bias is not None and not layer.low_rank:
         return torch._addmm_activation(layer.bias, x, _values(layer.weight).t(), use_gelu=True)
     return functional.gelu(_by_library(x, layer), approximate="tanh")
 
@@ -103,11 +107,13 @@ def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
 
 
 @functools.cache
-def matmul_obstacle(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> str | None:
+def matmul_obstacle(
+    device: torch.device, operands: torch.dtype, dtype: torch.dtype, has_low_rank: bool, /
+) -> str | None:
     """Each epilogue must agree with float64 on this card, with this Triton."""
     if dtype not in (torch.bfloat16, torch.float16) or operands == torch.float16:
         return f"takes no {dtype}"
-    return hopper.obstacle(device, functools.partial(_check, device, operands, dtype))
+    return hopper.obstacle(device, lambda: _check(device, operands, dtype, has_low_rank))
 
 
 def _values(x: Matrix) -> Tensor:
@@ -131,16 +137,19 @@ def _is_taken(x: Matrix, layer: Layer, out: Tensor | None = None) -> bool:
         and is_tma_aligned(weight)
         and (out is None or is_tma_aligned(out))
     )
-    return is_aligned and not matmul_obstacle(rows.device, rows.dtype, layer.dtype)
+    has_low_rank = layer.low_rank is not None
+    return is_aligned and not matmul_obstacle(rows.device, rows.dtype, layer.dtype, has_low_rank)
 
 
 def _by_library(x: Any, layer: Layer, out: Tensor | None = None) -> Tensor:
-    weight, bias, dtype = layer
+    weight, bias, dtype, low_rank = layer
     if isinstance(weight, Quantised):
-        return scaled_linear(x, weight, bias, dtype, out)
-    if bias is None:
-        return torch.mm(x, weight.t(), out=out)
-    return torch.addmm(bias, x, weight.t(), out=out)
+        out = scaled_linear(x, weight, bias, dtype, out)
+    elif bias is None:
+        out = torch.mm(x, weight.t(), out=out)
+    else:
+        out = torch.addmm(bias, x, weight.t(), out=out)
+    return low_rank.add_to_(out) if low_rank else out
 
 
 def _on_hopper(
@@ -154,7 +163,7 @@ def _on_hopper(
     require_shape("the bias", layer.bias, len(weight))
     x_scales, scales = (m.scales if isinstance(m, Quantised) else None for m in (x, layer.weight))
     epilogue = Epilogue(packed(layer.bias), packed(x_scales), packed(scales), out_scales)
-    matmul(rows, weight, out, epilogue, **options)
+    matmul(rows, weight, out, epilogue, layer.low_rank, **options)
     return out
 
 
@@ -162,7 +171,8 @@ def _gelu_fp8_on_hopper(
     x: Quantised, layer: Layer, bounds: Sequence[Tensor], concat_input: Tensor | None
 ) -> Quantised:
     width = len(_values(layer.weight))
-    out = reserve_fp8(x, bounds[0], bounds[1], width, concat_input)
+    row_shifts = layer.low_rank.row_peaks() if layer.low_rank else None
+    out = reserve_fp8(x, bounds[0], bounds[1], width, concat_input, row_shifts)
     _on_hopper(x, layer, out.values[:, -width:], out.scales, gelu=True)
     return out
 
@@ -180,15 +190,20 @@ def _qkv_on_hopper(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> Tens
     return _on_hopper(x, layer, out, norms=fused)
 
 
-def _check(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> tuple[float, float]:
+def _check(
+    device: torch.device, operands: torch.dtype, dtype: torch.dtype, has_low_rank: bool
+) -> tuple[float, float]:
     generator = torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randn, device=device, generator=generator, dtype=dtype)
     matrices: list[Any] = [draw(6000, 640), draw(768, 640) / 16]  # more tiles than programs
     if operands != dtype:
         matrices = [quantise_rows(each, operands) for each in matrices]
-    x, layer = matrices[0], Layer(matrices[1], bias := draw(768), dtype)
+    low_rank = LowRank(draw(6000, 96), draw(768, 96) / 8) if has_low_rank else None
+    x, layer = matrices[0], Layer(matrices[1], bias := draw(768), dtype, low_rank)
     exact = [m.values.double() * m.scales if operands != dtype else m.double() for m in matrices]
     product = exact[0] @ exact[1].T + bias
+    if low_rank:
+        product += low_rank.left.double() @ low_rank.right.double().T
     activated, errors = functional.gelu(product, approximate="tanh"), []
 
     if operands == FP8:

@@ -4,6 +4,7 @@ Plain PyTorch, so that a compiler can fuse the casts into whatever comes before 
 """
 
 import functools
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
-FP8_CAPABILITY = (8, 9)
 ALIGNMENT = 16
 """Both sizes of a weight must be multiples of this."""
 LARGEST = {FP8: torch.finfo(FP8).max, torch.int8: 127.0}
@@ -19,6 +19,7 @@ LONGEST_ROW = 16384
 """The kernels that quantise hold a whole row in registers."""
 SMALLEST_SCALE = 1e-12  # a row of zeros must not be divided by zero
 
+_FP8_CAPABILITY = (8, 9)
 _FEWEST_INT8_ROWS = 17  # of cuBLAS
 _FEWEST_FAST_OUTPUTS = 2**20
 """cuBLAS splits the long sums of a small product, and has no fast accumulation for that."""
@@ -70,6 +71,35 @@ def scaled_linear(
     result = torch._int_mm(values, weight.values.t())[:rows] * x.scales * weight.scales.t()
     result = (result if bias is None else result + bias).to(dtype)
     return result if out is None else out.copy_(result)
+
+
+@functools.cache
+def product_obstacle(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> str | None:
+    """Makes a trial product, since torch and cuBLAS have one for only some cards and dtypes."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"this {device.type}"
+    if operands == FP8 and device.type == "cuda":
+        if torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
+            return f"{name} has no fp8 arithmetic; use int8"
+        if dtype == torch.float32:
+            return "fp8 needs a model in bfloat16 or float16"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            error = _error_of_a_product(device, operands, dtype)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:
+        return f"a product in {operands} fails on {name}: {str(failure).partition(chr(10))[0]}"
+    return None if error < 0.02 else f"a product in {operands} is {error:.2g} off on {name}"
+
+
+def _error_of_a_product(device: torch.device, operands: torch.dtype, dtype: torch.dtype) -> float:
+    size = math.isqrt(_FEWEST_FAST_OUTPUTS) if device.type == "cuda" else ALIGNMENT
+    generator = torch.Generator(device).manual_seed(0)
+    drawn = torch.randn(2, size, 64, generator=generator, device=device, dtype=dtype)
+    x, weight = (quantise_rows(each, operands) for each in drawn)
+    bias = drawn[0, :, 0].contiguous()
+    expected = (x.values.float() * x.scales) @ (weight.values.float() * weight.scales).T + bias
+    return float((scaled_linear(x, weight, bias, dtype) - expected).norm() / expected.norm())
 
 
 def rotation_for(width: int) -> Tensor:

@@ -56,7 +56,7 @@ def quantise_int8(x: Tensor, rotation: Tensor, concat_input: Tensor | None = Non
     require_shape("x", x, rows, x.shape[1] // group * group)
     width = concat_width + x.shape[1]
     groups = triton.next_power_of_2(width // group)
-    tile_rows = max(1, _GROUPS_A_TILE // groups)
+    tile_rows, is_narrow = max(1, _GROUPS_A_TILE // groups), groups <= 2 * _GROUPS_A_TILE
     out = Quantised.empty(rows, width, x.device, torch.int8)
     launch(
         _quantise_int8,
@@ -71,15 +71,22 @@ def quantise_int8(x: Tensor, rotation: Tensor, concat_input: Tensor | None = Non
         GROUP=group,
         GROUPS=groups,
         TILE_ROWS=tile_rows,
-        num_warps=4 if groups <= 2 * _GROUPS_A_TILE else 8,
+        # Two tiles of the widest rows would not fit the 99 KB of shared memory of a small card.
+        STAGES=2 if is_narrow else 1,
+        num_warps=4 if is_narrow else 8,
     )
     return out
 
 
 def reserve_fp8(
-    x: Quantised, gain: Tensor, shift: Tensor, width: int, concat_input: Tensor | None
+    x: Quantised,
+    gain: Tensor,
+    shift: Tensor,
+    width: int,
+    concat_input: Tensor | None,
+    row_shifts: Tensor | None = None,
 ) -> Quantised:
-    """`concat_input`, then room for `width` columns of at most `gain * norm(row of x) + shift`.
+    """`concat_input`, then room for `width` columns of at most `gain * norm(row of x)` and shifts.
 
     A matmul can cast its output only if it knows the scale beforehand. fp8 is a floating format,
     so this bound costs no precision while it is within 2**14 of a row's typical value.
@@ -95,6 +102,7 @@ def reserve_fp8(
         *x,
         gain,
         shift,
+        row_shifts,
         *strided(concat_input),
         *out,
         rows,
@@ -129,7 +137,7 @@ def scales_of(tile: tl.tensor) -> tl.tensor:
 def times(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
     if _IS_INTERPRETED:  # it would multiply the bits of a bfloat16
         tile, matrix = tile.to(tl.float32), matrix.to(tl.float32)
-    return tl.dot(tile, matrix)
+    return tl.dot(tile, matrix, input_precision="ieee")
 
 
 @triton.jit
@@ -190,12 +198,13 @@ def _quantise_int8(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A line of its tile is one group of one row, so that the tensor cores rotate them all."""
     column, line = tl.arange(0, GROUP)[None, :], tl.arange(0, TILE_ROWS * GROUPS)
     matrix = tl.load(rotation + tl.arange(0, GROUP)[:, None] * GROUP + column)
     start, first_tile = line % GROUPS * GROUP, tl.program_id(0).to(tl.int64) * _TILES_A_PROGRAM
-    for count in tl.range(_TILES_A_PROGRAM, num_stages=2):
+    for count in tl.range(_TILES_A_PROGRAM, num_stages=STAGES):
         row = (first_tile + count) * TILE_ROWS + line // GROUPS
         inside = (row < rows) & (start < WIDTH)
         source = x + row * x_stride + start - CONCAT_WIDTH
@@ -218,6 +227,7 @@ def _reserve_fp8(
     x_scales: Pointer,
     gain: Pointer,
     shift: Pointer,
+    row_shifts: Pointer,
     concat_input: Pointer,
     concat_stride: tl.tensor,
     out: Pointer,
@@ -233,7 +243,10 @@ def _reserve_fp8(
     row, column = own_rows(TILE_ROWS)[:, None], tl.arange(0, PADDED_INPUTS)[None, :]
     tile = load_float(x + row * INPUTS + column, (row < rows) & (column < INPUTS))
     norms = tl.sqrt(tl.sum(tile * tile, 1, keep_dims=True)) * tl.load(x_scales + row, row < rows)
-    scales = scale_for(norms * tl.load(gain) + tl.load(shift).to(tl.float32), _LARGEST)
+    peaks = norms * tl.load(gain) + tl.load(shift).to(tl.float32)
+    if row_shifts is not None:
+        peaks += tl.load(row_shifts + row, row < rows)
+    scales = scale_for(peaks, _LARGEST)
     if concat_input is not None:
         column = tl.arange(0, PADDED_CONCAT_WIDTH)[None, :]
         inside = (row < rows) & (column < CONCAT_WIDTH)

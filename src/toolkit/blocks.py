@@ -14,6 +14,7 @@ from ..core.contract.backend import Call, Target
 from ..core.errors import ConfigError, Unsupported
 from .generations import outside_generations
 from .models import copied, observing, shapes_in, tensors_in, weights_in
+from .quantised.checkpoints import format_of
 
 _SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|time_emb|embedder|lora_")
 
@@ -63,7 +64,10 @@ def repeated_blocks(target: Target) -> list[Block]:
 
 
 def block_linears(
-    targets: Sequence[Target], skip: Sequence[str] = (), multiple: int = 1
+    targets: Sequence[Target],
+    skip: Sequence[str] = (),
+    multiple: int = 1,
+    takes_quantised: bool = False,
 ) -> dict[str, list[str]]:
     """By target, the paths of the linear layers that do most of a model's work.
 
@@ -71,6 +75,8 @@ def block_linears(
     work and a large part of an error. `skip` leaves out each path that holds one of its patterns
     as whole names. Both sizes of a layer must be multiples of `multiple`.
     """
+    for target in () if takes_quantised else targets:
+        require_not_quantised(target)
     found = {target.name: _linears_in_blocks(target, multiple) for target in targets}
     everything = [path for paths in found.values() for path in paths]
     if not everything:
@@ -87,6 +93,12 @@ def block_linears(
     return kept
 
 
+def require_not_quantised(target: Target) -> None:
+    for path, layer in target.module.named_modules(prefix=target.name):
+        if name := format_of(layer):
+            raise Unsupported(f"the weights of {path} are quantised, as {name}")
+
+
 def _linears_in_blocks(target: Target, multiple: int) -> list[str]:
     layers = dict(target.module.named_modules()) if target.method == "forward" else {}
     lists = [path for path, each in layers.items() if isinstance(each, nn.ModuleList)]
@@ -94,7 +106,8 @@ def _linears_in_blocks(target: Target, multiple: int) -> list[str]:
     return [
         path
         for path, layer in layers.items()
-        if type(layer) is nn.Linear and path.startswith(starts) and not _SMALL_LAYER.search(path)
+        if type(layer) is nn.Linear or (isinstance(layer, nn.Linear) and format_of(layer))
+        if path.startswith(starts) and not _SMALL_LAYER.search(path)
         if not (layer.in_features % multiple or layer.out_features % multiple)
     ]
 

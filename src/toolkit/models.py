@@ -6,7 +6,7 @@ from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.precision import autocast_dtype
-from ..core.models.snapshot import Snapshot, is_within
+from ..core.models.snapshot import Change, Snapshot, is_within
 from ..core.models.tensors import (
     copied,
     in_mode_of,
@@ -28,6 +28,7 @@ from ..core.models.torch_private import (
 from ..core.models.variables import temporary_variables
 
 __all__ = [
+    "Change",
     "LayerCounter",
     "Snapshot",
     "attention_backend_of_process",

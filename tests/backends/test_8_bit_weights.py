@@ -71,7 +71,8 @@ def test_whatever_reads_a_weight_is_refused_and_changes_nothing(backend, device)
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
 def test_the_bound_for_a_gelu_in_fp8_follows_a_write(device, name):
-    layer, kernels = nn.Linear(32, 16).to(device, torch.bfloat16), Kernels("fp8", torch.bfloat16)
+    layer = nn.Linear(32, 16).to(device, torch.bfloat16)
+    kernels = Kernels("fp8", torch.bfloat16, layer.weight.device)
     larger = getattr(layer, name) * 64
     bounds = kernels.dense(layer)._bounds
     before = torch.stack(bounds)

@@ -31,7 +31,7 @@ def attend(function, head_dim, scale):
         function(*[empty(*shape, head_dim)] * 4, scale)
 
 
-def multiply(operands, epilogue):
+def multiply(operands, epilogue, has_lora=False):
     def matrix(rows):
         values = empty(rows, 512, dtype=operands)
         return values if operands.itemsize > 1 else Quantised(values, empty(rows, 1).float())
@@ -39,6 +39,9 @@ def multiply(operands, epilogue):
     for batch, heads, tokens in SHAPES:
         x, out = matrix(batch * tokens), empty(batch * tokens, 768 * heads)
         layer = linear.Layer(matrix(768 * heads), empty(768 * heads), out.dtype)
+        if has_lora:
+            factors = (empty(rows, 32 * batch) for rows in out.shape)
+            layer = layer._replace(low_rank=linear.LowRank(*factors))
         if epilogue == "qkv":
             norm = SimpleNamespace(weight=empty(128), eps=1e-6)
             linear._qkv_on_hopper(x, layer, (norm, norm, empty(tokens, 128).half(), 0.5), out)
@@ -70,6 +73,9 @@ CASES = {
     "fp8 gelu": partial(multiply, FP8, "gelu"),
     "fp8 swiglu": partial(multiply, FP8, "swiglu"),
     "int8 plain": partial(multiply, torch.int8, None),
+    "bf16 swiglu with a LoRA": partial(multiply, torch.bfloat16, "swiglu", True),
+    "fp8 qkv with a LoRA": partial(multiply, FP8, "qkv", True),
+    "int8 gelu with a LoRA": partial(multiply, torch.int8, "gelu", True),
 }
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Compile, with no GPU, every plain Triton kernel that the full-width models launch. Prints JSON.
 
+Its argument is a compute capability, such as 86. All but Hopper get only the widest models.
 The models live on the meta device, and a launch stops once Triton has compiled its kernel.
 """
 
 import json
 import re
+import sys
+from copy import deepcopy
 from functools import partial, partialmethod
 from types import SimpleNamespace
 
@@ -19,6 +22,7 @@ from diffusers.models.transformers import (
     transformer_wan,
     transformer_z_image,
 )
+from peft import LoraConfig, inject_adapter_in_model
 from triton.backends.compiler import GPUTarget
 
 from bench_backends.backends.fused.families import (
@@ -111,17 +115,41 @@ def blocks():
     )
 
 
-def cases():
-    """Each as the runs at a first shape and at another."""
-    for precision in ("model", "fp8", "int8"):
-        for family, block, inputs in blocks():
-            kernels = Kernels(precision, torch.bfloat16)
-            fused = family.FAMILY.blocks[type(block)](block.bfloat16(), kernels)
-            shapes = (1, 4096, 512), (3, 63 * 35, 77)
-            yield (
-                f"{type(block).__name__}, {precision}",
-                [partial(fused, *inputs(*s)) for s in shapes],
-            )
+def widest_blocks():
+    """FLUX.2-dev's, Wan 14B's, and those of other families that have kernels of their own."""
+    yield (
+        flux2,
+        transformer_flux2.Flux2SingleTransformerBlock(6144, 48, 128),
+        lambda b, image, _: (empty(b, image, 6144), empty(b, 18432), angles(image, 128)),
+    )
+    yield (
+        wan,
+        transformer_wan.WanTransformerBlock(5120, 13824, 40, cross_attn_norm=True),
+        lambda b, image, text: (
+            *(empty(b, image, 5120), empty(b, text, 5120), empty(b, 6, 5120)),
+            angles(1, image, 1, 128),
+        ),
+    )
+    yield from (each for each in blocks() if each[0] in (z_image, hunyuan))
+
+
+def with_lora(block, rank):
+    layers = [path for path, each in block.named_modules() if type(each) is torch.nn.Linear]
+    return inject_adapter_in_model(LoraConfig(r=rank, target_modules=layers), deepcopy(block))
+
+
+def cases(capability):
+    """Each as the runs at a first shape, and at another with a LoRA of another rank."""
+    for precision in ("model", "int8", "fp8")[: 2 + (capability >= 89)]:
+        for family, block, inputs in blocks() if capability == 90 else widest_blocks():
+            runs = []
+            for rank, *shape in (32, 1, 4096, 512), (5, 3, 63 * 35, 77):
+                kernels = Kernels(precision, torch.bfloat16, torch.device("meta"))
+                fused = family.FAMILY.blocks[type(block)](
+                    with_lora(block.bfloat16(), rank), kernels
+                )
+                runs.append(partial(with_and_without_loras, kernels, fused, inputs(*shape)))
+            yield f"{type(block).__name__}, {precision}", runs
     decode = partial(image_vae.decode, AutoencoderKL(**FLUX_VAE.config).decoder.bfloat16())
     yield "image", [partial(decode, empty(b, 16, h, w)) for b, h, w in ((1, 128, 128), (3, 63, 35))]
     decoder = video_vae.Decoder(AutoencoderKLWan().decoder.bfloat16(), None)
@@ -134,12 +162,22 @@ def cases():
     yield "video", [partial(video, 1, 60, 104), partial(video, 3, 33, 35)]
 
 
+def with_and_without_loras(kernels, fused, inputs):
+    fused(*inputs)
+    with kernels.pretending(has_loras=False):
+        fused(*inputs)
+
+
 def kernels_of(run):
     before = set(compiled)
     run()
     return [
-        {"name": binary.name, "widest_load": widest_load(binary.asm["ptx"])}
-        for key, binary in compiled.items()
+        {
+            "name": each.name,
+            "widest_load": widest_load(each.asm["ptx"]),
+            "shared": each.metadata.shared,
+        }
+        for key, each in compiled.items()
         if key not in before
     ]
 
@@ -151,12 +189,13 @@ def widest_load(ptx):
 
 
 if __name__ == "__main__":
-    hopper = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    capability = int(sys.argv[1])
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
-    triton.runtime.driver.set_active(hopper)
+    triton.runtime.driver.set_active(card)
     triton.JITFunction.run = partialmethod(compile_only, triton.JITFunction.run)
     with torch.device("meta"), torch.no_grad():
-        print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in cases()}))
+        print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in cases(capability)}))

@@ -1,5 +1,7 @@
 """The Hopper matmul and each of its epilogues, against float64."""
 
+import functools
+
 import pytest
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
@@ -7,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from bench_backends.kernels import linear
+from bench_backends.kernels.architectures import Thresholds
 from bench_backends.kernels.head_norm import rotary_table
 from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows
 
@@ -15,10 +18,15 @@ OPERANDS = [torch.bfloat16, FP8, torch.int8]
 SIZES = [(1, 16, 16), (129, 272, 400), (77, 3072, 15360), (4001, 2320, 1536)]
 
 
+@pytest.fixture(params=[0, 32, 160])
+def problem(request):
+    """With a low-rank term of that rank."""
+    return functools.partial(_problem, request.param)
+
+
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(linear, "_FEWEST_WAVES", 0)
-    monkeypatch.setattr(linear, "_FEWEST_GELU_INPUTS", 0)
+    monkeypatch.setattr(linear, "thresholds_for", lambda device: Thresholds(0, 0))
     monkeypatch.delattr(linear, "_by_library")
     monkeypatch.delattr(torch, "_addmm_activation")
 
@@ -27,7 +35,7 @@ def random(*shape):
     return torch.randn(shape, device="cuda").bfloat16()
 
 
-def problem(operands, rows, columns, depth, bias=True, dtype=torch.bfloat16):
+def _problem(rank, operands, rows, columns, depth, bias=True, dtype=torch.bfloat16):
     """An input among values that must not be read, with outlier channels and rows."""
     x = torch.full((rows + 1, depth + 16), torch.nan, device="cuda").bfloat16()[:rows, :depth]
     x.normal_()[:, 3] *= 30
@@ -38,7 +46,12 @@ def problem(operands, rows, columns, depth, bias=True, dtype=torch.bfloat16):
         matrices = [quantise_rows(each, operands) for each in matrices]
         exact = [each.values.double() * each.scales for each in matrices]
     layer = linear.Layer(matrices[1], random(columns).to(dtype) if bias else None, dtype)
-    return matrices[0], layer, exact[0] @ exact[1].T + (layer.bias if bias else 0)
+    product = exact[0] @ exact[1].T + (layer.bias if bias else 0)
+    if rank:
+        left, right = (random(size, rank).to(dtype) / 2 for size in (rows, columns))
+        layer = layer._replace(low_rank=linear.LowRank(left, right))
+        product += left.double() @ right.double().T
+    return matrices[0], layer, product
 
 
 def assert_right(got, expected, limit=0.008):
@@ -47,7 +60,7 @@ def assert_right(got, expected, limit=0.008):
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize(("bias", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
-def test_int8_writes_only_its_own_part(sizes, bias, dtype):
+def test_int8_writes_only_its_own_part(problem, sizes, bias, dtype):
     x, layer, expected = problem(torch.int8, *sizes, bias, dtype)
     whole = torch.zeros(sizes[0] + 1, sizes[1] + 16, device="cuda", dtype=dtype)
     assert_right(linear.linear(x, layer, whole[:-1, 8:-8]), expected)
@@ -57,14 +70,14 @@ def test_int8_writes_only_its_own_part(sizes, bias, dtype):
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("operands", [torch.bfloat16, torch.int8], ids=str)
-def test_gelu(operands, sizes):
+def test_gelu(problem, operands, sizes):
     x, layer, expected = problem(operands, *sizes)
     assert_right(linear.linear_gelu(x, layer), functional.gelu(expected, approximate="tanh"))
 
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("front_width", [0, 48])
-def test_gelu_and_the_cast_to_fp8(sizes, front_width):
+def test_gelu_and_the_cast_to_fp8(problem, sizes, front_width):
     (x, layer, expected), front = problem(FP8, *sizes), random(sizes[0], front_width)
     front[::3] *= 1000
     bounds = largest_row_norm(layer.weight), layer.bias.abs().max()
@@ -77,7 +90,7 @@ def test_gelu_and_the_cast_to_fp8(sizes, front_width):
 
 @pytest.mark.parametrize("sizes", [(1, 256, 16), (301, 768, 400), (4001, 2304, 1536)])
 @pytest.mark.parametrize("operands", OPERANDS, ids=str)
-def test_swiglu(operands, sizes):
+def test_swiglu(problem, operands, sizes):
     x, layer, product = problem(operands, *sizes, bias=False)
     gate, value = product.chunk(2, dim=1)
     assert_right(linear.linear_swiglu(x, layer), functional.silu(gate) * value)
@@ -85,7 +98,7 @@ def test_swiglu(operands, sizes):
 
 @pytest.mark.parametrize(("tokens", "batch", "heads"), [(1, 1, 2), (301, 3, 6), (1100, 2, 24)])
 @pytest.mark.parametrize("operands", OPERANDS, ids=str)
-def test_qk_norm_and_rotary_embedding(operands, tokens, batch, heads):
+def test_qk_norm_and_rotary_embedding(problem, operands, tokens, batch, heads):
     x, layer, product = problem(operands, tokens * batch, 3 * heads * 128, 400)
     norms = [nn.RMSNorm(128, eps=0.5, device="cuda", dtype=torch.bfloat16) for _ in range(2)]
     angles = torch.randn(tokens, 64, device="cuda").repeat_interleave(2, dim=1)

@@ -14,6 +14,7 @@ from ...toolkit.blocks import Block, is_cast_around_calls, run_examples
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.hooks import hooks_of
 from ...toolkit.models import observing
+from ...toolkit.quantised.checkpoints import format_of
 from ...toolkit.signature import Signature, split_call
 from ..compiler import Compiler
 from ..options import AotiOptions
@@ -115,6 +116,8 @@ def _obstacle(target: Target) -> str | None:
     for layer in target.module.modules():
         if "_hf_hook" in vars(layer):
             return "offloading moves its weights"
+        if (quantised := format_of(layer)) and type(layer.weight) is not nn.Parameter:
+            return f"its weights are quantised, as {quantised}, in a subclass of Tensor"
         for name in hooks_of(layer):
             return f"diffusers' hook {name} changes its weights or state as it runs"
     return None

@@ -13,6 +13,19 @@ def refusal(target: str, what: str) -> Unsupported:
     return Unsupported(f"{target}: the fused backends do not implement {what}")
 
 
+def without_lora_scale(
+    target: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[float, dict[str, Any]]:
+    """The model would write it into every LoRA, where no CUDA graph could see it."""
+    if any(isinstance(each, dict) and "scale" in each for each in args):
+        raise refusal(target, "a LoRA's scale in an argument that is given by position")
+    for name, options in kwargs.items():
+        if name.endswith("attention_kwargs") and "scale" in (options or ()):
+            others = {key: value for key, value in options.items() if key != "scale"}
+            return float(options["scale"]), kwargs | {name: others or None}
+    return 1.0, kwargs
+
+
 class Arguments:
     """Those of a block's `forward` that its fused form takes. The others must stay unused."""
 

@@ -11,6 +11,7 @@ from ...toolkit.fused import Family
 from ...toolkit.options import missing_requirements
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
+from .denoiser import FusedDenoiser
 from .model import FusedModel
 
 
@@ -44,7 +45,9 @@ class Fused(Backend):
 
     def _model_of(self, target: Target) -> FusedModel:
         if target.name not in self._models:
-            self._models[target.name] = FusedModel(target, self._family_of(target), self.options)
+            family = self._family_of(target)
+            kind = FusedDenoiser if family.method == "forward" else FusedModel
+            self._models[target.name] = kind(target, family, self.options)
         return self._models[target.name]
 
     def _family_of(self, target: Target) -> Family:

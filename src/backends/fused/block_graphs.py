@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import Target
 from ...toolkit.cuda_graphs import (
     CAPTURE_MODE,
     capture_stream,
@@ -37,10 +36,9 @@ class _Shape(NamedTuple):
 class BlockGraphs:
     """No graph leaves anything in their common pool, so they need the memory of one block."""
 
-    def __init__(self, target: Target) -> None:
-        self._name = target.name
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._shapes: dict[Signature, _Shape] = {}
-        target.on_change.append(self._shapes.clear)
 
     def run(self, block: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         signature, tensors = split(arguments)

@@ -1,27 +1,32 @@
 """What in the weights, hooks or attention of a model's blocks keeps them from being fused."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from accelerate.hooks import CpuOffload
 from diffusers import AttentionBackendName
 from torch import nn
 
 from ...kernels.linear_8bit import ALIGNMENT
+from ...toolkit.fused.loras import adapter_obstacle
 from ...toolkit.hooks import forward_under_hooks, hooks_of
 from ...toolkit.models import attention_backend_of_process
-from ...toolkit.quantised import QuantisedWeight, quantising_obstacle
+from ...toolkit.quantised import QuantisedLinear, QuantisedWeight, quantising_obstacle
+from ...toolkit.quantised.checkpoints import compute_dtype, format_of, is_convertible
 from .arguments import refusal
+from .class_patches import patch_of
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_HOOKS_THAT_MOVE_WEIGHTS = ("offload", "casting", "cp_", "parallel")
+_HOOKS_THAT_MOVE_WEIGHTS = ("offload", "casting", "parallel")
 
 
 def hook_obstacle(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | None:
     for path, module in model.named_modules():
         names = hooks_of(module)
         moves_weights = any(word in name for name in names for word in _HOOKS_THAT_MOVE_WEIGHTS)
-        if moves_weights or "_hf_hook" in vars(module):
+        hook = vars(module).get("_hf_hook")
+        if moves_weights or (hook and (path or not isinstance(hook, CpuOffload))):
             return f"hooks that offload or cast weights (at {path or 'the model'})"
         if path in blocks and forward_under_hooks(module) != type(module).forward.__get__(module):
             return f"a replaced method forward (at {path})"
@@ -39,14 +44,31 @@ def shared_weight(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | No
     return None
 
 
-def weight_obstacle(layers: Mapping[str, nn.Module]) -> str | None:
+def lora_obstacle(adapters: Mapping[str, nn.Module]) -> str | None:
+    for path, adapter in adapters.items():
+        if obstacle := adapter_obstacle(adapter):
+            return f"{obstacle} (at {path})"
+    patches = (patch_of(kind, ()) for kind in set(map(type, adapters.values())))
+    return next((f"a patched LoRA: {patch}" for patch in patches if patch), None)
+
+
+def weight_obstacle(
+    layers: Mapping[str, nn.Module], on_host: Collection[nn.Module] = (), converts: bool = False
+) -> str | None:
     """Norms may keep their weights in float32, as Wan's do."""
     dtypes, devices = set(), set()
     for path, layer in layers.items():
-        for weight in layer.parameters(recurse=False):
+        if quantised := format_of(layer):
+            if converts and is_convertible(layer):
+                dtypes.add(compute_dtype(layer))
+                continue
+            advice = "; fused-fp8 and fused-int8 convert them" if is_convertible(layer) else ""
+            return f"weights that are quantised, as {quantised} (at {path}){advice}"
+        for name, weight in layer.named_parameters(recurse=False):
             if type(weight) not in (nn.Parameter, QuantisedWeight) or weight.dtype not in _DTYPES:
                 return f"weights of type {type(weight).__name__} in {weight.dtype} (at {path})"
-            devices.add(weight.device)
+            if name != "weight" or layer not in on_host:
+                devices.add(weight.device)
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
                 dtypes.add(weight.dtype)
             if len(dtypes) > 1 or len(devices) > 1:
@@ -55,13 +77,19 @@ def weight_obstacle(layers: Mapping[str, nn.Module]) -> str | None:
 
 
 def eight_bit_obstacle(
-    layers: Mapping[str, nn.Linear], device: torch.device, operands: torch.dtype
+    layers: Mapping[str, nn.Linear], device: torch.device, operands: torch.dtype | None
 ) -> str | None:
+    """With no `operands`, a stage may have put layers in 8 bits."""
     for path, layer in layers.items():
-        if obstacle := quantising_obstacle(layer, operands, device):
-            return f"8 bits here: {obstacle} (at {path})"
-        if any(size % ALIGNMENT for size in layer.weight.shape):
-            return f"8 bits for sizes that are no multiple of {ALIGNMENT} (at {path})"
+        is_in_8_bits = isinstance(layer, QuantisedLinear)
+        if operands and not is_in_8_bits:
+            if obstacle := quantising_obstacle(layer, operands, device):
+                return f"8 bits here: {obstacle} (at {path})"
+            if layer.in_features % ALIGNMENT or layer.out_features % ALIGNMENT:
+                return f"8 bits for sizes that are no multiple of {ALIGNMENT} (at {path})"
+        is_wide = device.type == "cuda" and compute_dtype(layer) == torch.float32
+        if (operands or is_in_8_bits) and is_wide:
+            return "8 bits in a float32 model; use bfloat16 or float16"
     return None
 
 
@@ -69,11 +97,8 @@ def attention_backend_of(target: str, layers: Mapping[str, nn.Module]) -> Any:
     """The one of diffusers' that was chosen for the layers or for the process, if any."""
     of_process = attention_backend_of_process()
     default = None if of_process == "native" else of_process
-    processors = {k: v.processor for k, v in layers.items() if "processor" in vars(v)}
     backends: dict[Any, str] = {}
-    for path, processor in processors.items():
-        if getattr(processor, "_parallel_config", None) is not None:
-            raise refusal(target, f"attention that is split among GPUs (at {path})")
+    for path, processor in _processors(layers).items():
         if hasattr(processor, "_attention_backend"):  # HunyuanDiT's has no choice
             backend = processor._attention_backend or default
             backends[backend and AttentionBackendName(backend)] = path
@@ -83,3 +108,13 @@ def attention_backend_of(target: str, layers: Mapping[str, nn.Module]) -> Any:
             target, f"the attention backend {chosen.value} in only some layers (at {path})"
         )
     return next(iter(backends), None)
+
+
+def parallel_config_of(layers: Mapping[str, nn.Module]) -> Any:
+    """What diffusers' `enable_parallelism` gave their attention, if it was called."""
+    configs = (getattr(each, "_parallel_config", None) for each in _processors(layers).values())
+    return next(filter(None, configs), None)
+
+
+def _processors(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    return {path: each.processor for path, each in layers.items() if "processor" in vars(each)}

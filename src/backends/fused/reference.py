@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ...toolkit.models import Snapshot, is_within
+from ...toolkit.models import Change, Snapshot, forward_hooks, is_replaced, is_within
+from ...toolkit.quantised.checkpoints import is_convertible
 from .class_patches import class_patch, patch_of
 
 
@@ -22,6 +23,7 @@ class ReferenceModel:
             is_harmless = change.kind == "training" or (
                 change.is_around_forward and change.path in blocks
             )
+            is_harmless = is_harmless or _is_of_a_checkpoint(change, model)
             if is_within(change.path, blocks) and not is_harmless:
                 return change.text
         layers = self._snapshot.layers.items()
@@ -37,3 +39,10 @@ class ReferenceModel:
         is_the_librarys = (kind := type(layers[""])).__module__.startswith("diffusers.")
         is_patched = patch_of(kind, ()) or class_patch([layers[path] for path in outside])
         return is_the_librarys and not is_patched
+
+
+def _is_of_a_checkpoint(change: Change, model: Snapshot) -> bool:
+    """Its layer has a class of its own, or torchao's `extra_repr`, until it is converted."""
+    layer = model.layers.get(change.path)
+    is_hooked = layer is None or any(forward_hooks(layer)) or is_replaced(layer, "forward")
+    return layer is not None and not is_hooked and is_convertible(layer)

@@ -11,6 +11,7 @@ from ...toolkit.blocks import block_linears
 from ...toolkit.hooks import hooks_of
 from ...toolkit.models import forward_hooks, is_merged_adapter, is_replaced
 from ...toolkit.quantised import quantise_, quantising_obstacle, refuse_in_advance
+from ...toolkit.quantised.checkpoints import compute_dtype
 from ..kernel_notes import note_unused
 from ..options import QuantisedOptions
 from .feed_forward import fuse_feed_forwards
@@ -21,14 +22,14 @@ class QuantisedLinears(Backend):
     options: QuantisedOptions
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        layers = block_linears(targets, self.options.skip, ALIGNMENT)
+        layers = self._layers_of(targets)
         for target in targets:
             for path in layers[target.name]:
                 if obstacle := self._obstacle(target, path):
                     raise Unsupported(f"{target.name}.{path} cannot go to 8 bits: {obstacle}")
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        self._layers = block_linears(targets, self.options.skip, ALIGNMENT)
+        self._layers = self._layers_of(targets)
         super().compile_pipeline(pipeline, targets)
 
     def compile(self, target: Target) -> Callable[..., Any]:
@@ -36,12 +37,16 @@ class QuantisedLinears(Backend):
         if paths:
             on_hopper = _is_on_hopper(target, paths[0], self._dtype)
             for path in paths:
-                quantise_(model.get_submodule(path), self._dtype, on_hopper=on_hopper)
+                layer = model.get_submodule(path)
+                quantise_(layer, self._dtype, target.device, on_hopper=on_hopper)
             fuse_feed_forwards(model)
             refuse_in_advance(model)
             target.notes["quantised_layers"] = len(paths)
         target.follows |= ALL_CHANGES - {"autocast", "gradients"}
         return target.forward
+
+    def _layers_of(self, targets: Sequence[Target]) -> dict[str, list[str]]:
+        return block_linears(targets, self.options.skip, ALIGNMENT, takes_quantised=True)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -57,13 +62,13 @@ class QuantisedLinears(Backend):
         return quantising_obstacle(layer, self._dtype, target.device)
 
 
-def _is_on_hopper(target: Target, path: str, operands: torch.dtype) -> bool:
+def _is_on_hopper(target: Target, path: str, operands: torch.dtype) -> bool | None:
     """Whether our matmul works for such a layer. If it does not on a GPU, a note says why."""
     if target.device.type != "cuda":
-        return False
+        return None if torch.cuda.is_available() else False  # it may be moved there
     from ...kernels.linear import matmul_obstacle  # a CPU may have no Triton
 
-    dtype = target.module.get_parameter(f"{path}.weight").dtype
-    obstacle = matmul_obstacle(target.device, operands, dtype)
+    dtype = compute_dtype(target.module.get_submodule(path))
+    obstacle = matmul_obstacle(target.device, operands, dtype, False)
     note_unused(target, {"matmul": obstacle})
     return not obstacle

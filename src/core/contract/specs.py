@@ -71,6 +71,8 @@ class BackendSpec(RunnableSpec):
     calibrated: tuple[str, ...] = ()
     """If it does, the options that its `calibrate` fits to one model and one number of steps."""
     devices: tuple[str, ...] = ("cpu", "cuda")
+    takes_host_models: bool = False
+    """`optimize` may give it a model that is not yet on the GPU, which is the targets' `device`."""
     obstacle: Callable[[str], str | None] | None = None
     """Given the device type, says what this machine lacks, if anything. Imports no torch."""
     environment: Environment | None = None

@@ -63,7 +63,9 @@ class Snapshot:
         module: nn.Module,
         outside: Collection[str] = (),
         cache_state: CacheState | None = None,
+        hide_adapters_in: Collection[str] = (),
     ) -> None:
+        self._hide_adapters_in = hide_adapters_in
         self._module, self._outside, self._cache_state = module, outside, cache_state or {}
         self._layers: dict[str, _Layer] = {}
         self._read_layers()
@@ -75,8 +77,13 @@ class Snapshot:
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """By path, looking through adapters that are fused into their weights."""
+        """By path, looking through `adapters`."""
         return {path: layer.module for path, layer in self._layers.items()}
+
+    @property
+    def adapters(self) -> dict[str, nn.Module]:
+        """Those that are fused into their weights, or lie in the layers `hide_adapters_in`."""
+        return {layer.path: layer.module for layer in self._adapters}
 
     def retaken(self) -> Self:
         """Itself if nothing has moved. Only the layers that have are read again."""
@@ -116,13 +123,14 @@ class Snapshot:
 
     def _read_layers(self) -> None:
         known, self._layers = self._layers, {}
-        merged_adapters: list[_Layer] = []
+        self._adapters: list[_Layer] = []
         seen: set[nn.Module] = set()
         waiting = [("", self._module)]
         while waiting:
             path, module = waiting.pop()
-            if path and is_merged_adapter(module):
-                merged_adapters.append(_Layer(path, module, (), ()))
+            is_hidden = is_adapter(module) and is_within(path, self._hide_adapters_in)
+            if path and (is_hidden or is_merged_adapter(module)):
+                self._adapters.append(_Layer(path, module, (), ()))
                 module = without_adapter(module)
             layer = known.get(path)
             if not (layer and layer.module is module and layer.is_current()):
@@ -132,7 +140,7 @@ class Snapshot:
             children = () if module in seen else reversed(child_modules(module).items())
             waiting += [(f"{path}.{k}".lstrip("."), v) for k, v in children if v is not None]
             seen.add(module)
-        layers = [*self._layers.values(), *merged_adapters]
+        layers = [*self._layers.values(), *self._adapters]
         self._live = [table for layer in layers for table in layer.live]
         self._copies = [table for layer in layers for table in layer.copies]
         self._modules = [layer.module for layer in layers]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from itertools import chain
+from itertools import chain, pairwise, starmap
 from typing import Any, TypeVar
 
 import torch
@@ -72,16 +72,31 @@ def in_mode_of(tensor: torch.Tensor) -> Iterator[None]:
         yield
 
 
-def merged(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One tensor, of which the parts become views, so that there is no second copy."""
-    if len(parts) == 1:
-        return parts[0].detach()
-    sizes = [*map(len, parts)]
-    with in_mode_of(parts[0]):
-        whole = parts[0].new_empty(sum(sizes), *parts[0].shape[1:])
+def merged(
+    parts: Sequence[torch.Tensor],
+    empty: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """One tensor, of which the parts become views, so that there is no second copy.
+
+    It is in memory from `empty`. Without that, parts that lie side by side stay where they are.
+    """
+    first, sizes = parts[0], [*map(len, parts)]
+    shape = sum(sizes), *first.shape[1:]
+    if not empty and len(parts) == 1:
+        return first.detach()
+    if not empty and all(starmap(_are_neighbours, pairwise(parts))):
+        return first.detach().as_strided(shape, first.stride())
+    with in_mode_of(first):
+        whole = empty(shape, first.dtype) if empty else first.new_empty(shape)
         for part, rows in zip(parts, whole.split(sizes), strict=True):
             part.data = rows.copy_(part)
     return whole
+
+
+def _are_neighbours(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_packed = first.is_contiguous() and second.is_contiguous()
+    is_next = first.storage_offset() + first.numel() == second.storage_offset()
+    return is_packed and is_next and first.untyped_storage() is second.untyped_storage()
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -16,17 +16,24 @@ class Layout(NamedTuple):
     address: int
     strides: tuple[int, ...]
     requires_grad: bool | None
-    """None if the stage left that alone."""
+    device: torch.device | None
+    """Each of the last two is None if the stage left it alone."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        return cls(tensor.data_ptr(), tensor.stride(), tensor.requires_grad)
+        return cls(tensor.data_ptr(), tensor.stride(), tensor.requires_grad, tensor.device)
+
+    def left_for(self, now: Self) -> Self:
+        """Without what the stage left alone, in which the user's later choice stays."""
+        alike = (k for k in ("requires_grad", "device") if getattr(self, k) == getattr(now, k))
+        return self._replace(**dict.fromkeys(alike))  # type: ignore[arg-type]
 
     def apply_to(self, tensor: Tensor) -> None:
         """With memory of its own. Other strides would choose other kernels, and other roundings."""
         if tensor.data_ptr() != self.address and 0 not in self.strides:
             with in_mode_of(tensor):
-                tensor.data = tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
+                new = tensor.new_empty_strided(tensor.shape, self.strides, device=self.device)
+                tensor.data = new.copy_(tensor)
         if self.requires_grad is not None:
             tensor.requires_grad_(self.requires_grad)
 
@@ -51,8 +58,7 @@ class WeightChanges:
         """With the layout that each had."""
         for name, tensor in self._tensors.items():
             if (now := Layout.of(tensor)) != (before := self._layouts[name]):
-                is_alike = now.requires_grad == before.requires_grad
-                yield tensor, before._replace(requires_grad=None) if is_alike else before
+                yield tensor, before.left_for(now)
 
     def overwritten(self) -> dict[str, Tensor]:
         """The parameters that have other values, or none."""

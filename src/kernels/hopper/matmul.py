@@ -1,11 +1,12 @@
 """A persistent matmul with the step that follows it in its epilogue.
 
 One warp loads ahead, also while the other eight work through an epilogue. They finish a tile in two
-halves, each as wide as an attention head.
+halves, each as wide as an attention head. A low-rank term is a few more steps through the same
+buffers. They are in 16 bits, so an 8-bit product gets its scales before them.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -19,10 +20,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..launching import launch
+from ..low_rank import LowRank
 from ..tiles import is_tma_aligned
 from . import programs_on
 from .pipeline import (
     Ring,
+    as_block_of,
     async_load,
     async_store,
     make_tma_descriptor,
@@ -73,6 +76,7 @@ def matmul(
     weight: Tensor,
     out: Tensor,
     epilogue: Epilogue,
+    low_rank: LowRank | None,
     *,
     gelu: bool = False,
     swiglu: bool = False,
@@ -82,15 +86,13 @@ def matmul(
     weight must have a multiple of 256 rows, and a tile takes its halves from the weight's."""
     if not is_tma_aligned(out):
         raise ValueError("the output's rows must start at multiples of 16 bytes")
-    rows, columns, step = len(x), len(weight), _STEP_BYTES // x.element_size()
+    rows, columns = len(x), len(weight)
     tiles = -(-rows // _ROWS.value) * -(-columns // (2 * _HALF.value))
     launch(
         _matmul,
         (min(programs_on(out.device), tiles),),
-        make_tma_descriptor(x, _ROWS.value, step),
-        make_tma_descriptor(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
-        if swiglu
-        else make_tma_descriptor(weight, 2 * _HALF.value, step),
+        *_descriptors(x, weight, swiglu),
+        *(_descriptors(*low_rank, swiglu) if low_rank else (None, None)),
         make_tma_descriptor(out, _ROWS.value, _HALF.value),
         epilogue,
         norms,
@@ -104,10 +106,22 @@ def matmul(
     )
 
 
+def _descriptors(x: Tensor, weight: Tensor, is_paired: bool) -> tuple[Any, Any]:
+    step = _STEP_BYTES // x.element_size()
+    return (
+        make_tma_descriptor(x, _ROWS.value, step),
+        make_tma_descriptor(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
+        if is_paired
+        else make_tma_descriptor(weight, 2 * _HALF.value, step),
+    )
+
+
 @gluon.jit(do_not_specialize=["rows", "columns", "depth", "batch"])
 def _matmul(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
+    left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     epilogue: Epilogue,
     norms: HeadNorms,
@@ -124,8 +138,8 @@ def _matmul(
     )  # on the ring's barriers
     gl.warp_specialize(
         [
-            (_consume, (ring, weights, size, out, epilogue, norms, GELU)),
-            (_produce, (ring, weights, size, x, weight)),
+            (_consume, (ring, weights, size, left, right, out, epilogue, norms, GELU)),
+            (_produce, (ring, weights, size, x, weight, left, right)),
         ],
         [1],
         [24],
@@ -152,24 +166,39 @@ def _produce(
     size: _Size,
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
+    left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor,
 ) -> None:
-    is_paired: gl.constexpr = len(weight.block_type.shape) == 3
     iteration = 0
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
-        row, column = _corner(tile, size)
-        for start in range(0, size.depth, x.block_type.shape[1]):
-            slot, phase = iteration % _STAGES, iteration // _STAGES
-            full = ring.full.index(slot)
-            mbarrier.wait(ring.free.index(slot), (phase & 1) ^ 1)
-            mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
-            async_load(x, (row, start), full, ring.buffers.index(slot))
-            async_load(
-                weight,
-                (0, column // 2, start) if is_paired else (column, start),
-                full,
-                weights.index(slot),
-            )
-            iteration += 1
+        corner = _corner(tile, size)
+        iteration = _load_steps(ring, weights, iteration, x, weight, corner, size.depth)
+        if left is not None:
+            iteration = _load_steps(ring, weights, iteration, left, right, corner, left.shape[1])
+
+
+@gluon.jit
+def _load_steps(
+    ring: Ring,
+    weights: gl.shared_memory_descriptor,
+    iteration: gl.tensor,
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    corner: gl.tuple,
+    depth: gl.tensor,
+) -> gl.tensor:
+    is_paired: gl.constexpr = len(weight.block_type.shape) == 3
+    row, column = corner
+    for start in range(0, depth, x.block_type.shape[1]):
+        slot, phase = iteration % _STAGES, iteration // _STAGES
+        full = ring.full.index(slot)
+        mbarrier.wait(ring.free.index(slot), (phase & 1) ^ 1)
+        mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
+        async_load(x, (row, start), full, as_block_of(x, ring.buffers.index(slot)))
+        place = (0, column // 2, start) if is_paired else (column, start)
+        async_load(weight, place, full, as_block_of(weight, weights.index(slot)))
+        iteration += 1
+    return iteration
 
 
 @gluon.jit
@@ -177,6 +206,8 @@ def _consume(
     ring: Ring,
     weights: gl.shared_memory_descriptor,
     size: _Size,
+    left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     epilogue: Epilogue,
     norms: HeadNorms,
@@ -186,6 +217,8 @@ def _consume(
     SWIGLU: gl.constexpr = len(weights.shape) == 4
     staging = gl.allocate_shared_memory(out.dtype, out.block_type.shape, out.layout)
     steps, iteration = gl.cdiv(size.depth, weights.shape[-1]), 0
+    if left is not None and epilogue.x_scales is None:
+        steps += gl.cdiv(left.shape[1], weights.shape[-1])
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         # The epilogue's inputs are asked for first, and arrive during the products.
         first_row, column = _corner(tile, size)
@@ -209,11 +242,15 @@ def _consume(
 
         halves = _products(ring, weights, iteration, steps)
         iteration += steps
+        if left is not None and epilogue.x_scales is not None:
+            first = _scaled(_as_floats(halves[0], layout), x_scales, weight_scales[0])
+            halves = first, _scaled(_as_floats(halves[1], layout), x_scales, weight_scales[1])
+            halves, iteration = _plus_low_rank(halves, ring, weights, iteration, left, right)
 
         for half in gl.static_range(2):
-            y = gl.convert_layout(halves[half], layout, assert_trivial=True).to(gl.float32)
-            if epilogue.x_scales is not None:
-                y = y * x_scales[:, None] * _by_column(weight_scales[half], y)
+            y = _as_floats(halves[half], layout)
+            if epilogue.x_scales is not None and left is None:
+                y = _scaled(y, x_scales, weight_scales[half])
             if epilogue.bias is not None:
                 y += _by_column(biases[half], y)
             if GELU:
@@ -263,6 +300,41 @@ def _products(
     release(ring, first_iteration + steps - 1)
     left, right = gl.split(total.reshape([_ROWS, 2, _HALF]).permute([0, 2, 1]))
     return left, right
+
+
+@gluon.jit
+def _plus_low_rank(
+    halves: gl.tuple,
+    ring: Ring,
+    weights: gl.shared_memory_descriptor,
+    iteration: gl.tensor,
+    left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor,
+) -> tuple[gl.tuple, gl.tensor]:
+    layout: gl.constexpr = mma_layout(8, _HALF, left.dtype)
+    STEP: gl.constexpr = left.block_type.shape[1]
+    first, second = _as_floats(halves[0], layout), _as_floats(halves[1], layout)
+    for _ in range(0, left.shape[1], STEP):
+        slot = iteration % _STAGES
+        mbarrier.wait(ring.full.index(slot), iteration // _STAGES & 1)
+        x = as_block_of(left, ring.buffers.index(slot))
+        weight = as_block_of(right, weights.index(slot)).reshape([2 * _HALF, STEP])
+        first = warpgroup_mma(x, weight.slice(0, _HALF).permute((1, 0)), first, is_async=True)
+        second = warpgroup_mma(x, weight.slice(_HALF, _HALF).permute((1, 0)), second, is_async=True)
+        first, second = warpgroup_mma_wait(0, [first, second])
+        release(ring, iteration)
+        iteration += 1
+    return (first, second), iteration
+
+
+@gluon.jit
+def _as_floats(y: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(y, layout, assert_trivial=True).to(gl.float32)
+
+
+@gluon.jit
+def _scaled(y: gl.tensor, x_scales: gl.tensor, weight_scales: gl.tensor) -> gl.tensor:
+    return y * x_scales[:, None] * _by_column(weight_scales, y)
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from ..tiles import TMA_ALIGNMENT, is_tma_aligned
 # Later releases of Triton have the shorter names.
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_HAS_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 _shared_layout = functools.cache(gl.NVMMASharedLayout)  # a quarter of a launch's time on the host
 
 
@@ -57,6 +58,19 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
     for index in gl.static_range(COUNT):
         mbarrier.init(memory.index(index), count=ARRIVALS)
     return memory
+
+
+@gluon.jit
+def as_block_of(
+    source: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor
+) -> gl.shared_memory_descriptor:
+    """A buffer for another tensor's blocks, which have as many bytes."""
+    if source.dtype != buffer.dtype:
+        if _HAS_REINTERPRET:
+            buffer = buffer.reinterpret(source.dtype, source.block_type.shape, source.layout)
+        else:
+            buffer = buffer._reinterpret(source.dtype, source.block_type.shape, source.layout)
+    return buffer
 
 
 @gluon.jit

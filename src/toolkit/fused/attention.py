@@ -3,7 +3,7 @@
 import inspect
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
@@ -19,7 +19,7 @@ from ...kernels.attention import (
     attention_obstacle,
     is_faster,
 )
-from ..attention import attention_of_this_thread
+from ..attention import Attend, attention_of_this_thread, in_place_of_torchs
 
 _KERNELS = {
     "model": (FAST_ATTENTION,),
@@ -31,11 +31,23 @@ _CAPTURABLE_BACKENDS = r"_?native\w*|_?flash(_3)?(_hub)?"
 _LARGEST_OFFSET = torch.iinfo(torch.int32).max
 
 
+class AttentionChoice(NamedTuple):
+    function: Attend
+    """What stands in the place of `scaled_dot_product_attention`."""
+    backend: Any = None
+    """One of diffusers' attention backends, which then gets every call."""
+    parallel_config: Any = None
+    """diffusers', if the tokens are split among GPUs."""
+
+    @classmethod
+    def of_this_thread(cls, backend: Any = None) -> Self:
+        return cls(attention_of_this_thread(), backend)
+
+
 class Attention:
-    def __init__(self, precision: str, head_dim: int, backend: Any = None) -> None:
-        """`backend` is one of diffusers' attention backends, which then gets every call."""
+    def __init__(self, precision: str, head_dim: int, choice: AttentionChoice) -> None:
+        chosen, backend, self._parallel_config = choice
         self._head_dim, self._backend = head_dim, backend
-        chosen = attention_of_this_thread()
         of_stage = getattr(chosen, "kernel", None)
         self.kernels: tuple[AttentionKernel, ...] = (of_stage,) if of_stage else _KERNELS[precision]
         # A user's replacement gets every call too. Neither gets a scale, which it might ignore.
@@ -47,7 +59,8 @@ class Attention:
     def can_be_captured(self) -> bool:
         """Others may wait for the GPU, or launch past the capture as SageAttention does."""
         name = self._backend.value if self._backend else ""
-        return not self._is_foreign or bool(re.fullmatch(_CAPTURABLE_BACKENDS, name))
+        is_known = not self._is_foreign or bool(re.fullmatch(_CAPTURABLE_BACKENDS, name))
+        return is_known and not self._parallel_config
 
     def obstacle(
         self,
@@ -73,14 +86,39 @@ class Attention:
         mask: Tensor | None = None,
         *,
         is_scaled: bool = False,
+        has_all_keys: bool = False,
     ) -> Tensor:
         """From rows, which are not copied, to rows. `mask` is `[batch, keys]`, and true for those
-        that count. `is_scaled` says that the queries have their `query_factor`."""
+        that count. `is_scaled` says that the queries have their `query_factor`, and
+        `has_all_keys` that there is nothing to fetch from other GPUs."""
         heads = query.shape[1] // self._head_dim
         shapes = [(x, (len(x) // batch, batch, heads, self._head_dim)) for x in (query, key, value)]
         q, k, v = (x.view(shape).permute(1, 2, 0, 3) for x, shape in shapes)
-        attended = self._attended(q, k, v, mask, BASE_TWO if is_scaled else self._head_dim**-0.5)
+        attend = self._among_gpus if self._parallel_config and not has_all_keys else self._attended
+        mask = None if mask is None else mask[:, None, None, :]
+        attended = attend(q, k, v, mask, BASE_TWO if is_scaled else self._head_dim**-0.5)
         return attended.permute(2, 0, 1, 3).reshape(query.shape)
+
+    def _among_gpus(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        """diffusers trades tokens for heads, and then asks torch to attend, which leads to us."""
+        outer = attention_of_this_thread()
+
+        def own_heads(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+            with in_place_of_torchs(outer):
+                return self._attended(query, key, value, options["attn_mask"], scale)
+
+        with in_place_of_torchs(outer if self._backend else own_heads):
+            return self._by_diffusers(query, key, value, mask, self._parallel_config)
+
+    def _by_diffusers(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, parallel_config: Any
+    ) -> Tensor:
+        by_token = (each.transpose(1, 2) for each in (query, key, value))
+        split = {"parallel_config": parallel_config} if parallel_config else {}
+        attended: Tensor = dispatch_attention_fn(*by_token, mask, backend=self._backend, **split)
+        return attended.transpose(1, 2)
 
     def _attended(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
@@ -90,11 +128,8 @@ class Attention:
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
                 return kernel.operator(query, key, value, scale)  # type: ignore[no-any-return]
         query, key, value = map(_within_int32, (query, key, value))
-        mask = None if mask is None else mask[:, None, None, :]
         if self._backend:
-            by_token = (each.transpose(1, 2) for each in (query, key, value))
-            attended: Tensor = dispatch_attention_fn(*by_token, mask, backend=self._backend)
-            return attended.transpose(1, 2)
+            return self._by_diffusers(query, key, value, mask, None)
         options: dict[str, Any] = {} if self._is_foreign else {"scale": scale}
         return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, **options)
 

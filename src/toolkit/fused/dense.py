@@ -1,12 +1,13 @@
 """Run linear layers that read the same input as one matmul, in 16 bits or in 8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ...core.errors import Unsupported
+from ...kernels.grouped_linear import GroupedLinear
 from ...kernels.linear import (
     Layer,
     Matrix,
@@ -18,32 +19,66 @@ from ...kernels.linear import (
     linear_swiglu,
 )
 from ...kernels.linear_8bit import FP8, Quantised, input_rotation
+from ...kernels.low_rank import LoraTable
 from ...kernels.quantise import quantise_fp8, quantise_int8
 from ..models import merged
 from ..quantised import QuantisedLinear
 
 Activation = Literal["gelu", "swiglu"]
 """The tanh form of GELU, or SiLU of the first half of the columns times the second half."""
+MatrixOf = Callable[[Sequence[Any]], Tensor]
+"""Gives the weights of linear layers as one matrix."""
 
 
-class Dense:
-    """It owns no weights. The layers' own become views of the matrix that it multiplies by."""
+class Matmul:
+    """It owns no weights. The layers' own become views of what it multiplies by."""
 
-    def __init__(self, linears: Sequence[Any], layer: Layer) -> None:
+    def __init__(self, loras: LoraTable | None) -> None:
+        self.loras = loras
+
+    @property
+    def derives_from(self) -> list[Tensor]:
+        """After a write to one of these, call `renew`. All else is read as it is at each call."""
+        return self.loras.tensor_scales if self.loras else []
+
+    def renew(self) -> None:
+        """In place, since a CUDA graph may read what it derived."""
+        if self.loras:
+            self.loras.renew_scales()
+
+
+class Modulation(Matmul):
+    """Layers with a bias that read a few rows."""
+
+    def __init__(self, linears: Sequence[Any], matrix: MatrixOf, loras: LoraTable | None) -> None:
+        super().__init__(loras)
+        scales = (
+            merged([each.weight_scales for each in linears]) if operands_of(linears[0]) else None
+        )
+        weights, biases = [matrix([each]) for each in linears], [each.bias for each in linears]
+        self._grouped, self._width = GroupedLinear(weights, biases, scales), sum(map(len, biases))
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._grouped(x, self.loras(x, self._width, x.dtype) if self.loras else None)
+
+
+class Dense(Matmul):
+    def __init__(self, linears: Sequence[Any], layer: Layer, loras: LoraTable | None) -> None:
         """`layer` is from `merged_layer`, or a range of its outputs."""
+        super().__init__(loras)
         self._linears, self._layer, self.operands = linears, layer, operands_of(linears[0])
         matrix = layer.weight.values if isinstance(layer.weight, Quantised) else layer.weight
         self.width, self._device = len(matrix), matrix.device
         self._bounds = self._measure_bounds() if self.operands == FP8 else ()
 
     @property
-    def bounded_by(self) -> list[Tensor]:
-        """After a write to one of these, call `renew_bounds`."""
+    def derives_from(self) -> list[Tensor]:
         layers = self._linears if self._bounds else ()
-        return [t for each in layers for t in (each.largest_row_norm, each.bias) if t is not None]
+        own = [t for each in layers for t in (each.largest_row_norm, each.bias) if t is not None]
+        return own + super().derives_from
 
-    def renew_bounds(self) -> None:
-        """In place, since a CUDA graph may read them."""
+    def renew(self) -> None:
+        super().renew()
         if self._bounds:
             with torch.inference_mode():  # in which they may have been made
                 for bound, now in zip(self._bounds, self._measure_bounds(), strict=True):
@@ -56,14 +91,17 @@ class Dense:
     def __call__(self, x: Matrix, concat_input: Tensor | None = None) -> Tensor:
         """`linear(cat([concat_input, x]))`, without the copy."""
         if self.operands or concat_input is None:
-            return linear(cast_input(x, self.operands, concat_input), self._layer)
+            x = cast_input(x, self.operands, concat_input)
+            return linear(x, self._layer_for(x))
         assert isinstance(self._layer.weight, Tensor)
         assert isinstance(x, Tensor)
         first, second = self._layer.weight.tensor_split([concat_input.shape[1]], dim=1)
-        return linear(concat_input, self._layer._replace(weight=first)).addmm_(x, second.t())
+        layer = self._layer_for(x, concat_input)._replace(weight=first)
+        return linear(concat_input, layer).addmm_(x, second.t())
 
     def write_qkv(self, x: Matrix, norms: QKNorms, out: Tensor) -> None:
-        linear_qkv(cast_input(x, self.operands), self._layer, norms, out)
+        x = cast_input(x, self.operands)
+        linear_qkv(x, self._layer_for(x), norms, out)
 
     def forward_mlp(
         self, activation: Activation, up: "Dense", x: Matrix, concat_input: Tensor | None = None
@@ -72,9 +110,16 @@ class Dense:
         x = cast_input(x, up.operands)
         if activation == "gelu" and self.operands == up.operands == FP8:
             assert isinstance(x, Quantised)
-            return self(linear_gelu_fp8(x, up._layer, up._bounds, concat_input))
+            return self(linear_gelu_fp8(x, up._layer_for(x), up._bounds, concat_input))
         activated = linear_gelu if activation == "gelu" else linear_swiglu
-        return self(activated(x, up._layer), concat_input)
+        return self(activated(x, up._layer_for(x)), concat_input)
+
+    def _layer_for(self, x: Matrix, concat_input: Tensor | None = None) -> Layer:
+        """With what its LoRAs add for this input."""
+        if not self.loras:
+            return self._layer
+        low_rank = self.loras(x, self.width, self._layer.dtype, concat_input)
+        return self._layer._replace(low_rank=low_rank)
 
     def _measure_bounds(self) -> tuple[Tensor, ...]:
         """The largest norm of a row of the weight, and the largest magnitude in the bias."""
@@ -103,17 +148,23 @@ def cast_input(
     return quantise_int8(x, rotation, concat_input)
 
 
-def merged_layer(linears: Sequence[Any]) -> Layer:
+def stored_weight(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight_values if operands_of(layer) else layer.weight
+    return weight
+
+
+def matrix_of(linears: Sequence[Any]) -> Tensor:
+    return merged([*map(stored_weight, linears)])
+
+
+def merged_layer(linears: Sequence[Any], matrix: MatrixOf) -> Layer:
     def of_all(name: str) -> Tensor:
         return merged([getattr(each, name) for each in linears])
 
     [operands, *others] = {operands_of(each) for each in linears}
     if others:
         raise Unsupported("fused Q, K and V are one matmul, so skip must name all of them or none")
-    weight: Matrix = (
-        Quantised(of_all("weight_values"), of_all("weight_scales"))
-        if operands
-        else of_all("weight")
-    )
+    values = matrix(linears)
+    weight = Quantised(values, of_all("weight_scales")) if operands else values
     bias = of_all("bias") if any(each.bias is not None for each in linears) else None
     return Layer(weight, bias, linears[0].weight.dtype)

@@ -6,22 +6,26 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.errors import Unsupported
-from ...kernels.grouped_linear import GroupedLinear
 from ...kernels.head_norm import rotary_table
 from ...kernels.launching import run_in_threads
 from ...kernels.linear import matmul_obstacle
 from ...kernels.linear_8bit import FP8
-from ..models import merged, without_adapter, write_counts
+from ...kernels.low_rank import LoraTable
+from ..models import without_adapter, write_counts
 from ..quantised import quantise_
-from .attention import Attention
-from .dense import Dense, merged_layer, operands_of
+from ..quantised.checkpoints import dequantise_
+from .attention import Attention, AttentionChoice
+from .dense import Dense, Matmul, MatrixOf, Modulation, matrix_of, merged_layer, operands_of
+from .loras import table_of
+
+M = TypeVar("M", bound=Matmul)
 
 OPERANDS = {"model": None, "fp8": FP8, "int8": torch.int8}
 
@@ -59,15 +63,29 @@ class Kernels:
         self,
         precision: str,
         dtype: torch.dtype,
+        device: torch.device,
+        *,
         skipped: Collection[nn.Module] = (),
-        attention_backend: Any = None,
+        attention: AttentionChoice | None = None,
+        matrix_of: MatrixOf = matrix_of,
+        has_weights_there: bool = True,
     ) -> None:
-        self._precision, self._dtype, self._skipped = precision, dtype, skipped
-        self._attention_backend = attention_backend
+        """Without the weights on `device`, it only quantises them there, and nothing may be run."""
+        self._precision, self.dtype, self._device = precision, dtype, device
+        self._skipped, self._matrix_of, self._reads_loras = skipped, matrix_of, has_weights_there
+        self._attention = attention or AttentionChoice.of_this_thread()
         self._attentions: dict[int, Attention] = {}
-        self._matmuls: list[Dense] = []
-        self._bounded_by: list[Tensor] = []
+        self._matmuls: list[Matmul] = []
+        self._derived_from: list[Tensor] = []
         self._write_counts: list[int] = []
+        with torch.inference_mode(False):  # or no call outside that mode could write to it
+            self._lora_scale, self._lora_factor = (
+                1.0,
+                torch.ones((), dtype=torch.float32, device=device),
+            )
+        self.linears: set[nn.Module] = set()
+        """Those that it was given, without their LoRAs."""
+        self.has_loras = False
 
     def dense(self, *layers: nn.Module) -> Dense:
         """Layers that read the same input, as one. Their outputs lie side by side."""
@@ -77,34 +95,29 @@ class Kernels:
     def split_dense(self, *layers: nn.Module, at: list[int]) -> list[Dense]:
         """The same, cut into several before the outputs numbered `at`."""
         linears = self._in_own_precision(layers, OPERANDS[self._precision])
-        whole = merged_layer(linears)
-        parts = [Dense(linears, whole.outputs(*ends)) for ends in pairwise([0, *at, None])]
-        self._matmuls += parts
-        self._bounded_by += (sources := parts[0].bounded_by)
-        self._write_counts += write_counts(sources)
-        return parts
+        whole = merged_layer(linears, self._matrix_of)
+        return [
+            self._kept(Dense(linears, whole.outputs(start, end), self._loras(layers, start or 0)))
+            for start, end in pairwise([0, *at, None])
+        ]
 
     def modulation(self, *layers: nn.Module) -> Callable[[Tensor], tuple[Tensor, ...]]:
         """Layers with a bias that read the SiLU of a few rows. In 8 bits their weights are int8."""
-        if any(operands_of(without_adapter(layer)) for layer in layers):
-            raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
         operands = None if self._precision == "model" else torch.int8
         linears = self._in_own_precision(layers, operands, is_rotated=False)
-        biases = [each.bias for each in linears]
-        if operands_of(linears[0]):
-            scales = merged([each.weight_scales for each in linears])
-            grouped = GroupedLinear([each.weight_values for each in linears], biases, scales)
-        else:
-            grouped = GroupedLinear([each.weight for each in linears], biases)
-        return lambda embedding: grouped(_once(functional.silu, embedding))
+        if any(operands_of(each) and not operands for each in linears):
+            raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
+        modulation = self._kept(Modulation(linears, self._matrix_of, self._loras(layers, 0)))
+        return lambda embedding: modulation(_once(functional.silu, embedding))
 
     def attention(self, head_dim: int) -> Attention:
-        attention = Attention(self._precision, head_dim, self._attention_backend)
-        return self._attentions.setdefault(head_dim, attention)
+        if head_dim not in self._attentions:
+            self._attentions[head_dim] = Attention(self._precision, head_dim, self._attention)
+        return self._attentions[head_dim]
 
     def rotary(self, *angles: Tensor) -> Tensor:
         """From complex numbers, or from cosines and sines. Their last dimension is a head's."""
-        return _once(rotary_table, self._dtype, *angles)
+        return _once(rotary_table, self.dtype, *angles)
 
     @staticmethod
     @contextmanager
@@ -121,30 +134,66 @@ class Kernels:
         return all(each.can_be_captured for each in self._attentions.values())
 
     def follow_new_weights(self) -> None:
-        """The matmuls read the live weights, but fp8 also derives its scales from their size."""
-        if (counts := write_counts(self._bounded_by)) != self._write_counts:
+        if (counts := write_counts(self._derived_from)) != self._write_counts:
             self._write_counts = counts
             for matmul in self._matmuls:
-                matmul.renew_bounds()
+                matmul.renew()
 
-    def obstacles(self, device: torch.device) -> dict[str, str | None]:
+    def scale_loras(self, scale: float) -> None:
+        """On top of each LoRA's own scale."""
+        if scale != self._lora_scale:
+            self._lora_factor.fill_(scale)
+            self._lora_scale = scale
+
+    @contextmanager
+    def pretending(self, has_loras: bool) -> Iterator[None]:
+        """To compile as if every matmul had a LoRA, or none had. Nothing may be launched."""
+        before = [each.loras for each in self._matmuls]
+        stand_in = next(filter(None, before)).for_any_matmul() if has_loras else None
+        for each in self._matmuls:
+            each.loras = stand_in
+        try:
+            yield
+        finally:
+            for each, loras in zip(self._matmuls, before, strict=True):
+                each.loras = loras
+
+    def obstacles(self) -> dict[str, str | None]:
         """Checks the Hopper kernels on the card, and says by name why any of them will not run."""
         checks = {
-            kernel.name: partial(attention.obstacle, kernel, device, self._dtype)
+            kernel.name: partial(attention.obstacle, kernel, self._device, self.dtype)
             for attention in self._attentions.values()
             for kernel in attention.kernels
         }
-        operands = next(filter(None, (each.operands for each in self._matmuls)), self._dtype)
-        checks["matmul"] = partial(matmul_obstacle, device, operands, self._dtype)
+        denses = (each for each in self._matmuls if isinstance(each, Dense))
+        operands = next(filter(None, (each.operands for each in denses)), self.dtype)
+        check = partial(matmul_obstacle, self._device, operands, self.dtype)
+        checks["matmul"] = partial(check, False)
+        if self.has_loras:
+            checks["LoRA matmul"] = partial(check, True)
         return dict(zip(checks, run_in_threads(checks.values()), strict=True))
+
+    def _kept(self, matmul: M) -> M:
+        self._matmuls.append(matmul)
+        self._derived_from += (sources := matmul.derives_from)
+        self._write_counts += write_counts(sources)
+        self.has_loras |= matmul.loras is not None
+        return matmul
+
+    def _loras(self, layers: Sequence[nn.Module], first_output: int) -> LoraTable | None:
+        return table_of(layers, first_output, self._lora_factor) if self._reads_loras else None
 
     def _in_own_precision(
         self, layers: Sequence[nn.Module], operands: torch.dtype | None, is_rotated: bool = True
     ) -> list[Any]:
         linears = [without_adapter(layer) for layer in layers]
-        if operands is None or any(each in self._skipped for each in linears):
-            return linears
-        return [quantise_(each, operands, is_rotated=is_rotated) for each in linears]
+        self.linears.update(linears)
+        is_kept = operands is None or any(each in self._skipped for each in linears)
+        for each in linears:
+            if operands and not is_kept and not operands_of(each):
+                quantise_(each, operands, self._device, is_rotated=is_rotated)
+            dequantise_(each, self._device)
+        return linears
 
 
 def _once(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

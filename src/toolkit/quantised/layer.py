@@ -11,17 +11,18 @@ from ...core.errors import Unsupported
 from ...core.models.torch_private import is_being_traced
 from ...kernels.linear_8bit import (
     FP8,
-    FP8_CAPABILITY,
     LONGEST_ROW,
     Quantised,
     input_rotation,
+    product_obstacle,
     quantise_rows,
     rotated,
     scaled_linear,
 )
-from ..models import is_adapter, is_merged_adapter, without_adapter
+from ..models import in_mode_of, is_adapter, is_merged_adapter, without_adapter
 from . import operators
-from .weight import UNREADABLE, QuantisedWeight, quantised, require_loadable
+from .checkpoints import compute_dtype, format_of, is_convertible, plain_weight, strip_
+from .weight import STORED, UNREADABLE, QuantisedWeight, quantised, require_loadable
 
 _LONGEST_FUSED_ROW = 8192
 _FEWEST_PRODUCTS = 10**11
@@ -30,16 +31,27 @@ _FEWEST_PRODUCTS = 10**11
 
 @torch.inference_mode(False)  # or torch would not count the writes to its buffers
 def quantise_(
-    linear: Any, dtype: torch.dtype, *, is_rotated: bool = True, on_hopper: bool = False
+    linear: Any,
+    dtype: torch.dtype,
+    device: torch.device | None = None,
+    *,
+    is_rotated: bool = True,
+    on_hopper: bool | None = False,
 ) -> "QuantisedLinear":
-    """Turns an `nn.Linear` into one in fp8 or int8, and lets go of its weight."""
-    weight, rotation = linear.weight.detach(), None
+    """Turns a linear layer into one in fp8 or int8, and lets go of its weight.
+
+    The layer stays where it is, and `device` does the arithmetic.
+    """
+    home = linear.weight.device
+    weight, rotation = plain_weight(linear, device or home), None
     if dtype == torch.int8 and is_rotated:
         rotation = input_rotation(weight.device, weight.dtype, linear.in_features).clone()
     # Exported packages take them in this order.
     buffers = {"rotation": rotation, "placeholder": weight.new_empty(0)}
-    for name, buffer in (buffers | quantised(weight, dtype, rotation)).items():
-        linear.register_buffer(name, buffer, persistent=False)
+    buffers |= quantised(weight, dtype, rotation)
+    strip_(linear)
+    for name, buffer in buffers.items():
+        linear.register_buffer(name, None if buffer is None else buffer.to(home), persistent=False)
     linear.__class__, linear.on_hopper = QuantisedLinear, on_hopper
     linear._renew_weight()
     layer: QuantisedLinear = linear
@@ -48,14 +60,12 @@ def quantise_(
 
 def quantising_obstacle(linear: Any, dtype: torch.dtype, device: torch.device) -> str | None:
     weight = linear.weight
-    if type(weight) is not nn.Parameter or weight.element_size() not in (2, 4):
-        return f"its weight is a {type(weight).__name__} of {weight.dtype}"
-    if dtype == FP8 and device.type == "cuda":
-        if torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
-            return f"{torch.cuda.get_device_name(device)} has no fp8 arithmetic; use int8"
-        if weight.dtype == torch.float32:
-            return "fp8 needs a model in bfloat16 or float16"
-    return None
+    if not is_convertible(linear):
+        if name := format_of(linear):
+            return f"its weight is quantised already, as {name}"
+        if type(weight) is not nn.Parameter or weight.element_size() not in (2, 4):
+            return f"its weight is a {type(weight).__name__} of {weight.dtype}"
+    return product_obstacle(device, dtype, compute_dtype(linear))
 
 
 def refuse_in_advance(model: nn.Module) -> None:
@@ -72,7 +82,8 @@ class QuantisedLinear(nn.Linear):
     """Still an `nn.Linear`, so that a LoRA can wrap it. `quantise_` makes one."""
 
     stands_for = nn.Linear
-    on_hopper: bool
+    on_hopper: bool | None
+    """Whether our matmul works for it. None until it is first moved to a GPU."""
     rotation: Tensor | None
     placeholder: Tensor
     """Empty. It has the dtype and the device that the weight would have."""
@@ -86,7 +97,7 @@ class QuantisedLinear(nn.Linear):
 
     def takes_gelu(self) -> bool:
         is_short = max(self.in_features, self.out_features) <= LONGEST_ROW
-        return self.on_hopper and is_short and self.bias is not None
+        return self.on_hopper is not False and is_short and self.bias is not None
 
     def after_gelu(self, first: Self, input: Tensor) -> Tensor:
         """This layer on `gelu(first(input))`, on a GPU, if `first.takes_gelu()`."""
@@ -112,7 +123,8 @@ class QuantisedLinear(nn.Linear):
 
     def _is_quicker_on_hopper(self, rows: Tensor) -> bool:
         is_small = is_being_traced() and rows.numel() * self.out_features < _FEWEST_PRODUCTS
-        return self.on_hopper and rows.is_cuda and self.in_features <= LONGEST_ROW and not is_small
+        is_short = self.in_features <= LONGEST_ROW
+        return bool(self.on_hopper) and rows.is_cuda and is_short and not is_small
 
     def _quantised_input(self, rows: Tensor) -> Quantised:
         if self.rotation is not None:
@@ -137,14 +149,29 @@ class QuantisedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` moves the 8-bit weight, and never casts it."""
-        values, scales, norm = self.weight_values, self.weight_scales, self.largest_row_norm
+        weight, placeholder = self.weight, self.placeholder
+        stored = {name: self.get_buffer(name) for name in STORED}
         self._parameters["weight"] = None
-        super()._apply(fn, recurse)
-        device = self.placeholder.device
-        self.weight_values, self.weight_scales = values.to(device), scales.to(device)
-        self.largest_row_norm = norm.to(device)
-        self._renew_weight()
+        self._buffers.update(dict.fromkeys(stored))
+        try:
+            super()._apply(fn, recurse)
+            stored = {name: _moved(each, fn) for name, each in stored.items()}
+        finally:
+            self._parameters["weight"] = weight  # type: ignore[assignment]
+            self._buffers.update(stored)
+        if self.placeholder is not placeholder:
+            self._renew_weight()
+        if self.on_hopper is None and self.placeholder.is_cuda:
+            self._meet_gpu()
         return self
+
+    def _meet_gpu(self) -> None:
+        kind = self.placeholder.device, self.weight_values.dtype, self.placeholder.dtype
+        if obstacle := product_obstacle(*kind):
+            raise Unsupported(f"this model went to 8 bits on the host, and {obstacle}")
+        from ...kernels.linear import matmul_obstacle  # a CPU may have no Triton
+
+        self.on_hopper = not matmul_obstacle(*kind, False)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """torch would turn a refusal into a `RuntimeError`, and `assign` replace the weight."""
@@ -153,6 +180,19 @@ class QuantisedLinear(nn.Linear):
                 self.weight.copy_(state[key])
             state[key] = self.weight
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _moved(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """As bytes, which no cast changes. In place, or whoever watches it would keep its memory."""
+    with in_mode_of(tensor):
+        bits = tensor.reshape(-1).view(torch.uint8)
+        if (moved := fn(bits)) is bits:
+            return tensor
+        moved = moved.to(torch.uint8).view(tensor.dtype).view(tensor.shape)
+        if moved.is_meta or tensor.is_meta:
+            return moved
+        tensor.data = moved
+    return tensor
 
 
 def _is_quicker_by_kernel(rows: Tensor) -> bool:

@@ -19,7 +19,7 @@ UNREADABLE = (
 )
 
 _aten = torch.ops.aten
-_STORED = ("weight_values", "weight_scales", "largest_row_norm")
+STORED = ("weight_values", "weight_scales", "largest_row_norm")
 
 
 class QuantisedWeight(Tensor):
@@ -74,7 +74,7 @@ class QuantisedWeight(Tensor):
         buffers = dict(self.buffers)
         for name, each in self.buffers.items():
             if each is not None:
-                buffers[name] = each.to(device, None if name in _STORED else dtype, copy=True)
+                buffers[name] = each.to(device, None if name in STORED else dtype, copy=True)
         return type(self)(buffers, self.shape)
 
     def _write(self, source: Tensor) -> Self:
@@ -84,7 +84,7 @@ class QuantisedWeight(Tensor):
         else:
             dtype, rotation = self.buffers["weight_values"].dtype, self.buffers["rotation"]
             stored = quantised(source.to(self.placeholder).expand(self.shape), dtype, rotation)
-        for name in _STORED:
+        for name in STORED:
             self.buffers[name].copy_(stored[name])
             # torch counts no write from within a dispatch.
             torch.autograd.graph.increment_version(self.buffers[name])
@@ -102,7 +102,7 @@ def quantised(weight: Tensor, dtype: torch.dtype, rotation: Tensor | None) -> Bu
     if rotation is not None:
         weight = rotated(weight.float(), rotation.float() * len(rotation))
     matrix: Quantised = quantise_rows(weight.contiguous(), dtype)
-    return dict(zip(_STORED, (*matrix, largest_row_norm(matrix)), strict=True))
+    return dict(zip(STORED, (*matrix, largest_row_norm(matrix)), strict=True))
 
 
 def require_loadable(weight: Tensor, source: Tensor, name: str = "this weight") -> None:

@@ -131,7 +131,7 @@ def test_a_replaced_attention_that_ignores_the_scale(device, monkeypatch):
 def test_attention_of_the_toolkit_scales_its_queries_unless_told(device):
     query, key, value = torch.randn(3, 5, 16, device=device)
     expected = (query @ key.T / 4).softmax(-1) @ value
-    attend = Kernels("model", torch.float32).attention(16)
+    attend = Kernels("model", torch.float32, query.device).attention(16)
     torch.testing.assert_close(attend(query, key, value, 1), expected)
     assert attend.query_factor != 1
     scaled = query * attend.query_factor

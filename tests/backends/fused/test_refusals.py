@@ -1,5 +1,6 @@
 """What the fused backends do not implement is refused by name, before or after fusing."""
 
+import copy
 import functools
 
 import pytest
@@ -11,7 +12,7 @@ from diffusers.models.transformers.transformer_flux import (
     FluxAttnProcessor,
     FluxSingleTransformerBlock,
 )
-from peft import LoraConfig
+from peft import LoKrConfig, LoraConfig
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -26,8 +27,13 @@ class Custom(FluxAttnProcessor):
     pass
 
 
-def add_lora(model):
-    model.add_adapter(LoraConfig(r=1, target_modules=["to_k"]))
+def add_lora(model, kind=LoraConfig, **options):
+    model.add_adapter(kind(r=1, target_modules=["to_k"], **options))
+
+
+def hook_a_lora(model):
+    add_lora(model)
+    model.transformer_blocks[0].attn.to_k.lora_A.default.register_forward_hook(lambda *_: None)
 
 
 def disable_fused_lora(model):
@@ -50,8 +56,10 @@ def cache_attention(model):
 
 
 CHANGES = {
-    r"a LoRA .* was loaded.*blocks.0.attn.to_k": add_lora,
-    "no longer fused into the weights": disable_fused_lora,
+    "a DoRA, unless it is fused.*blocks.0.attn.to_k": lambda m: add_lora(m, use_dora=True),
+    r"the adapter peft.*lokr.*blocks.0.attn.to_k": lambda m: add_lora(m, LoKrConfig),
+    "a hook on a LoRA": hook_a_lora,
+    "disabled but still fused into the weights": disable_fused_lora,
     "processor was a FluxAttnProcessor, and is now a Custom": lambda m: m.set_attn_processor(
         Custom()
     ),
@@ -234,8 +242,11 @@ def test_fp8_weights_cannot_be_saved_or_unfused(model, inputs, tmp_path):
 
 
 def test_weights_replaced_after_fusing(model, inputs):
-    optimize(model, "fused").half().float()
-    with pytest.raises(Unsupported, match="moved, cast or replaced"):
+    expected = copy.deepcopy(model).half().float()(**inputs).sample
+    optimize(model, "fused")(**inputs)
+    torch.testing.assert_close(model.half().float()(**inputs).sample, expected)
+    model.transformer_blocks[0].ff.half()
+    with pytest.raises(Unsupported, match="several dtypes"):
         model(**inputs)
 
 
@@ -265,14 +276,18 @@ def test_block_whose_forward_cannot_be_reached(model):
 
 
 def test_block_called_past_its_model_still_notices_changes(model, device):
-    block, x = optimize(model, "fused").transformer_blocks[0], torch.ones(1, 2, 16, device=device)
+    block, x = optimize(model, "fused").transformer_blocks[0], torch.randn(1, 2, 16, device=device)
     arguments = x, x, x[0, :1], (torch.ones(4, 16, device=device),) * 2
-    assert block(*arguments)[1].shape == x.shape
-    model.half().float()
-    with pytest.raises(Unsupported, match="moved, cast or replaced"):
-        block(*arguments)
-    add_lora(model)
-    with pytest.raises(Unsupported, match="a LoRA or other adapter was loaded"):
+    for change in (
+        lambda: None,
+        lambda: setattr(block.attn.to_v, "weight", nn.Parameter(block.attn.to_v.weight * 2)),
+        lambda: add_lora(model, init_lora_weights=False),
+        lambda: model.set_adapters("default", 3.0),
+    ):
+        change()
+        torch.testing.assert_close(block(*arguments), type(block).forward(block, *arguments))
+    block.ff.register_forward_hook(lambda *_: None)
+    with pytest.raises(Unsupported, match="a hook was added"):
         block(*arguments)
 
 

@@ -15,6 +15,7 @@ from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.registry import Registry
 from bench_backends.kernels import hopper
 from bench_backends.toolkit.fused import Kernels, family
+from bench_backends.toolkit.fused.attention import AttentionChoice
 from bench_backends.toolkit.quantised import QuantisedLinear
 from fused_checks import error, seeded
 from tiny_pipelines import small_flux
@@ -49,14 +50,15 @@ def test_attention_comes_from_diffusers_backend(build, device, name):
 @pytest.mark.parametrize("stage", ["fast-attention", "int8-attention", "fp8-attention"])
 def test_a_stage_of_ours_chooses_the_kernel_whatever_the_linear_layers_have(stage, precision):
     with KernelAttention(AttentionOptions(name=stage)).settings():
-        attention = Kernels(precision, torch.bfloat16).attention(128)
+        attention = Kernels(precision, torch.bfloat16, torch.device("cpu")).attention(128)
     assert [kernel.name for kernel in attention.kernels] == [stage]
     assert attention.query_factor != 1
 
 
 def test_only_attention_that_is_known_to_allow_it_goes_into_a_cuda_graph(monkeypatch):
     def can_be_captured(name=None):
-        kernels = Kernels("model", torch.bfloat16, (), name and AttentionBackendName(name))
+        choice = AttentionChoice.of_this_thread(name and AttentionBackendName(name))
+        kernels = Kernels("model", torch.bfloat16, torch.device("cpu"), attention=choice)
         kernels.attention(128)
         return kernels.can_be_captured
 
@@ -133,7 +135,7 @@ def test_no_token_lies_beyond_a_32_bit_offset(batch, is_copied):
     qkv = torch.empty(tokens * batch, 3 * width, device="meta", dtype=torch.bfloat16)
     mask = torch.ones(batch, tokens, device="meta", dtype=torch.bool)
     with Watch():
-        Kernels("model", qkv.dtype).attention(128)(*qkv.chunk(3, dim=1), batch, mask)
+        Kernels("model", qkv.dtype, qkv.device).attention(128)(*qkv.chunk(3, dim=1), batch, mask)
     assert [each.is_contiguous() for each in seen] == [is_copied] * 3
     assert max(tokens * each.stride(2) for each in seen) < 2**31
 

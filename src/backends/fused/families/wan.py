@@ -57,7 +57,9 @@ class Block:
         for part, (project, norm_k) in zip(parts, self._contexts, strict=True):
             key, value = project(to_rows(part, stream.batch)).chunk(2, dim=1)
             qk_norm_rope_(key, norm_k)
-            attended.append(self._attend(query, key, value, stream.batch, is_scaled=True))
+            attended.append(
+                self._attend(query, key, value, stream.batch, is_scaled=True, has_all_keys=True)
+            )
         return sum(attended[1:], attended[0])
 
 

@@ -14,6 +14,7 @@ class Block:
         self._attention = SelfAttention(block.attention, kernels)
         self._out = kernels.dense(block.attention.to_out[0])
         self._mlp = Mlp(kernels.dense(layers.w1, layers.w3), "swiglu", kernels.dense(layers.w2))
+        self._modulation = kernels.dense(*block.adaLN_modulation) if block.modulation else None
 
     def __call__(
         self,
@@ -24,8 +25,9 @@ class Block:
     ) -> Tensor:
         block, stream = self._block, Stream(x)
         scale = gate = mlp_scale = mlp_gate = None
-        if block.modulation:
-            modulation = block.adaLN_modulation(adaln_input).unflatten(1, (2, 2, -1))
+        if self._modulation:
+            assert adaln_input is not None
+            modulation = self._modulation(adaln_input).unflatten(1, (2, 2, -1))
             scale, mlp_scale = modulation[:, :, 0].unbind(1)
             gate, mlp_gate = modulation[:, :, 1].tanh().unbind(1)
         rotary = to_rows(self._kernels.rotary(freqs_cis), stream.batch)

@@ -1,0 +1,292 @@
+"""A fused denoiser: its precision, its CUDA graphs, and how it follows LoRAs and moves."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import Target, Unsupported
+from ...toolkit.blocks import matches
+from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.fused import Kernels
+from ...toolkit.fused.attention import AttentionChoice
+from ...toolkit.fused.dense import matrix_of
+from ...toolkit.fused.family import OPERANDS
+from ...toolkit.fused.loras import scaled
+from ...toolkit.fused.stream import DeferredResidual
+from ...toolkit.models import (
+    Snapshot,
+    autocast_dtype,
+    forward_hooks,
+    is_adapter,
+    is_merged_adapter,
+    is_within,
+    tensors_in,
+    without_adapter,
+)
+from ...toolkit.quantised import refuse_in_advance
+from ..kernel_notes import note_unused
+from .arguments import refusal, without_lora_scale
+from .binding import Binding, Call
+from .block_graphs import BlockGraphs
+from .model import Function, FusedModel
+from .obstacles import (
+    attention_backend_of,
+    eight_bit_obstacle,
+    hook_obstacle,
+    lora_obstacle,
+    parallel_config_of,
+    weight_obstacle,
+)
+from .streaming import HostMemory, Linears, Streaming, blocks_to_stream
+
+
+class FusedDenoiser(FusedModel):
+    _binding: Binding | None = None
+    _streamed: Linears | None = None
+    _on_host: Collection[nn.Module] = ()
+    _host: HostMemory | None = None
+    _seen_from_outside: Snapshot | None = None
+
+    def fuse(self, target: Target) -> Function:
+        # An earlier stage may have changed it. It is compared again once it is fused.
+        self._check(self._snapshot() if target.is_cached else None)
+        self._target = replace(target, calls=[], follows=set(), on_change=[])
+        self._attention = AttentionChoice.of_this_thread(self._attention_backend)
+        with self._on_its_device():
+            binding = self._new_binding()  # which quantises the layers that the blocks take
+            self._linears = binding.kernels.linears
+            if self._options.offload is not False:
+                del binding
+                self._plan_streaming()
+                binding = self._new_binding()
+        self._install(binding.blocks)
+        if self._options.precision != "model":
+            refuse_in_advance(self._model)
+        vars(self._model)["_apply"] = self._apply
+        # Dropout is never applied, `forward` turns autocast off, and `_notice_changes` refuses
+        # what the blocks would miss.
+        target.follows |= {"weights", "storage", "training", "autocast"}
+        target.follows |= {"settings", "layers", "hooks"}
+        target.on_change += [self._release, self._notice_changes]
+        self._as_noticed = self._snapshot()
+        self._notice_changes()
+        binding = self._with_graphs(binding)
+        self._binding = binding if self._place == self._device else None
+        return self._around(target.forward)
+
+    def _around(self, own_forward: Function) -> Function:
+        has_hooks = own_forward != type(self._model).forward.__get__(self._model)
+
+        @functools.wraps(own_forward, updated=())
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            scale, kwargs = without_lora_scale(self._name, args, kwargs)
+            inputs, binding = tensors_in((args, kwargs)), self._bound()
+            self._require_own_dtype(binding.kernels.dtype, inputs[0].dtype)
+            is_stock = self._is_stock and not has_hooks
+            run: Function = functools.partial(Call(binding, binding.block_graphs).run, own_forward)
+            if is_stock and not binding.block_graphs:
+                run = self._in_one_step
+            elif is_stock and binding.whole_graph and all(each.is_cuda for each in inputs):
+                run = binding.whole_graph
+            with (
+                self._on_its_device(),
+                torch.autocast(self._device.type, enabled=False),
+                binding.around_call(scale),
+                scaled(self._other_adapters, scale),
+            ):
+                return run(*args, **kwargs)
+
+        return forward
+
+    def _in_one_step(self, *args: Any, **kwargs: Any) -> Any:
+        """With only the library's code between them, blocks can share work."""
+        forward, binding = self._target.forward, self._bound()
+        given = inspect.signature(forward).bind(*args, **kwargs).arguments
+        is_controlled = any(given[n] is not None for n in given if n.endswith("block_samples"))
+        can_defer = self._is_plain and self._family.defers_sums and not is_controlled
+        residual = DeferredResidual() if can_defer else None
+        with binding.kernels.step():
+            output = Call(binding, residual=residual).run(forward, *args, **kwargs)
+        if residual:
+            residual.require_none_left()
+        return output
+
+    def _run_block(self, block: nn.Module, inputs: dict[str, Any]) -> Any:
+        if not (call := Call.of(block)):
+            return self._run_from_outside(block, inputs)
+        kernels, fused = call.binding.kernels, call.binding.blocks[block]
+
+        def rehearse() -> None:
+            """With the first LoRA come the kernels for any other, and for none."""
+            for has_loras in {False, kernels.has_loras}:
+                with kernels.pretending(has_loras):
+                    self._rehearse(fused, inputs)
+
+        self._prepare((type(block), kernels.dtype, kernels.has_loras), rehearse)
+        return call.run_block(block, inputs, block in self._followed)
+
+    def _run_from_outside(self, block: nn.Module, inputs: dict[str, Any]) -> Any:
+        """As from a ControlNet that shares a block. No guard stands around such a call."""
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs)):
+            raise refusal(self._name, "gradients")
+        with self._target.lock():
+            before = self._seen_from_outside
+            self._seen_from_outside = before.retaken() if before else Snapshot(self._model)
+            if self._seen_from_outside is not before:
+                self._release()
+            self._notice_changes()
+            binding = self._bound()
+            with binding.around_call(lora_scale=1.0):  # the caller has scaled the LoRAs themselves
+                return Call(binding).run(self._run_block, block, inputs)
+
+    def _bound(self) -> Binding:
+        if self._binding is None:
+            if obstacle := self._weight_obstacle():
+                raise refusal(self._name, obstacle)
+            if self._place != self._device:
+                raise Unsupported(
+                    f"{self._name} is on {self._place}, and was fused for {self._device}; move it "
+                    "there, or call the pipeline's enable_model_cpu_offload()"
+                )
+            known = set(self._target.warnings)
+            with self._on_its_device():
+                self._binding = self._with_graphs(self._new_binding())
+            for warning in set(self._target.warnings) - known:
+                warnings.warn(warning, stacklevel=1)
+        return self._binding
+
+    def _new_binding(self) -> Binding:
+        streaming = None
+        if self._streamed and self._host:
+            streaming = Streaming(self._streamed, self._host, self._device)
+        kernels = Kernels(
+            self._options.precision,
+            self._dtype,
+            self._device,
+            skipped=self._skipped,
+            attention=self._attention._replace(parallel_config=parallel_config_of(self._layers)),
+            matrix_of=streaming.matrix_of if streaming else matrix_of,
+            has_weights_there=self._place == self._device,
+        )
+        return Binding(kernels, self._built(kernels), streaming)
+
+    def _with_graphs(self, binding: Binding) -> Binding:
+        """A model that is offloaded as a whole would have to capture them for each generation."""
+        target = replace(self._target, on_change=[])
+        is_wanted = self._family.cuda_graphs and self._options.cuda_graphs
+        can_capture = self._device.type == "cuda" and binding.kernels.can_be_captured
+        graphs = is_wanted and can_capture and "_hf_hook" not in vars(self._model)
+        note_unused(target, binding.kernels.obstacles())
+        target.notes["cuda_graphs"] = graphs
+        is_whole = graphs and self._is_plain and not binding.streaming
+        return binding._replace(
+            block_graphs=BlockGraphs(self._name) if graphs else None,
+            whole_graph=CudaGraphed(target, self._in_one_step) if is_whole else None,
+        )
+
+    def _release(self) -> None:
+        if self._binding and self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()  # another may own its memory
+        self._binding = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """For `to` and its like. What is streamed stays on the host, and what moves is freed."""
+
+        def converted(tensor: Tensor) -> Tensor:
+            is_streamed = self._host and self._host.holds(tensor)
+            new = tensor.to(fn(tensor[:0]).dtype) if is_streamed else fn(tensor)
+            if new is not tensor:
+                self._release()
+            return new
+
+        with self._target.lock():
+            model: nn.Module = type(self._model)._apply(self._model, converted, recurse)
+        return model
+
+    def _plan_streaming(self) -> None:
+        blocks = {
+            block: [each for each in block.modules() if each in self._linears]
+            for block in self._blocks.values()
+        }
+        self._streamed = blocks_to_stream(blocks, self._options.resident_gib * 2**30)
+        self._on_host = set(chain(*self._streamed.values()))
+        self._host = HostMemory(self._streamed, self._device)
+        self._target.notes["streamed_blocks"] = len(self._streamed)
+
+    def _notice_changes(self) -> None:
+        now = self._as_noticed = self._as_noticed.retaken()
+        self._require_stock_blocks(now, "has changed since it was compiled")
+        if obstacle := hook_obstacle(self._model, {}):
+            raise refusal(self._name, obstacle)
+        for path, adapter in now.adapters.items():
+            is_left_out = without_adapter(adapter) not in self._linears
+            if is_within(path, self._blocks) and is_left_out and not is_merged_adapter(adapter):
+                raise refusal(self._name, f"a LoRA on this layer (at {path})")
+        layers = {k: layer for k, layer in now.layers.items() if is_within(k, self._blocks)}
+        if (backend := attention_backend_of(self._name, layers)) != self._attention_backend:
+            name = getattr(backend, "value", "native")
+            raise refusal(self._name, f"a change to the attention backend {name} after optimize")
+        self._other_adapters = [*filter(is_adapter, now.layers.values())]
+        # A graph of the whole model would skip any hook, and whatever else was added to it.
+        self._is_stock = self._reference.is_stock_around(now, self._blocks) and all(
+            vars(block).get("forward") is forward and not any(forward_hooks(block))
+            for block, forward in self._forwards.items()
+        )
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._model, hide_adapters_in=self._blocks)
+
+    def _check(self, model: Snapshot | None) -> None:
+        super()._check(model)
+        self._attention_backend = attention_backend_of(self._name, self._layers)
+
+    def _require_stock_blocks(self, model: Snapshot, verdict: str) -> None:
+        if obstacle := lora_obstacle(model.adapters):
+            raise refusal(self._name, obstacle)
+        super()._require_stock_blocks(model, verdict)
+
+    def _require_own_dtype(self, own: torch.dtype, given: torch.dtype) -> None:
+        if (narrowed := autocast_dtype(self._device.type)) not in (None, own):
+            raise refusal(self._name, f"autocast to {narrowed} with weights in {own}")
+        if narrowed and given != own:
+            raise refusal(self._name, f"inputs in {given} to weights in {own}")
+
+    def _weight_obstacle(self) -> str | None:
+        operands = OPERANDS[self._options.precision]
+        obstacle = weight_obstacle(self._layers, self._on_host, converts=operands is not None)
+        layers = {k: each for k, each in self.linear_layers.items() if each not in self._skipped}
+        return obstacle or eight_bit_obstacle(layers, self._device, operands)
+
+    @property
+    def _place(self) -> torch.device:
+        """Where the weights are that `to` moves."""
+        layers = chain(self._layers.values(), self._model.modules())
+        moved = (each for each in layers if each not in self._on_host)
+        return next(weight.device for each in moved for weight in each.parameters(recurse=False))
+
+    @property
+    def _is_plain(self) -> bool:
+        return type(self._model) in self._family.plain_models
+
+    @functools.cached_property
+    def _followed(self) -> set[nn.Module]:
+        """The blocks that have a next one in their list."""
+        places = {block: path.rpartition(".") for path, block in self._blocks.items()}
+        return {
+            block
+            for block, (parent, _, index) in places.items()
+            if index.isdigit() and f"{parent}.{int(index) + 1}" in self._blocks
+        }
+
+    @functools.cached_property
+    def _skipped(self) -> set[nn.Module]:
+        patterns = [*self._family.sensitive, *self._options.skip]
+        layers = self.linear_layers.items()
+        return {layer for path, layer in layers if any(matches(path, each) for each in patterns)}
