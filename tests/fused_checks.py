@@ -61,6 +61,7 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
         inputs |= {"img_shapes": [[(1, 2, 2)]] * 2, "encoder_hidden_states_mask": mask}
     elif family == "wan":
         sizes = {"in_channels": 4, "text_dim": 4, "ffn_dim": 48, "num_layers": 2 * depth}
+        sizes["out_channels"] = 4
         model = d.WanTransformer3DModel(**heads | sizes)
         inputs["hidden_states"] = draw(2, 4, 1, 4, 4)
     elif family == "z-image":
@@ -79,7 +80,7 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
         inputs["text_embedding_mask_t5"] = mask
 
     def call(model, **more):
-        output = model(**inputs, **more, return_dict=False)[0]
+        output = model(**inputs | more, return_dict=False)[0]
         return torch.stack(output) if isinstance(output, list) else output
 
     return seeded(model, device).to(dtype), call

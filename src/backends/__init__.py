@@ -82,6 +82,8 @@ _FUSED = BackendSpec(
     conflicts=("weights",),  # its kernels read only plain weights and ours
     requires=(_TRITON, "diffusers>=0.35"),
     takes_host_models=True,
+    when_offloaded={"offload": "auto"},
+    when_too_large={"offload": True},
     obstacle=fused_obstacle,
     default=is_a_default,
     compile_cost=6,

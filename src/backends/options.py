@@ -1,11 +1,12 @@
 """Options of the built-in compilers. Imports no torch."""
 
+import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .. import BackendOptions
-from ..toolkit.options import require_choice
+from ..toolkit.options import STORED_IF_SET, require_choice
 
 _EXACT_ATTENTION = (
     r"eager|flex|native|xformers|aiter(_fa2_hub)?|_native_(cudnn|efficient|flash|math|npu|xla)"
@@ -107,16 +108,16 @@ class FusedOptions(BackendOptions):
     int8: bool
     cuda_graphs: bool = True
     skip: list[str] = field(default_factory=list)
-    offload: bool | float = False
+    offload: bool | float | Literal["auto"] | None = field(default=None, metadata=STORED_IF_SET)
     """Whether blocks stay on the host. A number is the GiB of them that may stay on the GPU."""
 
     def __post_init__(self) -> None:
-        if not self.offload >= 0:
-            raise ValueError("offload must be true, false or a number of GiB")
+        if isinstance(self.offload, int | float) and not 0 <= self.offload < math.inf:
+            raise ValueError("offload must be true, false, 'auto' or a number of GiB")
 
     @property
-    def resident_gib(self) -> float:
-        return 0.0 if self.offload is True else self.offload
+    def is_offloaded(self) -> bool:
+        return self.offload is not None and self.offload is not False
 
     @property
     def precision(self) -> str:

@@ -67,6 +67,8 @@ def _preconditions(row: Row) -> Iterator[str]:
         yield f"# Needs its own environment, with torch {row.environment.get('torch')}."
     if variables := row.environment.get("variables"):
         yield f"# Measured with these variables set: {', '.join(variables)}"
+    if offload := row.params.get("offload"):
+        yield f"# Measured with diffusers' {offload} offloading, enabled before optimize."
     if (precision := row.params.get("matmul_precision", "highest")) != "highest":
         yield from ("import torch", f"torch.set_float32_matmul_precision({precision!r})")
 

@@ -25,6 +25,14 @@ def refusal(cache: str, reason: str) -> Unsupported:
     return Unsupported(f"{cache} {reason}. Use cache:extrapolate, which needs nothing of a model")
 
 
+def require_one_gpu(cache: str, model: Any) -> None:
+    """For a cache that decides by the tokens that it sees. The other ranks would wait for ever."""
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None):
+        raise refusal(
+            cache, "cannot run under context parallelism: each GPU would decide by itself"
+        )
+
+
 class Step(NamedTuple):
     """Where a call stands in the whole schedule, of which img2img runs only the end."""
 

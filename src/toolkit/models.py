@@ -5,6 +5,7 @@ from ..core.models.architecture import attributes_of, digest
 from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
+from ..core.models.memory import bytes_of, free_bytes
 from ..core.models.precision import autocast_dtype
 from ..core.models.snapshot import Change, Snapshot, is_within
 from ..core.models.tensors import (
@@ -34,9 +35,11 @@ __all__ = [
     "attention_backend_of_process",
     "attributes_of",
     "autocast_dtype",
+    "bytes_of",
     "copied",
     "digest",
     "forward_hooks",
+    "free_bytes",
     "global_forward_hooks",
     "in_mode_of",
     "is_adapter",

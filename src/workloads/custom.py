@@ -17,6 +17,7 @@ from .. import Call, ConfigError, Workload
 from ..toolkit.models import map_tensors
 from ..toolkit.options import summarise, unknown
 from ..toolkit.pipelines.declared import as_declared
+from ..toolkit.pipelines.offloading import home_of
 from ..toolkit.pipelines.parts import modules_of
 from ..toolkit.pipelines.weights import place
 from ..toolkit.pipelines.workload import DiffusersWorkload
@@ -52,7 +53,8 @@ class _Builder:
         signature = inspect.signature(self._function)
         self.takes = signature.parameters.keys()
         offered = {name: getattr(options, name) for name in OFFERED_TO_FUNCTIONS}
-        offered |= {"device": device, "dtype": dtype, "frames": options.call.get("num_frames")}
+        self.home = home_of(options, device)
+        offered |= {"device": self.home, "dtype": dtype, "frames": options.call.get("num_frames")}
         if "batch" in self.takes and signature.parameters["batch"].default is signature.empty:
             offered["batch"] = options.batch or 1
         self._arguments = {k: v for k, v in offered.items() if k in self.takes and v is not None}
@@ -88,7 +90,7 @@ class _Builder:
 class _OwnPipeline(DiffusersWorkload):
     def __init__(self, builder: _Builder, pipeline: Any) -> None:
         for name, module in modules_of(pipeline).items():
-            place(module, name, builder.device, builder.cast_to)
+            place(module, name, builder.home, builder.cast_to)
         self._built = pipeline
         options = replace(builder.options, batch=builder.options.batch or 1)
         super().__init__(options, builder.device, builder.dtype)

@@ -1,6 +1,7 @@
 """Build any diffusers pipeline from configurations alone, with seeded random weights."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
@@ -11,8 +12,9 @@ import torch
 from torch import nn
 
 from .. import ConfigError
-from ..toolkit.pipelines.seeded import made_on, seed_weights
+from ..toolkit.pipelines.seeded import UndrawnWeights, made_on, seed_weights
 from ..toolkit.pipelines.weights import cast_as_loaded
+from ..toolkit.pipelines.workload import DiffusersWorkload
 from .models.definition import Component
 from .tokenizer import byte_tokenizer
 
@@ -20,28 +22,23 @@ _NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tok
 
 
 def random_pipeline(
-    pipeline_class: Any,
-    arguments: Mapping[str, Any],
-    seed: int,
-    device: torch.device,
-    dtype: torch.dtype,
+    pipeline_class: Any, arguments: Mapping[str, Any], workload: DiffusersWorkload
 ) -> Any:
     """Each `Component` among the constructor's arguments is built, and the rest are passed on."""
-    pipeline = pipeline_class(**random_components(arguments, seed, device, dtype))
-    return pipeline.to(device, silence_dtype_warnings=True)
+    pipeline = pipeline_class(**random_components(arguments, workload))
+    return pipeline.to(workload.home, silence_dtype_warnings=True)
 
 
-def random_components(
-    arguments: Mapping[str, Any], seed: int, device: torch.device, dtype: torch.dtype
-) -> dict[str, Any]:
-    built = dict(arguments)
+def random_components(arguments: Mapping[str, Any], workload: DiffusersWorkload) -> dict[str, Any]:
+    built, seed, dtype = dict(arguments), workload.options.seed, workload.dtype
     for name, component in arguments.items():
         if isinstance(component, Component):
             torch.manual_seed(seed)  # for buffers that are drawn at random
-            built[name] = _build(component, device, dtype)
+            with UndrawnWeights() if workload.options.offload else nullcontext():
+                built[name] = _build(component, workload.home, dtype)
             if isinstance(built[name], nn.Module):
                 # In this order, as from a checkpoint in `dtype`: what is cast up keeps its values.
-                seed_weights(built[name], seed, name)
+                seed_weights(built[name], seed, name, workload.device)
                 cast_as_loaded(built[name], dtype)
     return built
 

@@ -39,7 +39,7 @@ class HubPipeline(DiffusersWorkload):
         options = self.options
         index = read_model_index(options.source, options.revision)
         if _is_modular(index):
-            return self._modular(index).to(self.device)
+            return self._modular(index).to(self.home)
         if options.weights == "random":
             return self._random(index)
         self._variant = _variant(options, index)
@@ -51,7 +51,7 @@ class HubPipeline(DiffusersWorkload):
                 variant=self._variant,
                 trust_remote_code=options.trust_remote_code,
                 **dict.fromkeys(_left_out(options, index)),
-            ).to(self.device)
+            ).to(self.home, silence_dtype_warnings=True)
 
     @property
     def has_random_weights(self) -> bool:  # type: ignore[override]
@@ -80,7 +80,7 @@ class HubPipeline(DiffusersWorkload):
             place = folder if is_at_the_top else folder / name
             arguments[name] = Component(library, class_name, place)
         pipeline_class = getattr(diffusers, index["_class_name"])
-        return random_pipeline(pipeline_class, arguments, options.seed, self.device, self.dtype)
+        return random_pipeline(pipeline_class, arguments, self)
 
     def _modular(self, index: Index) -> Any:
         """One component at a time, since `load_components` only logs one that fails to load."""
@@ -97,7 +97,7 @@ class HubPipeline(DiffusersWorkload):
             self._variant = self._variant or variant
             with hub_errors(source):
                 components[name] = spec.load(torch_dtype=self.dtype, variant=variant)
-        built = random_components(components, options.seed, self.device, self.dtype)
+        built = random_components(components, self)
         pipeline.update_components(**built)
         return pipeline
 

@@ -44,11 +44,11 @@ class NamedPipeline(DiffusersWorkload):
                 )
             for name in model.denoisers if changes else ():
                 _cut(getattr(pipeline, name), changes, f"depth is {options.depth}, but {source}")
-            return pipeline.to(self.device)
+            return pipeline.to(self.home, silence_dtype_warnings=True)
         components = model.with_configs(**dict.fromkeys(model.denoisers, changes))
         tokenizers = {name: self._tokenizer(name) for name in model.tokenizers}
         arguments = components | tokenizers | arguments
-        return random_pipeline(pipeline_class, arguments, options.seed, self.device, self.dtype)
+        return random_pipeline(pipeline_class, arguments, self)
 
     @property
     def has_random_weights(self) -> bool:  # type: ignore[override]

@@ -242,7 +242,7 @@ def test_an_optimize_that_fails_leaves_the_model_as_it_was(stages):
 
 
 def test_without_room_for_the_original_weights_a_failure_is_never_silent(monkeypatch):
-    monkeypatch.setattr("bench_backends.core.models.applied._free_bytes", lambda _: 0)
+    monkeypatch.setattr("bench_backends.core.models.applied.free_bytes", lambda _: 0)
     model, inputs = flux("cpu")
     with pytest.raises(RuntimeError, match="half-way"):
         bb.optimize(model, "int8-linear+failshalfway")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -49,3 +50,11 @@ def test_gluon_kernels(triton_path):
         assert kernel["shared"] <= SHARED_KB[90] * 1024, case
         # ptxas waits after every product if it cannot prove that they may overlap.
         assert 0 < 2 * kernel["WARPGROUP.DEPBAR"] <= kernel["GMMA"], case
+
+
+def test_an_export_brings_its_kernels_to_an_empty_cache(triton_path, tmp_path):
+    (export := tmp_path / "export").mkdir()
+    for action, was_cached in ("save", False), ("load", True):
+        variables = {"PYTHONPATH": triton_path, "TRITON_CACHE_DIR": str(tmp_path / action)}
+        assert compiled_by("start_from_export.py", action, export, **variables) == [was_cached]
+        shutil.rmtree(tmp_path / action)

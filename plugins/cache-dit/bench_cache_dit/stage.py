@@ -10,7 +10,7 @@ from cache_dit.caching.block_adapters import BlockAdapterRegister
 from torch import nn
 
 from bench_backends import Backend, Target, Unsupported
-from bench_backends.toolkit.block_cache import BlockCache, Step, refusal
+from bench_backends.toolkit.block_cache import BlockCache, Step, refusal, require_one_gpu
 from bench_backends.toolkit.generations import require_schedule
 from bench_backends.toolkit.hooks import patched_forward
 from bench_backends.toolkit.options import summarise
@@ -27,6 +27,7 @@ class DBCache(Backend):
         if not denoisers:
             raise refusal(NAME, f"has no adapter for {type(targets[0].module).__name__}")
         for model in denoisers:
+            require_one_gpu(NAME, model)
             if getattr(model, "is_cache_enabled", False) or getattr(model, "_is_cached", False):
                 raise Unsupported(f"{type(model).__name__} already has a step cache")
 

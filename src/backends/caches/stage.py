@@ -6,9 +6,9 @@ from typing import Any
 from diffusers import hooks
 
 from ... import Backend, Target, Unsupported
-from ...toolkit.block_cache import refusal
+from ...toolkit.block_cache import refusal, require_one_gpu
 from ...toolkit.generations import require_schedule
-from . import CacheOptions, MagCacheOptions
+from . import CacheOptions, FirstBlockOptions, MagCacheOptions
 from .hooked import cache_class, given_options
 
 
@@ -26,6 +26,8 @@ class StepCache(Backend):
         for target in denoisers:
             if target.module.is_cache_enabled:
                 raise Unsupported(f"{type(target.module).__name__} already has a step cache")
+            if isinstance(self.options, FirstBlockOptions):
+                require_one_gpu(name, target.module)
             cache_class(self.options)(self.options, pipeline, target).check_model()
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:

@@ -2,26 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ... import Backend, ConfigError, FamilySpec, Target, UnknownTarget, Unsupported
 from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
+from ...toolkit.models import bytes_of
 from ...toolkit.options import missing_requirements
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
 from .denoiser import FusedDenoiser
 from .model import FusedModel
+from .triton_cache import load_kernels, save_kernels
 
 
 class Fused(Backend):
     must_compile = True
+    is_dynamic = True
+    saves_only_a_cache = True
     needs_example = False
     options: FusedOptions
 
     def __init__(self, options: FusedOptions) -> None:
         super().__init__(options)
+        self.places_weights = options.is_offloaded
         self._models: dict[str, FusedModel] = {}
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
@@ -34,9 +40,16 @@ class Fused(Backend):
                 raise ConfigError(f"skip: {pattern!r} matches no linear layer of a block")
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        return self._model_of(target).fuse(target)
+        return self._model_of(target).fuse(target, self._reserved_bytes)
+
+    def save(self, folder: Path) -> None:
+        save_kernels(folder)
+
+    def load(self, folder: Path) -> None:
+        load_kernels(folder)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        self._reserved_bytes = _largest_visitor(pipeline, targets)
         super().compile_pipeline(pipeline, targets)
         self._models.clear()  # or each target would keep the others alive
         for target in targets:
@@ -67,3 +80,10 @@ class Fused(Backend):
     def _specs(self) -> dict[str, FamilySpec]:
         """By the name of a model's class. A plugin's come last, and so replace ours."""
         return {name: spec for spec in family_specs() for name in spec.models}
+
+
+def _largest_visitor(pipeline: Any, targets: Sequence[Target]) -> int:
+    """The bytes of the largest other model that diffusers' offloading brings to the GPU whole."""
+    denoisers = [target.module for target in targets if target.method == "forward"]
+    visitors = (each for each in vars(pipeline).values() if hasattr(each, "_hf_hook"))
+    return max((bytes_of(each) for each in visitors if each not in denoisers), default=0)

@@ -44,17 +44,16 @@ from .obstacles import (
     parallel_config_of,
     weight_obstacle,
 )
-from .streaming import HostMemory, Linears, Streaming, blocks_to_stream
+from .placement import Placement, resident_bytes
+from .streaming import Streaming
 
 
 class FusedDenoiser(FusedModel):
     _binding: Binding | None = None
-    _streamed: Linears | None = None
-    _on_host: Collection[nn.Module] = ()
-    _host: HostMemory | None = None
+    _placement: Placement | None = None
     _seen_from_outside: Snapshot | None = None
 
-    def fuse(self, target: Target) -> Function:
+    def fuse(self, target: Target, reserved_bytes: int) -> Function:
         # An earlier stage may have changed it. It is compared again once it is fused.
         self._check(self._snapshot() if target.is_cached else None)
         self._target = replace(target, calls=[], follows=set(), on_change=[])
@@ -62,14 +61,14 @@ class FusedDenoiser(FusedModel):
         with self._on_its_device():
             binding = self._new_binding()  # which quantises the layers that the blocks take
             self._linears = binding.kernels.linears
-            if self._options.offload is not False:
+            vars(self._model)["_apply"] = self._apply
+            if self._options.is_offloaded:
                 del binding
-                self._plan_streaming()
+                self._place_weights(reserved_bytes)
                 binding = self._new_binding()
         self._install(binding.blocks)
         if self._options.precision != "model":
             refuse_in_advance(self._model)
-        vars(self._model)["_apply"] = self._apply
         # Dropout is never applied, `forward` turns autocast off, and `_notice_changes` refuses
         # what the blocks would miss.
         target.follows |= {"weights", "storage", "training", "autocast"}
@@ -163,9 +162,7 @@ class FusedDenoiser(FusedModel):
         return self._binding
 
     def _new_binding(self) -> Binding:
-        streaming = None
-        if self._streamed and self._host:
-            streaming = Streaming(self._streamed, self._host, self._device)
+        streaming = Streaming(self._placement) if self._placement else None
         kernels = Kernels(
             self._options.precision,
             self._dtype,
@@ -175,7 +172,8 @@ class FusedDenoiser(FusedModel):
             matrix_of=streaming.matrix_of if streaming else matrix_of,
             has_weights_there=self._place == self._device,
         )
-        return Binding(kernels, self._built(kernels), streaming)
+        is_streaming = self._placement and self._placement.streamed
+        return Binding(kernels, self._built(kernels), streaming if is_streaming else None)
 
     def _with_graphs(self, binding: Binding) -> Binding:
         """A model that is offloaded as a whole would have to capture them for each generation."""
@@ -197,11 +195,11 @@ class FusedDenoiser(FusedModel):
         self._binding = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """For `to` and its like. What is streamed stays on the host, and what moves is freed."""
+        """For `to` and its like. What `offload` has placed stays there, and what moves is freed."""
 
         def converted(tensor: Tensor) -> Tensor:
-            is_streamed = self._host and self._host.holds(tensor)
-            new = tensor.to(fn(tensor[:0]).dtype) if is_streamed else fn(tensor)
+            is_placed = self._placement and self._placement.holds(tensor)
+            new = tensor.to(fn(tensor[:0]).dtype) if is_placed else fn(tensor)
             if new is not tensor:
                 self._release()
             return new
@@ -210,15 +208,19 @@ class FusedDenoiser(FusedModel):
             model: nn.Module = type(self._model)._apply(self._model, converted, recurse)
         return model
 
-    def _plan_streaming(self) -> None:
+    def _place_weights(self, reserved_bytes: int) -> None:
         blocks = {
             block: [each for each in block.modules() if each in self._linears]
             for block in self._blocks.values()
         }
-        self._streamed = blocks_to_stream(blocks, self._options.resident_gib * 2**30)
-        self._on_host = set(chain(*self._streamed.values()))
-        self._host = HostMemory(self._streamed, self._device)
-        self._target.notes["streamed_blocks"] = len(self._streamed)
+        budget = resident_bytes(
+            self._options.offload, self._model, blocks, self._device, reserved_bytes
+        )
+        self._placement = Placement(blocks, budget, self._device)
+        self._target.notes["streamed_blocks"] = len(self._placement.streamed)
+        self._new_binding()  # which places the blocks' matrices
+        if "_hf_hook" not in vars(self._model):
+            self._model.to(self._device)
 
     def _notice_changes(self) -> None:
         now = self._as_noticed = self._as_noticed.retaken()
@@ -260,7 +262,7 @@ class FusedDenoiser(FusedModel):
 
     def _weight_obstacle(self) -> str | None:
         operands = OPERANDS[self._options.precision]
-        obstacle = weight_obstacle(self._layers, self._on_host, converts=operands is not None)
+        obstacle = weight_obstacle(self._layers, self._placed, converts=operands is not None)
         layers = {k: each for k, each in self.linear_layers.items() if each not in self._skipped}
         return obstacle or eight_bit_obstacle(layers, self._device, operands)
 
@@ -268,8 +270,12 @@ class FusedDenoiser(FusedModel):
     def _place(self) -> torch.device:
         """Where the weights are that `to` moves."""
         layers = chain(self._layers.values(), self._model.modules())
-        moved = (each for each in layers if each not in self._on_host)
+        moved = (each for each in layers if each not in self._placed)
         return next(weight.device for each in moved for weight in each.parameters(recurse=False))
+
+    @property
+    def _placed(self) -> Collection[nn.Module]:
+        return self._linears if self._placement else ()
 
     @property
     def _is_plain(self) -> bool:

@@ -43,7 +43,8 @@ class FusedModel:
     def linear_layers(self) -> dict[str, nn.Linear]:
         return {path: each for path, each in self._layers.items() if isinstance(each, nn.Linear)}
 
-    def fuse(self, target: Target) -> Function:
+    def fuse(self, target: Target, reserved_bytes: int) -> Function:
+        """`reserved_bytes` of the GPU's free memory will be needed by another model."""
         self._check(self._snapshot())  # an earlier stage may have changed it
         self._fused = self._built(Kernels("model", self._dtype, self._device))
         self._install(self._fused)

@@ -27,7 +27,8 @@ def hook_obstacle(model: nn.Module, blocks: Mapping[str, nn.Module]) -> str | No
         moves_weights = any(word in name for name in names for word in _HOOKS_THAT_MOVE_WEIGHTS)
         hook = vars(module).get("_hf_hook")
         if moves_weights or (hook and (path or not isinstance(hook, CpuOffload))):
-            return f"hooks that offload or cast weights (at {path or 'the model'})"
+            advice = "; the option offload replaces them" if "group_offloading" in names else ""
+            return f"hooks that offload or cast weights (at {path or 'the model'}){advice}"
         if path in blocks and forward_under_hooks(module) != type(module).forward.__get__(module):
             return f"a replaced method forward (at {path})"
     return None
@@ -53,9 +54,9 @@ def lora_obstacle(adapters: Mapping[str, nn.Module]) -> str | None:
 
 
 def weight_obstacle(
-    layers: Mapping[str, nn.Module], on_host: Collection[nn.Module] = (), converts: bool = False
+    layers: Mapping[str, nn.Module], placed: Collection[nn.Module] = (), converts: bool = False
 ) -> str | None:
-    """Norms may keep their weights in float32, as Wan's do."""
+    """Norms may keep their weights in float32, as Wan's do. Those of `placed` may be anywhere."""
     dtypes, devices = set(), set()
     for path, layer in layers.items():
         if quantised := format_of(layer):
@@ -67,7 +68,7 @@ def weight_obstacle(
         for name, weight in layer.named_parameters(recurse=False):
             if type(weight) not in (nn.Parameter, QuantisedWeight) or weight.dtype not in _DTYPES:
                 return f"weights of type {type(weight).__name__} in {weight.dtype} (at {path})"
-            if name != "weight" or layer not in on_host:
+            if name != "weight" or layer not in placed:
                 devices.add(weight.device)
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
                 dtypes.add(weight.dtype)

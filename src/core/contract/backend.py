@@ -122,8 +122,15 @@ class Backend:
     is_dynamic: bool = False
     """What it saves serves other shapes too. If not, `optimize` refuses them after `load`."""
 
+    saves_only_a_cache: bool = False
+    """What it saves cannot make a result wrong, so it serves any model of the same class."""
+
     needs_example: bool | None = None
     """Whether the deploy lines must pass one. If None, whether it read any target's `calls`."""
+
+    places_weights: bool = False
+    """It decides what of a denoiser is on the GPU. diffusers' group offloading is then removed from
+    that before any stage sees it, which leaves it on the host."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

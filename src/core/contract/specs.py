@@ -12,6 +12,9 @@ Kind = Literal["weights", "attention", "cache", "compiler"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """In the order in which the stages of a stack are applied."""
 
+STORED_IF_SET = {"stored": "if set"}
+"""The `metadata` of an option that was added later. While it is None, rows keep their ids."""
+
 Medium = Literal["pictures", "sound"]
 
 
@@ -94,6 +97,10 @@ class BackendSpec(RunnableSpec):
     """Options from the gentlest to the boldest. `tune` goes as far as the quality limits allow."""
     alternatives: Sequence[Mapping[str, Any]] = ()
     """Options that may be faster. `tune` tries each on its best stack."""
+    when_offloaded: Mapping[str, Any] = field(default_factory=dict)
+    """Values for those of its `STORED_IF_SET` options that are unset, under `workload.offload`."""
+    when_too_large: Mapping[str, Any] = field(default_factory=dict)
+    """Options that save memory. `tune` tries them on a fast stack that is over its limit."""
     baseline: bool = False
     """It leaves the model alone, and so is the row that every run includes."""
 

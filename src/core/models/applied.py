@@ -3,17 +3,16 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import psutil
 import torch
 from torch import nn
 
 from ..contract.backend import attribute_of
 from ..contract.workload import Part
 from ..errors import Unsupported
+from .memory import free_bytes
 from .patches import Patches
 from .tensors import weights_in
 
@@ -100,17 +99,4 @@ def _has_room_for_a_copy(weights: Sequence[torch.Tensor]) -> bool:
     needed = Counter[torch.device]()
     for weight in weights:
         needed[weight.device] += weight.numel() * weight.element_size()
-    return all(size < _free_bytes(device) for device, size in needed.items())
-
-
-def _free_bytes(device: torch.device) -> float:
-    """Within any cap on this process or its container."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
-        return float(min(free, share * total - torch.cuda.memory_reserved(device)))
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no cgroup, or no limit
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return float(free)
+    return all(size < free_bytes(device) for device, size in needed.items())

@@ -27,7 +27,11 @@ class Export:
         for target in targets:
             exported = self.manifest.targets[target.name]
             _require_machine(self.manifest.built_with, built_with(target.device))
-            _require_same(target.name, exported.architecture, architecture_of(target.module))
+            if backend.compiler and backend.compiler.saves_only_a_cache:
+                architecture = {"class": type(target.module).__name__}
+            else:
+                architecture = architecture_of(target.module)
+            _require_same(target.name, exported.architecture, architecture)
             for args, kwargs in target.calls if target.calls and not backend.is_dynamic else ():
                 _require_shapes(target.name, exported, args, kwargs)
         backend.load(self._folder / SAVED_FOLDER)

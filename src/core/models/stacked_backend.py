@@ -25,6 +25,12 @@ from .patches import Patches
 from .targets import make_target
 from .torch_private import is_being_traced
 
+_GROUP_OFFLOADING = (
+    "group_offloading",
+    "lazy_prefetch_group_offloading",
+    "layer_execution_tracker",
+)
+
 
 class StackedBackend:
     def __init__(self, stages: Mapping[Kind, Backend]) -> None:
@@ -88,6 +94,11 @@ class StackedBackend:
         Returns, each with its reason, the `optional` targets that a stage refuses and the
         `implicit` ones that it does not know.
         """
+        if any(stage.places_weights for stage in self.stages.values()):
+            denoisers = (t.module for t in targets if type(t.module) is type(targets[0].module))
+            with self.patches.recording(pipeline):
+                for denoiser in denoisers:
+                    _remove_group_offloading(denoiser)
         refused = self._refusals(pipeline, targets, optional, implicit)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
         policies, lock = dict.fromkeys(taken, Policy()), CallLock()
@@ -218,6 +229,16 @@ class StackedBackend:
                 return compiled(*args, **kwargs)
 
         return call
+
+
+def _remove_group_offloading(model: torch.nn.Module) -> None:
+    registries = [vars(layer).get("_diffusers_hook") for layer in model.modules()]
+    hooks = [(each, name) for each in registries if each for name in each.hooks]
+    hooks = [(registry, name) for registry, name in hooks if name in _GROUP_OFFLOADING]
+    for registry, name in reversed(hooks):
+        registry.remove_hook(name, recurse=False)
+    if hooks:
+        model.cpu()  # some groups may have been fetched ahead
 
 
 def _as_it_is_now(pipeline: Any, part: Part, original: Target) -> Target:

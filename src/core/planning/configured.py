@@ -1,13 +1,13 @@
 """A plugin's spec with its options."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ..config.spelling import folded
 from ..config.validation import Option, merge, validate
-from ..contract.specs import BackendSpec, WorkloadSpec
+from ..contract.specs import STORED_IF_SET, BackendSpec, WorkloadSpec
 from ..errors import ConfigError, Key
 from ..protocol import FactoryRef
 from ..secrets import Secrets
@@ -41,4 +41,9 @@ def configure(spec: S, given: Sequence[Option], where: Key) -> Configured[S]:
             raise ConfigError.at(key, f"the name {spec.name} stands for {fixed[name]!r}")
     kind: type[Any] = spec.options
     options = validate(kind, given, where, merge(spec.defaults, spec.fixed))
-    return Configured(spec, asdict(options), given)
+    unset = {
+        f.name
+        for f in fields(kind)
+        if f.metadata == STORED_IF_SET and getattr(options, f.name) is None
+    }
+    return Configured(spec, {k: v for k, v in asdict(options).items() if k not in unset}, given)

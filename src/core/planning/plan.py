@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,17 @@ class BackendConfig:
 
     def repeats(self, of_the_run: int) -> int:
         return self.variant.repeats or of_the_run
+
+    def for_case(self, case: "Case") -> "BackendConfig":
+        return self._when_offloaded if case.workload.options.get("offload") else self
+
+    @cached_property
+    def _when_offloaded(self) -> "BackendConfig":
+        stages = [
+            replace(stage, options={**stage.spec.when_offloaded, **stage.options})
+            for stage in self.stack.stages
+        ]
+        return replace(self, stack=replace(self.stack, stages=tuple(stages)))
 
     @cached_property
     def public_options(self) -> dict[str, Any]:

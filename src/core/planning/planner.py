@@ -60,7 +60,7 @@ class Planner:
         rows = {name: self._provisioned(each) for name, each in rows.items()}
         check_in_other_environments([row for each in rows.values() for row in each])
         cells = [
-            Cell(case, backend)
+            Cell(case, backend.for_case(case))
             for case in cases
             for definition in chosen[case.workload.spec.name]
             for backend in rows[definition.name]
@@ -124,6 +124,7 @@ class Planner:
 def default_workload(specs: Iterable[WorkloadSpec], gpu: Gpu | None) -> tuple[WorkloadSpec, str]:
     """The preferred workload that fits, and the reason for it."""
     candidates = [spec for spec in specs if spec.default_priority is not None]
+    candidates = [spec for spec in candidates if not missing_requirements(spec.requires)]
     candidates.sort(key=lambda spec: spec.default_priority or 0, reverse=True)
     free_gib = gpu.free_bytes / _GIB if gpu else 0
     found = f"{gpu.name} has {free_gib:.0f} GiB free" if gpu else "this run has no GPU"

@@ -38,6 +38,8 @@ class Stage:
     compile_cost: float = 0
     strengths: int = 1
     alternatives: int = 0
+    can_shrink: bool = False
+    """It has one alternative more, which saves memory."""
     conflicts: frozenset[str] = frozenset()
     """The names of the stages that it cannot be stacked with."""
 
@@ -104,6 +106,7 @@ class Search:
         """Those that promise the most for their time come first."""
         best = self.fastest(c for c in self.rows if not any(each.alternatives for each in c))
         found = [*self._first_looks(), *self._combinations(best), *self._refinements(best)]
+        found += self._shrunk()
         found.sort(key=lambda each: -math.log(each.gain) / self.expected_s(each.candidate))
         return list(dict.fromkeys(each.candidate for each in found))
 
@@ -244,6 +247,19 @@ class Search:
                     yield _Proposal(changed, _MARGIN**2)
             if self._is_open(rest):
                 yield _Proposal(rest, _MARGIN)
+
+    def _shrunk(self) -> Iterator[_Proposal]:
+        """The stacks that only their memory keeps from being the best."""
+        best_ms = math.inf if (best := self.best()) is None else self._ms(best)
+        for each, row in self.rows.items():
+            is_too_large = (row.peak_memory_bytes or 0) > self._most_bytes
+            if row.status == "ok" and is_too_large and self._ms(each) < best_ms:
+                for choice in each:
+                    stage = self.stages[choice.name]
+                    numbers = tuple(sorted({*choice.alternatives, stage.alternatives}))
+                    smaller = each - {choice} | {choice._replace(alternatives=numbers)}
+                    if stage.can_shrink and self._is_open(smaller):
+                        yield _Proposal(smaller, 1 + self._ms(EAGER) / self._ms(each))
 
     def _bisect(self, gentlest_first: Sequence[Candidate]) -> Candidate | None:
         """The middle one of those whose quality does not follow from any row's."""

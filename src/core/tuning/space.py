@@ -64,7 +64,7 @@ class Space:
         """`plan` has a row for each stage, so their options are checked."""
         self._definitions = Definitions(plan.config, registry)
         self._has_limits = bool(plan.settings.quality_limits)
-        self.eager, *others = plan.backends
+        self._case, (self.eager, *others) = plan.cases[0], plan.backends
         self._backends = {each.name: each for each in others if not each.unavailable}
         self.unavailable = {each.name: each.unavailable for each in others if each.unavailable}
         self.stages = [self._stage(name) for name in self._backends]
@@ -97,7 +97,8 @@ class Space:
             labels |= {(f"{choice.name}.{k}" if k in labels else k): v for k, v in options.items()}
         # A stage that has an environment of its own takes the others there.
         home = max((self._backends[each.name] for each in choices), key=lambda b: bool(b.python))
-        return replace(joined, stack=stack, swept=labels, python=home.python, pins=home.pins)
+        backend = replace(joined, stack=stack, swept=labels, python=home.python, pins=home.pins)
+        return backend.for_case(self._case)
 
     def _stage(self, name: str) -> Stage:
         stack = self._backends[name].stack
@@ -108,6 +109,7 @@ class Space:
             compile_cost=stack.compile_cost,
             strengths=len(self._strengths(name)),
             alternatives=len(self._alternatives(name)),
+            can_shrink=bool(self._smaller(name)),
             conflicts=frozenset(k for k, b in self._backends.items() if _clash(stack, b.stack)),
         )
 
@@ -116,7 +118,8 @@ class Space:
         return self._backends[name].stack.specs[-1]
 
     def _options(self, choice: Choice) -> dict[str, Any]:
-        strengths, alternatives = self._strengths(choice.name), self._alternatives(choice.name)
+        strengths = self._strengths(choice.name)
+        alternatives = self._alternatives(choice.name) + self._smaller(choice.name)
         chosen = [strengths[choice.strength], *(alternatives[n] for n in choice.alternatives)]
         return {name: value for options in chosen for name, value in options.items()}
 
@@ -140,7 +143,7 @@ class Space:
         return [
             options
             for options, changed in tried
-            if all(changed.stages[-1].options[key] == stage.options[key] for key in own)
+            if all(changed.stages[-1].options.get(key) == stage.options.get(key) for key in own)
             if self._has_limits or changed.tolerance is None
         ]
 
@@ -149,6 +152,9 @@ class Space:
         has = self._backends[name].stack.stages[-1].options.items()
         allowed = self._allowed(name, self._spec(name).alternatives)
         return [options for options in allowed if not all(item in has for item in options.items())]
+
+    def _smaller(self, name: str) -> list[Mapping[str, Any]]:
+        return [each for each in self._allowed(name, [self._spec(name).when_too_large]) if each]
 
 
 def _with(stack: Stack, stage: BackendSpec, options: Mapping[str, Any]) -> Stack:

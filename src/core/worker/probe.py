@@ -31,8 +31,10 @@ def import_all(options: dict[str, list[str]]) -> None:
 def _gpus(indices: Sequence[int]) -> Iterator[Gpu]:
     import torch
 
+    from ..models.memory import free_bytes
+
     for index in indices:
         if torch.cuda.is_available() and index < torch.cuda.device_count():
             card = torch.cuda.get_device_properties(index)
             uuid = str(getattr(card, "uuid", index))  # torch 2.4 has none
-            yield Gpu(card.name, torch.cuda.mem_get_info(index)[0], index, uuid)
+            yield Gpu(card.name, int(free_bytes(torch.device("cuda", index))), index, uuid)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.contract.workload import WorkloadOptions
-from ..options import require_positive
+from ..options import STORED_IF_SET, require_choice, require_positive
 
 DEFAULT_PROMPT = "A lighthouse on a cliff at dawn, waves breaking below"
 ARGUMENT_OF_OPTION = {
@@ -43,9 +43,11 @@ class PipelineOptions(WorkloadOptions):
     lora: str | None = None
     lora_scale: float = 1.0
     fuse_lora: bool = False
+    offload: str | None = field(default=None, metadata=STORED_IF_SET)
 
     def __post_init__(self) -> None:
         require_positive(self, "height", "width", "steps", "batch")
+        require_choice("offload", self.offload, ("model", "group"))
         if not 0 <= self.seed < 2**62:
             raise ValueError(f"seed must be from 0 to 2^62, got {self.seed}")
         # These are parameters of the result, which must say what really ran.

@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 _MASK = 2**32 - 1
 _CHUNK = 2**22  # small enough for a GPU's L2 cache to take much of the traffic
@@ -33,15 +35,26 @@ _GAINS = {
 }
 
 
-def fill_uniform(tensor: torch.Tensor, seed: int, name: str, mean: float, std: float) -> None:
-    """Each value is a hash of its index, so it needs only integer operations, which are exact."""
+def fill_uniform(
+    tensor: torch.Tensor,
+    seed: int,
+    name: str,
+    mean: float,
+    std: float,
+    device: torch.device | None = None,
+) -> None:
+    """Each value is a hash of its index, so it needs only integer operations, which are exact.
+
+    `device` does them, wherever the tensor is.
+    """
+    device = device or tensor.device
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     offset, salt = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
     scale = math.sqrt(12) * std / 2**24
     flat = tensor.view(-1)
     for start in range(0, len(flat), _CHUNK):
         chunk = flat[start : start + _CHUNK]
-        bits = torch.arange(start + offset, start + offset + len(chunk), device=tensor.device)
+        bits = torch.arange(start + offset, start + offset + len(chunk), device=device)
         # Two rounds of xorshift and multiply. Factors below 2^31 cannot overflow an int64.
         bits &= _MASK
         bits ^= bits >> 16
@@ -49,7 +62,7 @@ def fill_uniform(tensor: torch.Tensor, seed: int, name: str, mean: float, std: f
         bits ^= bits >> 15
         bits.mul_(0x735A2D97).bitwise_and_(_MASK)
         # The top 24 bits fit a float32 exactly. Separate operations cannot be fused into one.
-        chunk.copy_((bits >> 8).float().sub_(2**23).mul_(scale).add_(mean))
+        chunk.copy_((bits >> 8).float().sub_(2**23).mul_(scale).add_(mean).to(tensor.dtype))
 
 
 @contextmanager
@@ -64,6 +77,19 @@ def made_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
+class UndrawnWeights(TorchFunctionMode):
+    """New parameters stay uninitialised. Drawing a large model's would take a CPU minutes."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        first = args[0] if args else (kwargs or {}).get("tensor")
+        is_drawing = getattr(func, "__name__", "").endswith(("uniform_", "normal_"))
+        return (
+            first if is_drawing and isinstance(first, nn.Parameter) else func(*args, **kwargs or {})
+        )
+
+
 def seeded_tensor(
     shape: Sequence[int], seed: int, name: str, device: torch.device, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -72,13 +98,15 @@ def seeded_tensor(
     return tensor
 
 
-def seed_weights(module: nn.Module, seed: int, component: str) -> None:
+def seed_weights(
+    module: nn.Module, seed: int, component: str, device: torch.device | None = None
+) -> None:
     for name, parameter in module.named_parameters():
         layer = module.get_submodule(name.rpartition(".")[0])
         mean, std = _distribution(name, parameter, layer)
         # transformers 5 dropped this level from CLIP.
         stable_name = f"{component}.{name.removeprefix('text_model.')}"
-        fill_uniform(parameter.data, seed, stable_name, mean, std)
+        fill_uniform(parameter.data, seed, stable_name, mean, std, device)
         if name.endswith(_SINUSOID_READERS):
             _damp_high_frequencies(parameter.data)
 

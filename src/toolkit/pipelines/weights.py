@@ -42,7 +42,7 @@ def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype 
             torch.utils.swap_tensors(tensor, nn.Parameter(copy, False) if is_parameter else copy)
     if dtype is not None:
         _cast(model, name, dtype)
-    runs_on = next(_offloading_devices(model), None)
+    runs_on = offloading_device(model)
     if runs_on is None:
         model.to(device)
     elif runs_on.type != device.type:
@@ -50,6 +50,11 @@ def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype 
             f"{name} is offloaded so that it runs on {runs_on}, but this run is on {device}; "
             "give your function a `device` parameter, and offload for that device"
         )
+
+
+def offloading_device(model: nn.Module) -> torch.device | None:
+    """Where it runs, if it is offloaded."""
+    return next(_offloading_devices(model), None)
 
 
 def describe_modules(modules: Mapping[str, nn.Module]) -> dict[str, Any]:

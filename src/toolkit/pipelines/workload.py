@@ -29,6 +29,7 @@ from .call import (
 from .embeddings import for_batch, load_embeddings
 from .lora import load_lora
 from .noise import portable_noise
+from .offloading import home_of, offload
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
 from .pictures import Size, opened_pictures, pictures_in, run_in_threads, seeded_input, videos_in
@@ -66,6 +67,8 @@ class DiffusersWorkload(Workload):
             load_lora(self.pipeline, options.lora, options.lora_scale, options.fuse_lora)
         for module in modules_of(self.pipeline).values():
             freeze(module)
+        if options.offload:
+            offload(self.pipeline, options.offload, device)
         self.parts = find_parts(self.pipeline)
         self.step = self.parts[0].name
         self._parameters = parameters_of(self.pipeline)
@@ -74,9 +77,14 @@ class DiffusersWorkload(Workload):
         self.pictures_across = options.batch
         self.has_prompt = "prompt" in self._parameters and not options.embeddings
 
+    @property
+    def home(self) -> torch.device:
+        """Where the weights are kept."""
+        return home_of(self.options, self.device)
+
     @abstractmethod
     def build_pipeline(self) -> Any:
-        """The pipeline, on its device and in its dtype."""
+        """The pipeline, at its `home` and in its dtype."""
 
     @abstractmethod
     def describe_weights(self) -> str:
@@ -183,6 +191,8 @@ class DiffusersWorkload(Workload):
         options, facts = self.options, [self.describe_weights()]
         if options.lora:
             facts.append("a fused LoRA" if options.fuse_lora else "an unfused LoRA")
+        if options.offload:
+            facts.append(f"{options.offload} offloading")
         if options.embeddings:
             facts.append("prompt embeddings from a file")
         if seeded := self._seeded_pictures():

@@ -21,7 +21,7 @@ DEV = NamedModel(
     description="FLUX.1-dev at its true size, 12 B parameters",
     options=FluxOptions,
     defaults={**FULL_SIZE, "steps": 28, "repository": "black-forest-labs/FLUX.1-dev"},
-    spec_fields={"cpu_dtype": "bfloat16", "default_priority": 1, "gpu_memory_gib": 40},
+    spec_fields={"cpu_dtype": "bfloat16", "default_priority": 4, "gpu_memory_gib": 40},
     pipeline="FluxPipeline",
     components={
         "transformer": diffusers(

@@ -13,7 +13,7 @@ KLEIN = NamedModel(
         "guidance": 1.0,
         "repository": "black-forest-labs/FLUX.2-klein-4B",
     },
-    spec_fields={"cpu_dtype": "bfloat16"},
+    spec_fields={"cpu_dtype": "bfloat16", "default_priority": 2, "gpu_memory_gib": 22},
     requires=("diffusers>=0.37",),
     pipeline="Flux2KleinPipeline",
     components={

@@ -41,7 +41,7 @@ SDXL = NamedModel(
         "guidance": 5.0,
         "repository": "stabilityai/stable-diffusion-xl-base-1.0",
     },
-    spec_fields={"cuda_dtype": "float16"},
+    spec_fields={"cuda_dtype": "float16", "default_priority": 1, "gpu_memory_gib": 15},
     pipeline="StableDiffusionXLPipeline",
     components={
         "unet": diffusers(

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import bench_backends as bb
-from bench_backends.backends.fused.streaming import blocks_to_stream
+from bench_backends.backends.fused import placement
 from bench_backends.toolkit.fused.dense import stored_weight
+from bench_backends.toolkit.hooks import hooks_of
 from fused_checks import (
     BACKENDS,
     FAMILIES,
@@ -90,12 +91,37 @@ def test_a_budget_keeps_some_blocks_and_a_cache_may_skip_the_others(device):
     size = sum(weight.nbytes for weight in model.transformer_blocks.parameters())
     bb.optimize(model, "fused", offload=0.6 * size / 2**30)
     storages = [each.untyped_storage().data_ptr() for each in queries_of(model)]
-    assert 2 < len(set(storages)) < len(storages)
+    assert 2 < len(set(storages)) < len(storages)  # those on the host share theirs
     for each in (model, twin):
         each.enable_cache(FirstBlockCacheConfig(threshold=1.0))
     for context in ("a", "a", "b"):
         with model.cache_context(context), twin.cache_context(context):
             assert error(call(model), call(twin)) < 2e-5
+
+
+@pytest.mark.parametrize("how", [{"num_blocks_per_group": 1}, {"offload_type": "leaf_level"}])
+def test_it_takes_over_from_group_offloading_and_restore_gives_that_back(device, how):
+    model, _, call = twins("flux", "fused", device)
+    model.enable_group_offload(torch.device(device), use_stream=device == "cuda", **how)
+    expected = call(model)
+    with pytest.raises(bb.Unsupported, match="the option offload replaces them"):
+        bb.optimize(model, "fused")
+    assert 0 < error(call(bb.optimize(model, "fused", offload="auto")), expected) < 2e-5
+    assert not any(map(hooks_of, model.modules()))
+    assert torch.equal(call(bb.restore(model)), expected)
+    assert any(map(hooks_of, model.transformer_blocks.modules()))
+
+
+@pytest.mark.parametrize(
+    ("free", "reserved", "resident"), [(16, 0, 10), (15.9, 0, 8), (15.9, 8, 4), (6, 0, 0)]
+)
+def test_auto_leaves_room_for_activations_or_a_text_encoder(monkeypatch, free, reserved, resident):
+    """In GiB. The model has ten blocks of one, and one more outside them."""
+    layers = nn.ModuleList(nn.Linear(2**14, 2**14, bias=False, device="meta") for _ in range(11))
+    blocks, host = {layer: [layer] for layer in layers[:10]}, torch.device("cpu")
+    monkeypatch.setattr(placement, "free_bytes", lambda _: free * 2**30)
+    budget = placement.resident_bytes("auto", layers, blocks, host, reserved * 2**30)
+    assert round(budget / 2**30) == resident
 
 
 def test_restore_brings_streamed_weights_back(device):
@@ -117,7 +143,7 @@ def test_a_wrong_budget(offload):
 def test_resident_blocks_use_the_budget_and_no_more(sizes, share):
     blocks = {nn.Module(): [nn.Linear(128, size, device="meta")] for size in sizes}
     budget = share * sum(sizes) * 512
-    streamed = blocks_to_stream(blocks, budget)
+    streamed = placement.Placement(blocks, budget, torch.device("cpu")).streamed
     kept = 512 * sum(
         size for block, size in zip(blocks, sizes, strict=True) if block not in streamed
     )

@@ -23,6 +23,8 @@ class Planted:
     gib: float = 0
     status: str = "ok"
     alternatives: list[float] = field(default_factory=list)
+    shrunk: tuple[float, float] | None = None
+    """The gain and the further GiB of its options that save memory."""
 
 
 class World(dict):
@@ -35,6 +37,7 @@ class World(dict):
                 compile_cost=each.compile_s,
                 strengths=len(each.effects),
                 alternatives=len(each.alternatives),
+                can_shrink=bool(each.shrunk),
                 conflicts=frozenset(other for other in self if self.clash(name, other)),
             )
             for name, each in self.items()
@@ -56,10 +59,18 @@ class World(dict):
 
     def gain(self, stack):
         gains = [self[c.name].effects[c.strength][0] for c in stack]
-        gains += [self[c.name].alternatives[n] for c in stack for n in c.alternatives]
+        gains += [gain for c in stack for gain, _ in self.changes(c)]
         if not any(self[c.name].kind == "compiler" for c in stack):  # nothing fuses the casts
             gains += [0.5 for c in stack if self[c.name].kind == "weights"]
         return math.prod(gains)
+
+    def changes(self, choice):
+        stage = self[choice.name]
+        known = [*((gain, 0) for gain in stage.alternatives), stage.shrunk]
+        return [known[number] for number in choice.alternatives]
+
+    def gib(self, stack):
+        return 10 + sum(self[c.name].gib + sum(gib for _, gib in self.changes(c)) for c in stack)
 
     def damage(self, stack):
         return sum(self[c.name].effects[c.strength][1] for c in stack)
@@ -72,7 +83,7 @@ class World(dict):
             status="inaccurate" if self.damage(stack) > 1 else "ok",
             compile_s=compile_s,
             phases_s={"all": 30 + compile_s},
-            peak_memory_bytes=10 + sum(self[c.name].gib for c in stack),
+            peak_memory_bytes=self.gib(stack),
         )
         for each in (self[c.name] for c in stack if self[c.name].status != "ok"):
             row.status, row.step, row.pipeline = each.status, None, None
@@ -181,6 +192,16 @@ def test_cheap_compilers_come_first():
         "c90",
         "c900",
     ]
+
+
+def test_options_that_save_memory_are_tried_only_on_a_stack_that_is_too_large():
+    world = World(
+        greedy=Planted("compiler", [(3, 0)], gib=5, alternatives=[0.9], shrunk=(0.5, -9)),
+        modest=Planted("compiler", [(1.2, 0)]),
+    )
+    shrunk = frozenset({Choice("greedy", 0, (1,))})
+    assert shrunk not in world.search().rows
+    assert [world.search(most).best() for most in (12, 7, 5)] == [shrunk, shrunk, None]
 
 
 def test_a_memory_limit_takes_a_slower_stack_and_even_one_slower_than_eager():

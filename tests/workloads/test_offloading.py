@@ -1,0 +1,68 @@
+"""`workload.offload`, and the default workload for a card."""
+
+import pytest
+import torch
+
+import bench_backends as bb
+from bench_backends.core.planning.planner import default_workload
+from bench_backends.core.protocol import Gpu
+from bench_backends.core.registry import Registry
+from bench_backends.toolkit.pipelines.weights import offloading_device
+from support import bench
+
+TINY = {"depth": 1, "height": 32, "width": 32, "steps": 2}
+
+
+@pytest.mark.parametrize("kind", ["model", "group"])
+@pytest.mark.parametrize(
+    "name",
+    ["flux-tiny", *(pytest.param(f"{x}-tiny", marks=pytest.mark.slow) for x in ("wan", "sdxl"))],
+)
+def test_it_is_the_same_model(build, device, name, kind):
+    plain, offloaded = (build(name, device=device, **TINY, offload=each) for each in (None, kind))
+    denoiser = offloaded.parts[0].module(offloaded.pipeline)
+    assert offloading_device(denoiser).type == device
+    assert offloaded.describe()["fingerprint"] == plain.describe()["fingerprint"]
+    assert f"{kind} offloading" in offloaded.describe()["summary"]
+    assert offloaded.image(offloaded.generate()) == plain.image(plain.generate())
+
+
+def test_only_an_offloaded_workload_changes_a_rows_options_and_id():
+    def planned(**workload):
+        settings = {"device": "cpu", "dry_run": True, "workload_options": workload}
+        return bb.compare(["fused"], "flux-tiny", **settings)["fused"]
+
+    plain, offloaded = planned(), planned(offload="group")
+    assert "offload" not in plain.options | plain.params
+    assert (offloaded.options["offload"], offloaded.params["offload"]) == ("auto", "group")
+    with pytest.raises(bb.ConfigError, match="offload 'sequential'"):
+        planned(offload="sequential")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["model", "group"])
+def test_a_run_and_the_start_of_its_export(build, device, tmp_path, kind):
+    settings = [f"workload.{k}={v}" for k, v in (TINY | {"offload": kind}).items()]
+    settings += ["backends.fused.options.targets=['transformer']", "workload.text_tokens=4"]
+    arguments = ["--workload", "flux-tiny", "--device", device, "--backends", "fused"]
+    arguments += ["--samples", "2", "--dtype", "float32", *(f"--set={each}" for each in settings)]
+    done = bench(tmp_path, *arguments)
+    assert [row["status"] for row in done.rows.values()] == ["ok", "ok"]
+    assert done.rows["fused"]["targets"]["transformer"]["notes"]["streamed_blocks"] == 0
+
+    bb.export(done.out, "fused", tmp_path / "export")
+    workload = build("flux-tiny", device=device, **TINY | {"height": 16}, text_tokens=4)
+    call = workload.arguments(other=False) | {"output_type": "latent"}
+    expected = workload.pipeline(**call, generator=torch.manual_seed(0))[0]
+    bb.optimize(workload.pipeline, saved=tmp_path / "export")
+    got = workload.pipeline(**call, generator=torch.manual_seed(0))[0]
+    assert 0 < (got - expected).norm() / expected.norm() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "name"),
+    [(79, "flux-dev"), (31, "z-image"), (23, "flux2-klein"), (15.3, "sdxl"), (7, "flux-tiny")],
+)
+def test_a_card_gets_the_largest_model_that_fits(free_gib, name):
+    gpu = Gpu("a card", int(free_gib * 2**30), 0, "0")
+    assert default_workload(Registry().workloads.values(), gpu)[0].name == name
