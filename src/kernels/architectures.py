@@ -13,11 +13,11 @@ class Thresholds(NamedTuple):
     """With fewer, cuBLAS's own GELU for bfloat16 is faster."""
 
 
-_BY_CAPABILITY = {(9, 0): Thresholds(fewest_waves=2, fewest_gelu_inputs=2048)}
+BY_CAPABILITY = {(9, 0): Thresholds(fewest_waves=2, fewest_gelu_inputs=2048)}
 
 
 @functools.cache
 def thresholds_for(device: torch.device) -> Thresholds | None:
     """None for a device that gets only the libraries' kernels and those in plain Triton."""
     is_gpu = device.type == "cuda"
-    return _BY_CAPABILITY.get(torch.cuda.get_device_capability(device)) if is_gpu else None
+    return BY_CAPABILITY.get(torch.cuda.get_device_capability(device)) if is_gpu else None

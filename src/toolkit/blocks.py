@@ -14,7 +14,7 @@ from ..core.contract.backend import Call, Target
 from ..core.errors import ConfigError, Unsupported
 from .generations import outside_generations
 from .models import copied, observing, shapes_in, tensors_in, weights_in
-from .quantised.checkpoints import format_of
+from .quantised.checkpoints import format_of, is_convertible
 
 _SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|time_emb|embedder|lora_")
 
@@ -73,11 +73,14 @@ def block_linears(
 
     Embeddings, output projections, decoders and the blocks' modulation are a small part of the
     work and a large part of an error. `skip` leaves out each path that holds one of its patterns
-    as whole names. Both sizes of a layer must be multiples of `multiple`.
+    as whole names. Both sizes of a layer must be multiples of `multiple`. With `takes_quantised`,
+    the layers of a GGUF, fp8 or torchao checkpoint count too.
     """
-    for target in () if takes_quantised else targets:
-        require_not_quantised(target)
-    found = {target.name: _linears_in_blocks(target, multiple) for target in targets}
+    found = {t.name: _linears_in_blocks(t, multiple, takes_quantised) for t in targets}
+    if not found[(first := targets[0]).name]:
+        for path, layer in first.module.named_modules(prefix=first.name):
+            if name := format_of(layer):
+                raise Unsupported(f"the weights of {path} are quantised already, as {name}")
     everything = [path for paths in found.values() for path in paths]
     if not everything:
         raise Unsupported(f"no block of the targets has a linear layer in multiples of {multiple}")
@@ -93,20 +96,15 @@ def block_linears(
     return kept
 
 
-def require_not_quantised(target: Target) -> None:
-    for path, layer in target.module.named_modules(prefix=target.name):
-        if name := format_of(layer):
-            raise Unsupported(f"the weights of {path} are quantised, as {name}")
-
-
-def _linears_in_blocks(target: Target, multiple: int) -> list[str]:
+def _linears_in_blocks(target: Target, multiple: int, takes_quantised: bool) -> list[str]:
     layers = dict(target.module.named_modules()) if target.method == "forward" else {}
     lists = [path for path, each in layers.items() if isinstance(each, nn.ModuleList)]
     starts = tuple(f"{path}.".lstrip(".") for path in lists)
     return [
         path
         for path, layer in layers.items()
-        if type(layer) is nn.Linear or (isinstance(layer, nn.Linear) and format_of(layer))
+        if (takes_quantised and is_convertible(layer))
+        or (type(layer) is nn.Linear and not format_of(layer))
         if path.startswith(starts) and not _SMALL_LAYER.search(path)
         if not (layer.in_features % multiple or layer.out_features % multiple)
     ]

@@ -5,9 +5,10 @@ from ..core.models.architecture import attributes_of, digest
 from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
+from ..core.models.layer_state import Change
 from ..core.models.memory import bytes_of, free_bytes
 from ..core.models.precision import autocast_dtype
-from ..core.models.snapshot import Change, Snapshot, is_within
+from ..core.models.snapshot import Snapshot, is_within
 from ..core.models.tensors import (
     copied,
     in_mode_of,

@@ -95,7 +95,8 @@ def test_a_format_that_cannot_be_converted_is_named(device, backend):
         pass
 
     model, _ = small_denoiser("flux", torch.bfloat16, device)
-    layer = model.transformer_blocks[0].attn.to_v
-    layer.__class__, layer.weight = Linear4bit, nn.Parameter(layer.weight.byte(), False)
+    for path, layer in model.named_modules():
+        if "blocks." in path and type(layer) is nn.Linear:
+            layer.__class__, layer.weight = Linear4bit, nn.Parameter(layer.weight.byte(), False)
     with pytest.raises(bb.Unsupported, match=r"quantised.* as Linear4bit in torch.uint8"):
         bb.optimize(model, backend)

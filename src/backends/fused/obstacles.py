@@ -8,7 +8,9 @@ from accelerate.hooks import CpuOffload
 from diffusers import AttentionBackendName
 from torch import nn
 
+from ...kernels.architectures import thresholds_for
 from ...kernels.linear_8bit import ALIGNMENT
+from ...toolkit.fused.dense import cast_obstacle
 from ...toolkit.fused.loras import adapter_obstacle
 from ...toolkit.hooks import forward_under_hooks, hooks_of
 from ...toolkit.models import attention_backend_of_process
@@ -91,6 +93,10 @@ def eight_bit_obstacle(
         is_wide = device.type == "cuda" and compute_dtype(layer) == torch.float32
         if (operands or is_in_8_bits) and is_wide:
             return "8 bits in a float32 model; use bfloat16 or float16"
+    if operands and layers and not thresholds_for(device):  # Hopper has room for any cast
+        widest = max(layers.values(), key=lambda each: each.in_features)
+        if obstacle := cast_obstacle(device, operands, compute_dtype(widest), widest.in_features):
+            return f"8 bits here: {obstacle}"
     return None
 
 

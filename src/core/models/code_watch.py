@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..contract.backend import ChangeKind
-from .snapshot import Change
+from .layer_state import Change
 from .torch_private import attention_backend_of_process, global_forward_hooks
 
 _PLAIN = (int, float, str, NoneType)

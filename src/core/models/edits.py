@@ -8,8 +8,9 @@ from typing import Any, Self
 from torch import nn
 
 from ..contract.backend import ALL_CHANGES, FOLLOWED_BY_DYNAMO, ChangeKind, Target, attribute_of
+from .layer_state import CALL_ATTRIBUTES
 from .patches import ABSENT, Patch
-from .snapshot import CALL_ATTRIBUTES, CacheState, is_within
+from .snapshot import CacheState, is_within
 from .torch_private import is_traced_from
 
 

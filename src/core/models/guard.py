@@ -13,9 +13,10 @@ from ..errors import Unsupported
 from .call_lock import this_thread
 from .code_watch import CodeWatch
 from .edits import Edits, Policy
+from .layer_state import CALL_ATTRIBUTES, Change
 from .patches import Patches
 from .precision import autocast_dtype
-from .snapshot import CALL_ATTRIBUTES, Change, Snapshot
+from .snapshot import Snapshot
 from .tensors import map_tensors, tensors_in
 from .torch_private import forget_traced_code, is_being_traced
 from .weight_samples import WeightSamples, stream_at_this_point

@@ -1,12 +1,14 @@
 """Run linear layers that read the same input as one matmul, in 16 bits or in 8."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
+import triton
 from torch import Tensor
 
-from ...core.errors import Unsupported
+from ...core.errors import Unsupported, summarise
 from ...kernels.grouped_linear import GroupedLinear
 from ...kernels.linear import (
     Layer,
@@ -146,6 +148,19 @@ def cast_input(
     if concat_input is not None and concat_input.shape[1] % len(rotation):
         x, concat_input = torch.cat([concat_input, x], dim=1), None
     return quantise_int8(x, rotation, concat_input)
+
+
+@functools.cache
+def cast_obstacle(
+    device: torch.device, operands: torch.dtype, dtype: torch.dtype, width: int
+) -> str | None:
+    """Tries the widest input, for which a card may have too little shared memory."""
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            cast_input(torch.ones(1, width, device=device, dtype=dtype), operands)
+    except triton.TritonError as failure:
+        return f"the cast of {width} inputs fails on this card: {summarise(failure)}"
+    return None
 
 
 def stored_weight(layer: Any) -> Tensor:

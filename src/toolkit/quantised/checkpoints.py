@@ -63,7 +63,8 @@ def _format_of(layer: Any) -> _Format | None:
     kind, weight = type(layer), layer._parameters.get("weight")
     if kind.__name__ in _BY_CLASS:
         return _BY_CLASS[kind.__name__]
-    if weight is None or isinstance(weight, QuantisedWeight):
+    is_plain = kind is nn.Linear and type(weight) is nn.Parameter  # also under layerwise casting
+    if weight is None or is_plain or isinstance(weight, QuantisedWeight):
         return None
     if type(weight).__module__.startswith("torchao."):
         is_all_there = getattr(weight, "act_pre_scale", None) is None

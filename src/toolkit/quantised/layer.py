@@ -21,7 +21,7 @@ from ...kernels.linear_8bit import (
 )
 from ..models import in_mode_of, is_adapter, is_merged_adapter, without_adapter
 from . import operators
-from .checkpoints import compute_dtype, format_of, is_convertible, plain_weight, strip_
+from .checkpoints import compute_dtype, is_convertible, plain_weight, strip_
 from .weight import STORED, UNREADABLE, QuantisedWeight, quantised, require_loadable
 
 _LONGEST_FUSED_ROW = 8192
@@ -60,11 +60,9 @@ def quantise_(
 
 def quantising_obstacle(linear: Any, dtype: torch.dtype, device: torch.device) -> str | None:
     weight = linear.weight
-    if not is_convertible(linear):
-        if name := format_of(linear):
-            return f"its weight is quantised already, as {name}"
-        if type(weight) is not nn.Parameter or weight.element_size() not in (2, 4):
-            return f"its weight is a {type(weight).__name__} of {weight.dtype}"
+    is_plain = type(weight) is nn.Parameter and weight.element_size() in (2, 4)
+    if not (is_plain or is_convertible(linear)):
+        return f"its weight is a {type(weight).__name__} of {weight.dtype}"
     return product_obstacle(device, dtype, compute_dtype(linear))
 
 

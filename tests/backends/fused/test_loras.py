@@ -1,11 +1,14 @@
 """LoRAs under the fused backends, against an eager twin that gets the same calls."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partialmethod
 
 import pytest
 import torch
 import triton
 from diffusers.utils import recurse_remove_peft_layers
+from safetensors.torch import save_file
 
 import bench_backends as bb
 from fused_checks import (
@@ -17,6 +20,7 @@ from fused_checks import (
     lora_for,
     small_denoiser,
 )
+from support import doc_blocks
 
 SCALE_ARGUMENTS = {"flux": "joint_", "flux2": "joint_", "qwen-image": "", "wan": ""}
 
@@ -148,6 +152,27 @@ def test_on_the_second_of_two_transformers(build, device):
         pipeline.load_lora_weights(dict(weights), load_into_transformer_2=True)
     got, expected = (flux_latents(pipeline, **call) for pipeline in pipelines)
     assert error(got, expected) < 2e-5 < error(before, expected) / 100
+
+
+@pytest.mark.slow
+def test_the_manuals_server(build, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    call = {"height": 16, "width": 16, "num_inference_steps": 1, "max_sequence_length": 4}
+    results = []
+    for backend in ("eager", "fused"):
+        pipe = build("flux-tiny", device=device, depth=1).pipeline
+        small = partialmethod(type(pipe).__call__, **call, output_type="pt")
+        pipe.__class__ = type("FluxPipeline", (type(pipe),), {"__call__": small})
+        for seed, name in enumerate(["sketch", "night"]):
+            save_file(lora_for(pipe.transformer, 2, seed)[0], f"{name}.safetensors")
+        names = {"pipe": bb.optimize(pipe, backend, targets=["transformer"])}
+        torch.manual_seed(0)
+        for block in doc_blocks("docs/serving.md", "python"):
+            exec(block, names)
+        with ThreadPoolExecutor() as pool:
+            drawn = pool.map(names["draw"], ["a cat"] * 2, [1, 2])
+            results.append(torch.stack([names["both"], names["swapped"], *drawn]))
+    assert 0 < error(results[1], results[0]) < 1e-3
 
 
 def test_a_scale_that_eager_would_not_get_by_name_is_refused(device):

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import triton
 from diffusers import FluxTransformer2DModel, HunyuanDiT2DModel, TaylorSeerCacheConfig
 from diffusers.models.activations import GELU
 from diffusers.models.attention_dispatch import attention_backend
@@ -17,6 +18,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench_backends import Unsupported, optimize
+from bench_backends.backends.fused import obstacles
+from bench_backends.toolkit.fused import dense
 from support import bench
 from tiny_pipelines import SMALL_FLUX, small_flux_inputs
 
@@ -223,6 +226,22 @@ def test_attention_backend_of_the_process(model, inputs):
     optimize(model, "fused")
     with attention_backend("_native_math"), pytest.raises(Unsupported, match="_native_math"):
         model(**inputs)
+
+
+def test_a_card_with_too_little_shared_memory_is_found_before_any_weight_is_freed(
+    model, monkeypatch
+):
+    def too_large(*_):
+        raise triton.OutOfResources(114688, 101376, "shared memory")
+
+    monkeypatch.setattr(obstacles, "thresholds_for", lambda _: None)
+    monkeypatch.setattr(obstacles, "cast_obstacle", dense.cast_obstacle.__wrapped__)
+    monkeypatch.setattr(dense, "quantise_int8", too_large)
+    with pytest.raises(
+        Unsupported, match=r"the cast of 80 inputs fails on this card.*shared memory"
+    ):
+        optimize(model.bfloat16(), "fused-int8")
+    assert {type(weight) for weight in model.parameters()} == {nn.Parameter}
 
 
 def test_fp8_weights_cannot_be_saved_or_unfused(model, inputs, tmp_path):

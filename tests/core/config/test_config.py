@@ -81,7 +81,7 @@ def test_mistake(tables, message):
     ("gpu", "workload", "dtype"),
     [
         (None, "flux-tiny", "float32"),
-        (Gpu("small", 24 * 2**30), "flux-tiny", "bfloat16"),
+        (Gpu("small", 24 * 2**30), "flux2-klein", "bfloat16"),
         (Gpu("large", 79 * 2**30), "flux-dev", "bfloat16"),
     ],
 )
