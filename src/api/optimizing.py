@@ -206,11 +206,12 @@ def _device_of(module: Any, stack: Stack) -> Any:
     """Where it will run."""
     import torch
 
+    from ..core.models.offloading import offloading_device
     from ..core.models.tensors import weights_in
 
     device = next((weight.device for weight in weights_in(module)), torch.get_default_device())
-    if offloaded := getattr(getattr(module, "_hf_hook", None), "execution_device", None):
-        device = torch.device(offloaded)
+    if offloaded := offloading_device(module):
+        device = offloaded
     elif device.type == "cpu" and any(spec.takes_host_models for spec in stack.specs):
         device = torch.device("cuda") if torch.cuda.is_available() else device
     return torch.empty(0, device=device).device  # with its index

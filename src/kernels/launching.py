@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -20,6 +21,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> Non
         kernel[grid](*args, **kwargs)
     else:
         requested[kernel.run(*args, grid=grid, warmup=True, **kwargs)] = None
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever holds the tensors."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def compile_kernels_of(work: Callable[[], object]) -> None:

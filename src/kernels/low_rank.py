@@ -62,6 +62,10 @@ class _Column(NamedTuple):
 
 
 _FIELDS = tl.constexpr(len(_Column._fields))
+_DOWN, _IS_BIAS, _UP, _UP_STRIDE, _FIRST, _END = (
+    tl.constexpr(_Column._fields.index(name))
+    for name in ("down", "is_bias", "up", "up_stride", "first_output", "end_output")
+)
 
 
 class LoraTable:
@@ -180,7 +184,7 @@ def _low_rank(
     entry, row_tiles = table + column * _FIELDS, tl.cdiv(rows, _TILE_ROWS)
     if tl.program_id(0) < row_tiles:
         row = tl.program_id(0).to(tl.int64) * _TILE_ROWS + tl.arange(0, _TILE_ROWS)[:, None]
-        down = loras + tl.multiple_of(tl.load(entry), ALIGNMENT)[None, :]
+        down = loras + tl.multiple_of(tl.load(entry + _DOWN), ALIGNMENT)[None, :]
         dtype: tl.constexpr = left.dtype.element_ty
         total = _product(
             x + row * x_stride, row < rows, down + concat_width, width, rotation, dtype, STEP
@@ -190,13 +194,13 @@ def _low_rank(
         if concat_input is not None:
             start = concat_input + row * concat_stride
             total += _product(start, row < rows, down, concat_width, None, dtype, STEP)
-        total = tl.where(tl.load(entry + 1)[None, :] != 0, 1.0, total)
+        total = tl.where(tl.load(entry + _IS_BIAS)[None, :] != 0, 1.0, total)
         tl.store(left + row * rank + column[None, :], total, row < rows)
     else:
         tile = tl.program_id(0) - row_tiles
         output = tile * _TILE_OUTPUTS + tl.arange(0, _TILE_OUTPUTS)[:, None]
-        up, stride = loras + tl.load(entry + 2)[None, :], tl.load(entry + 3)[None, :]
-        first, end = tl.load(entry + 4)[None, :], tl.load(entry + 5)[None, :]
+        up, stride = loras + tl.load(entry + _UP)[None, :], tl.load(entry + _UP_STRIDE)[None, :]
+        first, end = tl.load(entry + _FIRST)[None, :], tl.load(entry + _END)[None, :]
         weights = load_float(up + (output - first) * stride, (output >= first) & (output < end))
         weights *= tl.load(scales + column)[None, :] * tl.load(factor)
         tl.store(right + output * rank + column[None, :], weights, output < outputs)

@@ -76,7 +76,9 @@ def check_changes(
     from .subject import Subject
 
     subject = Subject(name, model, inputs, device, options)
-    results = try_changes(subject.model, subject.inputs, subject.optimize, subject.call)
+    results = try_changes(
+        subject.model, subject.inputs, subject.optimize, subject.call, subject.tolerance
+    )
     ignored = [f"it ignores {change}" for change, result in results.items() if result == "ignored"]
     _assert_none(subject.name, ignored)
     return results

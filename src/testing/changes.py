@@ -48,6 +48,7 @@ def try_changes(
     inputs: dict[str, Any],
     optimize: Callable[[nn.Module], nn.Module],
     call: Caller,
+    tolerance: float,
 ) -> dict[str, Result]:
     """Each change is undone before the next. A model that stays refused is compiled again."""
     results: dict[str, Result] = {}
@@ -76,7 +77,7 @@ def try_changes(
             with change(twin):
                 expected = run(twin)
             got = attempt(compiled, change)
-            results[name] = _judge(got, expected, original, _distance(before, original))
+            results[name] = _judge(got, expected, original, _distance(before, original), tolerance)
     return results
 
 
@@ -94,13 +95,17 @@ def _result(model: nn.Module, outputs: Any) -> Tensor:
     return gradients[0].detach()
 
 
-def _judge(got: Tensor | None, expected: Tensor, original: Tensor, usual_error: float) -> Result:
+def _judge(
+    got: Tensor | None, expected: Tensor, original: Tensor, usual_error: float, tolerance: float
+) -> Result:
     if got is None:
         return "refused"
-    limit = max(_FLOOR[expected.dtype], 3 * usual_error)
+    # A large change can also multiply a lossy backend's error, as a LoRA does that of its inputs.
+    effect = _distance(original, expected)
+    limit = max(_FLOOR[expected.dtype], 3 * usual_error, min(tolerance, effect / 4))
     if _distance(got, expected) > limit:
         return "ignored"
-    return "followed" if _distance(original, expected) > limit else "no effect"
+    return "followed" if effect > limit else "no effect"
 
 
 def _distance(got: Tensor, expected: Tensor) -> float:

@@ -23,7 +23,11 @@ class Subject:
         options: dict[str, Any],
     ) -> None:
         self.name, self._backend, self._options = backend or "the export", backend, options
-        self._has_cache = bool(backend) and Stack.named(backend or "", Registry()).has_cache
+        stack = (
+            Stack.named(backend, Registry()).with_options(options, "options") if backend else None
+        )
+        self._has_cache = bool(stack and stack.has_cache)
+        self.tolerance = (stack.tolerance if stack else None) or 0.0
         if model is None and self._has_cache:
             from .denoising import small_denoiser  # diffusers takes seconds to import
 

@@ -7,14 +7,10 @@ from typing import Any
 from torch import nn
 
 from ..core.contract.backend import Call, Target
+from ..core.models.offloading import hooks_of as hooks_of
 from .models import is_replaced, observing
 
 _OFFLOADING = ("_hf_hook", "_old_forward")
-
-
-def hooks_of(module: nn.Module) -> dict[str, Any]:
-    """By name."""
-    return dict(getattr(vars(module).get("_diffusers_hook"), "hooks", {}))
 
 
 def has_cache_hook(module: nn.Module) -> bool:

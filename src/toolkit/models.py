@@ -7,6 +7,7 @@ from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.layer_state import Change
 from ..core.models.memory import bytes_of, free_bytes
+from ..core.models.offloading import accelerate_hooks, is_group_offloaded, offloading_device
 from ..core.models.precision import autocast_dtype
 from ..core.models.snapshot import Snapshot, is_within
 from ..core.models.tensors import (
@@ -33,6 +34,7 @@ __all__ = [
     "Change",
     "LayerCounter",
     "Snapshot",
+    "accelerate_hooks",
     "attention_backend_of_process",
     "attributes_of",
     "autocast_dtype",
@@ -44,6 +46,7 @@ __all__ = [
     "global_forward_hooks",
     "in_mode_of",
     "is_adapter",
+    "is_group_offloaded",
     "is_merged_adapter",
     "is_replaced",
     "is_within",
@@ -51,6 +54,7 @@ __all__ = [
     "merged",
     "named_leaves",
     "observing",
+    "offloading_device",
     "own_tensors",
     "plain_tensors",
     "shapes_in",

@@ -78,8 +78,8 @@ def test_each_change_on_a_gpu(backend, options, follows):
 @pytest.mark.parametrize(
     ("backend", "dtype", "follows"),
     [
-        ("fused", torch.float32, WEIGHTS | {"training mode"}),
-        ("fused-fp8", torch.bfloat16, {"training mode", "autocast", "load_state_dict"}),
+        ("fused", torch.float32, LIVE_WEIGHTS | {"training mode", "a LoRA"}),
+        ("fused-fp8", torch.bfloat16, {"training mode", "autocast", "load_state_dict", "a LoRA"}),
     ],
 )
 def test_each_change_under_the_fused_backends(backend, dtype, follows, monkeypatch):

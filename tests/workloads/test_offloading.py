@@ -7,7 +7,7 @@ import bench_backends as bb
 from bench_backends.core.planning.planner import default_workload
 from bench_backends.core.protocol import Gpu
 from bench_backends.core.registry import Registry
-from bench_backends.toolkit.pipelines.weights import offloading_device
+from bench_backends.toolkit.models import offloading_device
 from support import bench
 
 TINY = {"depth": 1, "height": 32, "width": 32, "steps": 2}
@@ -57,6 +57,15 @@ def test_a_run_and_the_start_of_its_export(build, device, tmp_path, kind):
     bb.optimize(workload.pipeline, saved=tmp_path / "export")
     got = workload.pipeline(**call, generator=torch.manual_seed(0))[0]
     assert 0 < (got - expected).norm() / expected.norm() < 1e-4
+
+
+@pytest.mark.slow
+def test_a_cache_that_would_have_to_run_a_model_on_the_host(device, tmp_path):
+    settings = [f"--set=workload.{k}={v}" for k, v in (TINY | {"offload": "group"}).items()]
+    arguments = ["--workload", "flux-tiny", "--device", device, "--samples", "2", *settings]
+    row = bench(tmp_path, *arguments, "--backends", "cache:first-block+fused").rows
+    assert row["cache:first-block+fused"]["status"] == "unavailable"
+    assert "replaces group offloading" in row["cache:first-block+fused"]["reason"]
 
 
 @pytest.mark.parametrize(

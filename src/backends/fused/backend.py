@@ -9,12 +9,12 @@ from ... import Backend, ConfigError, FamilySpec, Target, UnknownTarget, Unsuppo
 from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
-from ...toolkit.models import bytes_of
 from ...toolkit.options import missing_requirements
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
 from .denoiser import FusedDenoiser
 from .model import FusedModel
+from .placement import Room
 from .triton_cache import load_kernels, save_kernels
 
 
@@ -40,7 +40,7 @@ class Fused(Backend):
                 raise ConfigError(f"skip: {pattern!r} matches no linear layer of a block")
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        return self._model_of(target).fuse(target, self._reserved_bytes)
+        return self._model_of(target).fuse(target, self._rooms.get(target.name))
 
     def save(self, folder: Path) -> None:
         save_kernels(folder)
@@ -49,7 +49,7 @@ class Fused(Backend):
         load_kernels(folder)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        self._reserved_bytes = _largest_visitor(pipeline, targets)
+        self._rooms = Room.of(pipeline, targets) if self.places_weights else {}
         super().compile_pipeline(pipeline, targets)
         self._models.clear()  # or each target would keep the others alive
         for target in targets:
@@ -80,10 +80,3 @@ class Fused(Backend):
     def _specs(self) -> dict[str, FamilySpec]:
         """By the name of a model's class. A plugin's come last, and so replace ours."""
         return {name: spec for spec in family_specs() for name in spec.models}
-
-
-def _largest_visitor(pipeline: Any, targets: Sequence[Target]) -> int:
-    """The bytes of the largest other model that diffusers' offloading brings to the GPU whole."""
-    denoisers = [target.module for target in targets if target.method == "forward"]
-    visitors = (each for each in vars(pipeline).values() if hasattr(each, "_hf_hook"))
-    return max((bytes_of(each) for each in visitors if each not in denoisers), default=0)

@@ -12,25 +12,29 @@ import torch
 from torch import Tensor, nn
 
 from ... import Target, Unsupported
+from ...kernels.launching import made_current
 from ...toolkit.blocks import matches
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.attention import AttentionChoice
 from ...toolkit.fused.dense import matrix_of
 from ...toolkit.fused.family import OPERANDS
-from ...toolkit.fused.loras import scaled
+from ...toolkit.fused.loras import beside_their_weights, scaled
 from ...toolkit.fused.stream import DeferredResidual
 from ...toolkit.models import (
     Snapshot,
+    accelerate_hooks,
     autocast_dtype,
     forward_hooks,
     is_adapter,
+    is_group_offloaded,
     is_merged_adapter,
     is_within,
     tensors_in,
     without_adapter,
 )
 from ...toolkit.quantised import refuse_in_advance
+from ...toolkit.quantised.checkpoints import dequantise_
 from ..kernel_notes import note_unused
 from .arguments import refusal, without_lora_scale
 from .binding import Binding, Call
@@ -44,7 +48,7 @@ from .obstacles import (
     parallel_config_of,
     weight_obstacle,
 )
-from .placement import Placement, resident_bytes
+from .placement import Placement, Room
 from .streaming import Streaming
 
 
@@ -53,22 +57,24 @@ class FusedDenoiser(FusedModel):
     _placement: Placement | None = None
     _seen_from_outside: Snapshot | None = None
 
-    def fuse(self, target: Target, reserved_bytes: int) -> Function:
+    def fuse(self, target: Target, room: Room | None) -> Function:
         # An earlier stage may have changed it. It is compared again once it is fused.
-        self._check(self._snapshot() if target.is_cached else None)
+        self._check(self._snapshot() if target.is_cached or room else None)
         self._target = replace(target, calls=[], follows=set(), on_change=[])
         self._attention = AttentionChoice.of_this_thread(self._attention_backend)
-        with self._on_its_device():
+        vars(self._model)["_apply"] = self._apply
+        with made_current(self._device):
             binding = self._new_binding()  # which quantises the layers that the blocks take
             self._linears = binding.kernels.linears
-            vars(self._model)["_apply"] = self._apply
-            if self._options.is_offloaded:
+            self._install(binding.blocks)
+            if self._options.precision != "model":
+                refuse_in_advance(self._model)
+                for layer in self._model.modules():
+                    dequantise_(layer, self._device)  # the rest of a quantised checkpoint
+            if room:
                 del binding
-                self._place_weights(reserved_bytes)
+                self._place_weights(room)
                 binding = self._new_binding()
-        self._install(binding.blocks)
-        if self._options.precision != "model":
-            refuse_in_advance(self._model)
         # Dropout is never applied, `forward` turns autocast off, and `_notice_changes` refuses
         # what the blocks would miss.
         target.follows |= {"weights", "storage", "training", "autocast"}
@@ -95,7 +101,7 @@ class FusedDenoiser(FusedModel):
             elif is_stock and binding.whole_graph and all(each.is_cuda for each in inputs):
                 run = binding.whole_graph
             with (
-                self._on_its_device(),
+                made_current(self._device),
                 torch.autocast(self._device.type, enabled=False),
                 binding.around_call(scale),
                 scaled(self._other_adapters, scale),
@@ -155,7 +161,7 @@ class FusedDenoiser(FusedModel):
                     "there, or call the pipeline's enable_model_cpu_offload()"
                 )
             known = set(self._target.warnings)
-            with self._on_its_device():
+            with made_current(self._device):
                 self._binding = self._with_graphs(self._new_binding())
             for warning in set(self._target.warnings) - known:
                 warnings.warn(warning, stacklevel=1)
@@ -180,7 +186,7 @@ class FusedDenoiser(FusedModel):
         target = replace(self._target, on_change=[])
         is_wanted = self._family.cuda_graphs and self._options.cuda_graphs
         can_capture = self._device.type == "cuda" and binding.kernels.can_be_captured
-        graphs = is_wanted and can_capture and "_hf_hook" not in vars(self._model)
+        graphs = is_wanted and can_capture and not accelerate_hooks(self._model)
         note_unused(target, binding.kernels.obstacles())
         target.notes["cuda_graphs"] = graphs
         is_whole = graphs and self._is_plain and not binding.streaming
@@ -198,8 +204,7 @@ class FusedDenoiser(FusedModel):
         """For `to` and its like. What `offload` has placed stays there, and what moves is freed."""
 
         def converted(tensor: Tensor) -> Tensor:
-            is_placed = self._placement and self._placement.holds(tensor)
-            new = tensor.to(fn(tensor[:0]).dtype) if is_placed else fn(tensor)
+            new = self._placement.converted(tensor, fn) if self._placement else fn(tensor)
             if new is not tensor:
                 self._release()
             return new
@@ -208,19 +213,20 @@ class FusedDenoiser(FusedModel):
             model: nn.Module = type(self._model)._apply(self._model, converted, recurse)
         return model
 
-    def _place_weights(self, reserved_bytes: int) -> None:
+    def _place_weights(self, room: Room) -> None:
+        """The blocks' matrices go to their places with the next binding, and the rest now."""
+        model, device = self._model, self._device
         blocks = {
             block: [each for each in block.modules() if each in self._linears]
             for block in self._blocks.values()
         }
-        budget = resident_bytes(
-            self._options.offload, self._model, blocks, self._device, reserved_bytes
-        )
-        self._placement = Placement(blocks, budget, self._device)
+        budget = room.resident_bytes(self._options.offload, model, blocks, device)
+        self._placement = Placement(blocks, budget, device)
         self._target.notes["streamed_blocks"] = len(self._placement.streamed)
-        self._new_binding()  # which places the blocks' matrices
-        if "_hf_hook" not in vars(self._model):
-            self._model.to(self._device)
+        for name in filter(functools.partial(hasattr, model), ("fuse_lora", "unfuse_lora")):
+            vars(model)[name] = functools.partial(beside_their_weights, model, getattr(model, name))
+        if not accelerate_hooks(model):
+            model.to(device)
 
     def _notice_changes(self) -> None:
         now = self._as_noticed = self._as_noticed.retaken()
@@ -246,11 +252,14 @@ class FusedDenoiser(FusedModel):
         return Snapshot(self._model, hide_adapters_in=self._blocks)
 
     def _check(self, model: Snapshot | None) -> None:
+        if self._options.is_offloaded and is_group_offloaded(self._model):
+            return  # `fuse` checks it, once those hooks are gone
         super()._check(model)
         self._attention_backend = attention_backend_of(self._name, self._layers)
 
     def _require_stock_blocks(self, model: Snapshot, verdict: str) -> None:
-        if obstacle := lora_obstacle(model.adapters):
+        adapters = {k: each for k, each in model.adapters.items() if is_within(k, self._blocks)}
+        if obstacle := lora_obstacle(adapters):
             raise refusal(self._name, obstacle)
         super()._require_stock_blocks(model, verdict)
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from ... import Target, Unsupported
-from ...kernels.launching import compile_kernels_of
+from ...kernels.launching import compile_kernels_of, made_current
 from ...toolkit.fused import Family, Kernels
 from ...toolkit.hooks import install_under_hooks
 from ...toolkit.models import Snapshot, is_within, tensors_in
@@ -19,6 +18,7 @@ from ...toolkit.quantised.checkpoints import compute_dtype
 from ..options import FusedOptions
 from .arguments import Arguments, refusal
 from .obstacles import hook_obstacle, shared_weight, weight_obstacle
+from .placement import Room
 from .reference import ReferenceModel
 
 Function = Callable[..., Any]
@@ -43,8 +43,8 @@ class FusedModel:
     def linear_layers(self) -> dict[str, nn.Linear]:
         return {path: each for path, each in self._layers.items() if isinstance(each, nn.Linear)}
 
-    def fuse(self, target: Target, reserved_bytes: int) -> Function:
-        """`reserved_bytes` of the GPU's free memory will be needed by another model."""
+    def fuse(self, target: Target, room: Room | None) -> Function:
+        """A denoiser gets a `room` if it is to place its weights."""
         self._check(self._snapshot())  # an earlier stage may have changed it
         self._fused = self._built(Kernels("model", self._dtype, self._device))
         self._install(self._fused)
@@ -89,7 +89,7 @@ class FusedModel:
             inputs = arguments.select(args, kwargs)
             if any(tensor.dtype == torch.float64 for tensor in tensors_in(args[:1])):
                 raise refusal(self._name, "float64")
-            with self._on_its_device():
+            with made_current(self._device):
                 return self._run_block(block, inputs)
 
         return forward
@@ -103,9 +103,6 @@ class FusedModel:
     @staticmethod
     def _rehearse(fused: Function, inputs: dict[str, Any]) -> None:
         fused(**tree_map(lambda leaf: leaf, inputs))  # on a copy of any list with its state
-
-    def _on_its_device(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -13,7 +13,7 @@ class _Slot:
     """Room on the GPU for one block."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        with torch.inference_mode(False):  # or no call outside that mode could write to it
+        with torch.inference_mode(False):
             self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.filled, self.free = (torch.get_device_module(device).Event() for _ in range(2))
         self.free.record()  # its memory may be in use until here
@@ -42,8 +42,9 @@ class Streaming:
         if (turn := self._turns.get(linears[0])) is None:
             return source
         start = sum(aligned(each.nbytes) for each, _ in self._copies[turn])
-        room = self._slots[turn % SLOTS].memory[start : start + source.nbytes]
-        matrix = room.view(source.dtype).view(source.shape)
+        with torch.inference_mode(False):  # or no call outside that mode could write to it
+            room = self._slots[turn % SLOTS].memory[start : start + source.nbytes]
+            matrix = room.view(source.dtype).view(source.shape)
         self._copies[turn].append((matrix, source))
         return matrix
 

@@ -130,7 +130,7 @@ class Backend:
 
     places_weights: bool = False
     """It decides what of a denoiser is on the GPU. diffusers' group offloading is then removed from
-    that before any stage sees it, which leaves it on the host."""
+    that after the checks and before the first stage, which leaves it on the host."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

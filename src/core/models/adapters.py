@@ -17,6 +17,13 @@ def is_merged_adapter(layer: Any) -> bool:
     return is_merged and not any(forward_hooks(layer))
 
 
+def is_idle_adapter(layer: Any) -> bool:
+    """It is disabled, or none of the active adapters is on this layer."""
+    is_active = set(layer.active_adapters) & set(layer._all_available_adapter_names())
+    is_hooked = any(forward_hooks(layer)) or "forward" in vars(layer)
+    return not (layer.merged or is_hooked or (is_active and not layer.disable_adapters))
+
+
 def without_adapter(layer: Any) -> nn.Module:
     base: nn.Module = layer.get_base_layer() if is_adapter(layer) else layer
     return base

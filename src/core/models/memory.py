@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from .tensors import weights_in
@@ -20,6 +19,8 @@ def free_bytes(device: torch.device) -> float:
         free, total = torch.cuda.mem_get_info(device)
         share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
         return float(min(free, share * total - torch.cuda.memory_reserved(device)))
+    import psutil  # a worker in another environment may lack it
+
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no cgroup, or no limit
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

@@ -87,6 +87,11 @@ class Patches:
         self._moved: list[tuple[_Weak, Layout]] = []
         self._lost: list[tuple[_Weak, str]] = []
         """Layers and weights whose original values are gone, with a name for each."""
+        self._last_steps: list[tuple[_Weak, Callable[[], None]]] = []
+
+    def on_undo(self, module: nn.Module, step: Callable[[], None]) -> None:
+        """For a change that was not logged. The step comes after all else is undone."""
+        self._last_steps.append((_Weak(module), step))
 
     def assign(self, name: str, module: nn.Module, attribute: str, value: Any) -> None:
         # Not `setattr`, which torch.compile's wrapper would pass on to the module within.
@@ -120,12 +125,16 @@ class Patches:
         taken.log, self.log = _parted(self.log, lambda p: bool({id(p.layer), id(p.old)} & own))
         taken._moved, self._moved = _parted(self._moved, lambda each: id(each[0]()) in own)
         taken._lost, self._lost = _parted(self._lost, lambda each: id(each[0]()) in own)
+        taken._last_steps, self._last_steps = _parted(
+            self._last_steps, lambda each: id(each[0]()) in own
+        )
         return taken
 
     def take_over(self, rest: "Patches") -> None:
         self.log, self._moved = rest.log + self.log, rest._moved + self._moved
         self._lost += rest._lost
-        rest.log, rest._moved, rest._lost = [], [], []
+        self._last_steps += rest._last_steps
+        rest.log, rest._moved, rest._lost, rest._last_steps = [], [], [], []
 
     def let_go_of_replaced_weights(self, module: nn.Module) -> None:
         """Someone may still hold them, but no later write to the model would reach them."""
@@ -156,7 +165,9 @@ class Patches:
             for held, layout in reversed(self._moved):
                 if (weight := held()) is not None:
                     layout.apply_to(weight)
-            self.log, self._moved = [], []
+            for _, step in self._last_steps:
+                step()
+            self.log, self._moved, self._last_steps = [], [], []
 
         return undo
 

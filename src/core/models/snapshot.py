@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ..contract.backend import ChangeKind
-from .adapters import is_adapter, is_merged_adapter, without_adapter
+from .adapters import is_adapter, is_idle_adapter, is_merged_adapter, without_adapter
 from .layer_state import Change, LayerState, Tables
 from .torch_private import child_modules, write_counts
 
@@ -45,7 +45,8 @@ class Snapshot:
 
     @property
     def adapters(self) -> dict[str, nn.Module]:
-        """Those that are fused into their weights, or lie in the layers `hide_adapters_in`."""
+        """Those that are fused into their weights. With `hide_adapters_in`, also those in these
+        layers, and idle ones elsewhere."""
         return self._adapters
 
     def retaken(self) -> Self:
@@ -96,7 +97,9 @@ class Snapshot:
             if path and is_adapter(module):
                 if is_hidden := is_within(path, self._hide_adapters_in):
                     others.append(child_modules(module))
-                elif is_hidden := is_merged_adapter(module):
+                elif is_hidden := is_merged_adapter(module) or (
+                    bool(self._hide_adapters_in) and is_idle_adapter(module)
+                ):
                     merged.append(LayerState(path, module, (), ()))
                 if is_hidden:
                     self._adapters[path], module = module, without_adapter(module)

@@ -21,15 +21,10 @@ from .capture import outside_generations
 from .edits import Edits, Policy
 from .evidence import LayerCounter
 from .guard import guard_regions, guarded
+from .offloading import is_group_offloaded, remove_group_offloading
 from .patches import Patches
 from .targets import make_target
 from .torch_private import is_being_traced
-
-_GROUP_OFFLOADING = (
-    "group_offloading",
-    "lazy_prefetch_group_offloading",
-    "layer_execution_tracker",
-)
 
 
 class StackedBackend:
@@ -41,6 +36,8 @@ class StackedBackend:
         self.under_cache: set[str] = set()
         self.after_cache: Callable[[], None] = lambda: None
         """Called once a cache is in the model, and before any compiler."""
+        self.has_taken_over = False
+        """From group offloading. Until the compiler is applied, the denoiser then cannot run."""
         self.computed: Counter[str] = Counter()
         """For each target that a cache stands around, the calls that it has let through."""
         self.check_steps: Callable[[Steps], None] = lambda steps: None
@@ -94,13 +91,10 @@ class StackedBackend:
         Returns, each with its reason, the `optional` targets that a stage refuses and the
         `implicit` ones that it does not know.
         """
-        if any(stage.places_weights for stage in self.stages.values()):
-            denoisers = (t.module for t in targets if type(t.module) is type(targets[0].module))
-            with self.patches.recording(pipeline):
-                for denoiser in denoisers:
-                    _remove_group_offloading(denoiser)
         refused = self._refusals(pipeline, targets, optional, implicit)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
+        if any(stage.places_weights for stage in self.stages.values()):
+            self._take_denoisers_over([*taken.values()])
         policies, lock = dict.fromkeys(taken, Policy()), CallLock()
         for target in taken.values():
             target.lock = functools.partial(lock.held, target.device)
@@ -128,6 +122,15 @@ class StackedBackend:
         for part, target in taken.items():
             self._wrap(replace(_as_it_is_now(pipeline, part, target), calls=[]))
         return refused
+
+    def _take_denoisers_over(self, targets: Sequence[Target]) -> None:
+        """After the checks, which may run them, and before a stage wraps their hooks."""
+        for target in targets:
+            if type(target.module) is type(targets[0].module) and is_group_offloaded(target.module):
+                self.patches.on_undo(
+                    target.module, remove_group_offloading(target.name, target.module)
+                )
+                self.has_taken_over = True
 
     def _wrap(self, target: Target) -> None:
         """Outside the guard too, so that a skipped call costs nothing."""
@@ -229,16 +232,6 @@ class StackedBackend:
                 return compiled(*args, **kwargs)
 
         return call
-
-
-def _remove_group_offloading(model: torch.nn.Module) -> None:
-    registries = [vars(layer).get("_diffusers_hook") for layer in model.modules()]
-    hooks = [(each, name) for each in registries if each for name in each.hooks]
-    hooks = [(registry, name) for registry, name in hooks if name in _GROUP_OFFLOADING]
-    for registry, name in reversed(hooks):
-        registry.remove_hook(name, recurse=False)
-    if hooks:
-        model.cpu()  # some groups may have been fetched ahead
 
 
 def _as_it_is_now(pipeline: Any, part: Part, original: Target) -> Target:

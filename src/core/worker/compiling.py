@@ -13,7 +13,7 @@ from torch import nn
 
 from ..contract.backend import Call, Target
 from ..contract.workload import Part
-from ..errors import BenchError, summarise
+from ..errors import BenchError, Unsupported, summarise
 from ..models.stacked_backend import StackedBackend
 from ..models.targets import autocast_of, implicit_targets, make_target, optional_targets
 from ..models.tensors import copied, synchronize, tensors_in, weights_in
@@ -137,6 +137,11 @@ class Compilation:
 
         def count_skipped() -> None:
             nonlocal counting_s
+            if backend.has_taken_over:
+                raise Unsupported(
+                    "what this cache skips cannot be counted while a backend replaces group "
+                    "offloading; use cache:extrapolate, or offload = 'model'"
+                )
             start = time.perf_counter()
             self._generation.under_cache |= backend.under_cache
             self.skipped_share = skipped_share(self._generation)

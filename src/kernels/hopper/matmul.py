@@ -315,10 +315,8 @@ def _plus_low_rank(
     STEP: gl.constexpr = left.block_type.shape[1]
     first, second = _as_floats(halves[0], layout), _as_floats(halves[1], layout)
     for _ in range(0, left.shape[1], STEP):
-        slot = iteration % _STAGES
-        mbarrier.wait(ring.full.index(slot), iteration // _STAGES & 1)
-        x = as_block_of(left, ring.buffers.index(slot))
-        weight = as_block_of(right, weights.index(slot)).reshape([2 * _HALF, STEP])
+        x = as_block_of(left, take(ring, iteration))
+        weight = as_block_of(right, weights.index(iteration % _STAGES)).reshape([2 * _HALF, STEP])
         first = warpgroup_mma(x, weight.slice(0, _HALF).permute((1, 0)), first, is_async=True)
         second = warpgroup_mma(x, weight.slice(_HALF, _HALF).permute((1, 0)), second, is_async=True)
         first, second = warpgroup_mma_wait(0, [first, second])

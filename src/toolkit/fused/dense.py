@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...core.errors import Unsupported, summarise
 from ...kernels.grouped_linear import GroupedLinear
+from ...kernels.launching import made_current
 from ...kernels.linear import (
     Layer,
     Matrix,
@@ -156,7 +157,7 @@ def cast_obstacle(
 ) -> str | None:
     """Tries the widest input, for which a card may have too little shared memory."""
     try:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with made_current(device):
             cast_input(torch.ones(1, width, device=device, dtype=dtype), operands)
     except triton.TritonError as failure:
         return f"the cast of {width} inputs fails on this card: {summarise(failure)}"

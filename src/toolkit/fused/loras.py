@@ -1,15 +1,24 @@
 """Read peft's LoRAs, which fused blocks add to their matmuls."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ...core.errors import Unsupported
 from ...kernels.low_rank import Lora, LoraTable
-from ..models import forward_hooks, in_mode_of, is_adapter, is_merged_adapter, is_replaced
+from ..models import (
+    forward_hooks,
+    in_mode_of,
+    is_adapter,
+    is_merged_adapter,
+    is_replaced,
+    without_adapter,
+)
+
+T = TypeVar("T")
 
 
 def adapter_obstacle(layer: Any) -> str | None:
@@ -59,6 +68,17 @@ def scaled(adapters: Iterable[Any], scale: float) -> Iterator[None]:
     finally:
         for layer, scaling in before.items():
             layer.scaling = scaling
+
+
+def beside_their_weights(
+    model: nn.Module, method: Callable[..., T], *args: Any, **kwargs: Any
+) -> T:
+    """For `fuse_lora` and its like, where the weights may be on the host and the LoRAs not."""
+    for layer in filter(is_adapter, model.modules()):
+        base: Any = without_adapter(layer)
+        for weight in set(layer.parameters()) - set(base.parameters()):
+            _on(base.weight.device, weight)
+    return method(*args, **kwargs)
 
 
 def _loras(layer: Any, device: torch.device) -> Iterator[Lora]:

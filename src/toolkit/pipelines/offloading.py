@@ -6,10 +6,9 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 from ...core.errors import ConfigError
-from ..models import bytes_of
+from ..models import bytes_of, offloading_device
 from .options import PipelineOptions
 from .parts import find_parts, modules_of
-from .weights import offloading_device
 
 _SMALL_BYTES = 2**30
 """A smaller part, such as a VAE, stays on the GPU under group offloading."""

@@ -9,6 +9,12 @@ import torch
 from torch import nn
 
 from ...core.errors import ConfigError
+from ...core.models.offloading import (
+    accelerate_hooks,
+    hooks_named,
+    is_group_offloaded,
+    offloading_device,
+)
 from ...core.models.outline import outline_of
 from ..models import plain_tensors
 
@@ -52,11 +58,6 @@ def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype 
         )
 
 
-def offloading_device(model: nn.Module) -> torch.device | None:
-    """Where it runs, if it is offloaded."""
-    return next(_offloading_devices(model), None)
-
-
 def describe_modules(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     return {
         "fingerprint": fingerprint(modules),
@@ -75,7 +76,7 @@ def fingerprint(components: Mapping[str, nn.Module]) -> str:
         weights = sorted(module.named_parameters(), key=lambda named: named[0])
         digest.update(repr((component, [tuple(weight.shape) for _, weight in weights])).encode())
         # Weights that were offloaded to disk leave uninitialised memory behind.
-        if any(hook.group.offload_to_disk_path for hook in _hooks(module, "group_offloading")):
+        if any(hook.group.offload_to_disk_path for hook in hooks_named(module, "group_offloading")):
             continue
         for name, weight in weights:
             held = _offloaded(module, name) if weight.is_meta else weight
@@ -86,9 +87,9 @@ def fingerprint(components: Mapping[str, nn.Module]) -> str:
 
 
 def _cast(model: nn.Module, name: str, dtype: torch.dtype) -> None:
-    for hook in _hooks(model, "layerwise_casting"):
+    for hook in hooks_named(model, "layerwise_casting"):
         hook.compute_dtype = dtype
-    stored = {hook.storage_dtype for hook in _hooks(model, "layerwise_casting")}
+    stored = {hook.storage_dtype for hook in hooks_named(model, "layerwise_casting")}
     wrong = {
         key: tensor
         for key, tensor in _named_tensors(model)
@@ -129,38 +130,18 @@ def _is_quantised(model: nn.Module) -> bool:
 def _has_copies_elsewhere(model: nn.Module) -> bool:
     """Sequential and group offloading restore the weights from copies of their own."""
     is_absent = any(weight.is_meta for _, weight in model.named_parameters())
-    return is_absent or any(_hooks(model, "group_offloading"))
-
-
-def _offloading_devices(model: nn.Module) -> Iterator[torch.device]:
-    for hook in _hooks(model, "group_offloading"):
-        yield torch.device(hook.group.onload_device)
-    for hook in chain.from_iterable(map(_accelerate_hooks, model.modules())):
-        if (device := getattr(hook, "execution_device", None)) is not None:
-            yield torch.device(device)
+    return is_absent or is_group_offloaded(model)
 
 
 def _offloaded(model: nn.Module, name: str) -> torch.Tensor:
     """The weight that accelerate keeps for a placeholder on the meta device."""
     path = name.split(".")
     for depth in reversed(range(len(path))):
-        for hook in _accelerate_hooks(model.get_submodule(".".join(path[:depth]))):
+        for hook in accelerate_hooks(model.get_submodule(".".join(path[:depth]))):
             if getattr(hook, "offload", False):
                 weight: torch.Tensor = hook.weights_map[".".join(path[depth:])]
                 return weight
     raise ConfigError(f"{name} of {type(model).__name__} is on the meta device, and has no values")
-
-
-def _accelerate_hooks(module: nn.Module) -> list[Any]:
-    hook = getattr(module, "_hf_hook", None)
-    return list(getattr(hook, "hooks", [hook])) if hook else []
-
-
-def _hooks(model: nn.Module, name: str) -> Iterator[Any]:
-    """The hooks of this name that diffusers has put on the model and its layers."""
-    for module in model.modules():
-        if (registry := getattr(module, "_diffusers_hook", None)) is not None:
-            yield from (hook for key, hook in registry.hooks.items() if key == name)
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

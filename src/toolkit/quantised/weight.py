@@ -50,7 +50,8 @@ class QuantisedWeight(Tensor):
         weight, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(weight, cls):
             if operator in (_aten.detach.default, _aten.alias.default):
-                return cls(weight.buffers, weight.shape)
+                with torch.inference_mode(weight.is_inference()):  # as for any view
+                    return cls(weight.buffers, weight.shape)
             if operator in (_aten.clone.default, _aten._to_copy.default):
                 return weight._copy(kwargs.get("device"), kwargs.get("dtype"))
             if operator is _aten.copy_.default:

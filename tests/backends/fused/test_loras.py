@@ -86,6 +86,20 @@ def test_all_that_a_server_does_with_loras(device, backend):
     assert torch.equal(twins.after(lambda m: m.unload_lora()), plain)
 
 
+def test_a_lora_outside_the_blocks_leaves_no_trace_once_it_is_off(device):
+    model, call = small_denoiser("flux", torch.bfloat16, device, depth=2)
+    lora = lora_for(model, 2, seed=1, only="embedder", outside=True)
+    before = call(bb.optimize(model, "fused"))
+    load_lora(model, lora, "a")
+    for change, is_as_before in [
+        (model.disable_lora, True),
+        (model.enable_lora, False),
+        (lambda: model.delete_adapters("a"), True),
+    ]:
+        change()
+        assert torch.equal(call(model), before) == is_as_before
+
+
 def test_a_prepared_hot_swap_changes_rank_and_scale_in_place(device):
     twins = Twins("flux", "fused", device)
     first, second = lora_for(twins.eager, 4, seed=1), lora_for(twins.eager, 2, seed=2, lora_alpha=7)

@@ -8,7 +8,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from peft import LoraConfig
 
-from bench_backends import Unsupported, optimize
+from bench_backends import optimize
 from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.profiling import find_syncs
 from bench_backends.toolkit.quantised import QuantisedWeight
@@ -188,7 +188,7 @@ def test_lora_fused_into_the_weights_works(step_of, unload):
     assert error(run(optimize(model, "fused")), expected) < 1e-5
 
 
-def test_lora_fused_after_a_refused_call_applies_once(step_of):
+def test_lora_fused_after_a_call_applies_once(step_of):
     model, run = step_of("flux-tiny", depth=1)
     eager = copy.deepcopy(model)
     optimize(model, "fused")
@@ -196,8 +196,7 @@ def test_lora_fused_after_a_refused_call_applies_once(step_of):
         torch.manual_seed(0)
         layers = ["to_q", "norm.linear"]
         each.add_adapter(LoraConfig(r=2, target_modules=layers, init_lora_weights=False))
-    with pytest.raises(Unsupported, match="LoRA"):
-        run(model)
+    run(model)
     model.fuse_lora()
     assert error(run(model), run(eager)) < 1e-5
 

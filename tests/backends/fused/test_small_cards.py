@@ -3,9 +3,12 @@
 import copy
 import gc
 import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate.hooks import CpuOffload
 from diffusers import FirstBlockCacheConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,7 +44,8 @@ def queries_of(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_streamed_blocks_give_what_resident_ones_give(device, family, backend):
     model, twin, call = twins(family, backend, device)
-    got = call(bb.optimize(model, backend, offload=True))
+    # Between the graphs of HunyuanDiT's blocks, sums would be rounded once more.
+    got = call(bb.optimize(model, backend, offload=True, cuda_graphs=family != "hunyuan"))
     assert 0 < error(got, call(twin)) < BACKENDS[backend][1]
     assert torch.equal(got, call(bb.optimize(twin, backend, cuda_graphs=False)))
     assert {each.device.type for each in queries_of(model)} == {"cpu"}
@@ -69,7 +73,55 @@ def test_a_move_leaves_streamed_weights_where_they_are_and_a_cast_reaches_them(d
     now = [each.data_ptr() for each in (model.proj_out.weight, *queries_of(model))]
     assert (now[0] != addresses[0], now[1:]) == (True, addresses[1:])
     assert torch.equal(call(model), expected)
-    assert error(call(model.bfloat16().float()), call(twin.bfloat16().float())) < 2e-5
+    addresses = [each.data_ptr() for each in queries_of(model.bfloat16().float())]
+    assert [each.data_ptr() for each in queries_of(model._apply(torch.clone))] == addresses
+    assert error(call(model), call(twin.bfloat16().float())) < 2e-5
+
+
+@pytest.mark.parametrize("backend", ["fused", "fused-fp8"])
+def test_loras_and_state_dicts_in_and_out_of_inference_mode(device, backend, tmp_path):
+    model, twin, call = twins("flux", backend, device)
+    lora, limit = lora_for(twin, 2, seed=1), BACKENDS[backend][1]
+    bb.optimize(model, backend, offload=True)
+    load_lora(twin, lora, "a")
+    with torch.inference_mode():
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        load_lora(model, lora, "a")
+        got = call(model)
+    assert error(got, call(twin)) < limit
+    assert torch.equal(call(model), got)
+
+
+def test_a_lora_is_fused_into_streamed_weights_and_unfused(device):
+    model, twin, call = twins("flux", "fused", device)
+    lora = lora_for(twin, 2, seed=1)
+    bb.optimize(model, "fused", offload=True)
+    for change in (
+        lambda m: load_lora(m, lora, "a"),
+        lambda m: m.fuse_lora(lora_scale=0.5),
+        lambda m: m.to(device).unfuse_lora(),
+    ):
+        change(model), change(twin)
+        assert error(call(model), call(twin)) < 2e-5
+
+
+def test_weights_on_disk_are_not_taken_over(device, tmp_path):
+    model, _, call = twins("flux", "fused", device)
+    how = {"num_blocks_per_group": 1, "offload_to_disk_path": str(tmp_path)}
+    model.enable_group_offload(torch.device(device), **how)
+    expected = call(model)
+    with pytest.raises(bb.Unsupported, match="offloaded to disk"):
+        bb.optimize(model, "fused", offload=True)
+    assert torch.equal(call(model), expected)
+
+
+def test_the_hooks_that_were_replaced_are_freed_with_their_copies(device):
+    model, _, _ = twins("flux", "fused-int8", device)
+    model.enable_group_offload(torch.device(device), num_blocks_per_group=1)
+    group = weakref.ref(hooks_of(model.transformer_blocks[0])["group_offloading"].group)
+    bb.optimize(model, "fused-int8", offload=True)
+    gc.collect()
+    assert group() is None
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "int8-linear"])
@@ -113,15 +165,32 @@ def test_it_takes_over_from_group_offloading_and_restore_gives_that_back(device,
 
 
 @pytest.mark.parametrize(
-    ("free", "reserved", "resident"), [(16, 0, 10), (15.9, 0, 8), (15.9, 8, 4), (6, 0, 0)]
+    ("free", "encoder", "count", "resident"),
+    [
+        (16, None, 1, 10),
+        (15.9, None, 1, 8),
+        (6, None, 1, 0),
+        (16, "visits", 1, 4),
+        (18, "comes", 1, 2),
+        (27, None, 2, 10),
+        (21, None, 2, 5),
+    ],
 )
-def test_auto_leaves_room_for_activations_or_a_text_encoder(monkeypatch, free, reserved, resident):
-    """In GiB. The model has ten blocks of one, and one more outside them."""
+def test_auto_leaves_room_for_the_rest(monkeypatch, target_of, free, encoder, count, resident):
+    """In GiB. A denoiser has ten blocks of one and one more outside them, and the encoder has 8."""
     layers = nn.ModuleList(nn.Linear(2**14, 2**14, bias=False, device="meta") for _ in range(11))
-    blocks, host = {layer: [layer] for layer in layers[:10]}, torch.device("cpu")
+    pipeline = SimpleNamespace(encoder=nn.Module())
+    if encoder:
+        pipeline.encoder.weight = nn.Parameter(torch.ones(1).expand(2**31))
+    if encoder == "visits":
+        pipeline.encoder._hf_hook = CpuOffload("cpu")
+    targets = [replace(target_of(layers), name=str(number)) for number in range(count)]
+    room, blocks = placement.Room.of(pipeline, targets)["0"], {x: [x] for x in layers[:10]}
     monkeypatch.setattr(placement, "free_bytes", lambda _: free * 2**30)
-    budget = placement.resident_bytes("auto", layers, blocks, host, reserved * 2**30)
-    assert round(budget / 2**30) == resident
+    assert (
+        round(room.resident_bytes("auto", layers, blocks, torch.device("cpu")) / 2**30) == resident
+    )
+    assert room.resident_bytes(6, layers, blocks, torch.device("cpu")) == 6 * 2**30 / count
 
 
 def test_restore_brings_streamed_weights_back(device):
