@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -65,7 +65,8 @@ class FusedDenoiser(FusedModel):
         vars(self._model)["_apply"] = self._apply
         with made_current(self._device):
             binding = self._new_binding()  # which quantises the layers that the blocks take
-            self._linears = binding.kernels.linears
+            matrices = binding.kernels.matrices
+            self._linears = set(chain(*matrices))
             self._install(binding.blocks)
             if self._options.precision != "model":
                 refuse_in_advance(self._model)
@@ -73,7 +74,7 @@ class FusedDenoiser(FusedModel):
                     dequantise_(layer, self._device)  # the rest of a quantised checkpoint
             if room:
                 del binding
-                self._place_weights(room)
+                self._place_weights(room, matrices)
                 binding = self._new_binding()
         # Dropout is never applied, `forward` turns autocast off, and `_notice_changes` refuses
         # what the blocks would miss.
@@ -213,8 +214,7 @@ class FusedDenoiser(FusedModel):
             model: nn.Module = type(self._model)._apply(self._model, converted, recurse)
         return model
 
-    def _place_weights(self, room: Room) -> None:
-        """The blocks' matrices go to their places with the next binding, and the rest now."""
+    def _place_weights(self, room: Room, matrices: Sequence[Sequence[nn.Module]]) -> None:
         model, device = self._model, self._device
         blocks = {
             block: [each for each in block.modules() if each in self._linears]
@@ -222,6 +222,8 @@ class FusedDenoiser(FusedModel):
         }
         budget = room.resident_bytes(self._options.offload, model, blocks, device)
         self._placement = Placement(blocks, budget, device)
+        for linears in matrices:
+            self._placement.matrix_of(linears)
         self._target.notes["streamed_blocks"] = len(self._placement.streamed)
         for name in filter(functools.partial(hasattr, model), ("fuse_lora", "unfuse_lora")):
             vars(model)[name] = functools.partial(beside_their_weights, model, getattr(model, name))

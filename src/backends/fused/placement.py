@@ -72,9 +72,8 @@ class Placement:
         self.device, self.streamed = device, _blocks_to_stream(blocks, resident_bytes)
         self._on_host = {layer for linears in self.streamed.values() for layer in linears}
         self._placed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        matrices = (stored_weight(each) for linears in blocks.values() for each in linears)
-        self._fixed = weakref.WeakSet(each.untyped_storage() for each in matrices)
-        """The storages that `to` does not move. They are `_placed`, or wait for that."""
+        self._fixed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The storages that `to` does not move: those that are placed, and casts of them."""
         self._rooms: dict[torch.dtype, Tensor] = {}
         """What is left of the latest chunks. `torch.save` refuses one that has several dtypes."""
 

@@ -5,7 +5,6 @@ halves, each as wide as an attention head. A low-rank term is a few more steps t
 buffers. They are in 16 bits, so an 8-bit product gets its scales before them.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +22,18 @@ from ..launching import launch
 from ..low_rank import LowRank
 from ..tiles import is_tma_aligned
 from . import programs_on
+from .epilogues import (
+    HALF,
+    ROWS,
+    as_floats,
+    by_column,
+    load_halves,
+    load_vector,
+    normed_and_turned,
+    scaled,
+    silu,
+    tanh_gelu,
+)
 from .pipeline import (
     Ring,
     as_block_of,
@@ -35,14 +46,10 @@ from .pipeline import (
     take,
 )
 
-_ROWS = gl.constexpr(128)
-_HALF = gl.constexpr(128)
 _STEP_BYTES = 128
 _STAGES = gl.constexpr(4)
 _BAND = gl.constexpr(12)
 """Rows of tiles that are done together, so that their inputs stay in the L2 cache."""
-_GELU_LINEAR = gl.constexpr(math.sqrt(2 / math.pi))
-_GELU_CUBIC = gl.constexpr(0.044715 * _GELU_LINEAR.value)
 
 
 class Epilogue(NamedTuple):
@@ -87,13 +94,13 @@ def matmul(
     if not is_tma_aligned(out):
         raise ValueError("the output's rows must start at multiples of 16 bytes")
     rows, columns = len(x), len(weight)
-    tiles = -(-rows // _ROWS.value) * -(-columns // (2 * _HALF.value))
+    tiles = -(-rows // ROWS.value) * -(-columns // (2 * HALF.value))
     launch(
         _matmul,
         (min(programs_on(out.device), tiles),),
         *_descriptors(x, weight, swiglu),
         *(_descriptors(*low_rank, swiglu) if low_rank else (None, None)),
-        make_tma_descriptor(out, _ROWS.value, _HALF.value),
+        make_tma_descriptor(out, ROWS.value, HALF.value),
         epilogue,
         norms,
         rows,
@@ -109,10 +116,10 @@ def matmul(
 def _descriptors(x: Tensor, weight: Tensor, is_paired: bool) -> tuple[Any, Any]:
     step = _STEP_BYTES // x.element_size()
     return (
-        make_tma_descriptor(x, _ROWS.value, step),
-        make_tma_descriptor(weight.unflatten(0, (2, -1)), _HALF.value, step, 2)
+        make_tma_descriptor(x, ROWS.value, step),
+        make_tma_descriptor(weight.unflatten(0, (2, -1)), HALF.value, step, 2)
         if is_paired
-        else make_tma_descriptor(weight, 2 * _HALF.value, step),
+        else make_tma_descriptor(weight, 2 * HALF.value, step),
     )
 
 
@@ -148,15 +155,15 @@ def _matmul(
 
 @gluon.jit
 def _count_tiles(size: _Size) -> gl.tensor:
-    return gl.cdiv(size.rows, _ROWS) * gl.cdiv(size.columns, 2 * _HALF)
+    return gl.cdiv(size.rows, ROWS) * gl.cdiv(size.columns, 2 * HALF)
 
 
 @gluon.jit
 def _corner(tile: gl.tensor, size: _Size) -> tuple[gl.tensor, gl.tensor]:
-    in_band = _BAND * gl.cdiv(size.columns, 2 * _HALF)
+    in_band = _BAND * gl.cdiv(size.columns, 2 * HALF)
     first, tile = tile // in_band * _BAND, tile % in_band
-    height = gl.minimum(gl.cdiv(size.rows, _ROWS) - first, _BAND)
-    return (first + tile % height) * _ROWS, tile // height * 2 * _HALF
+    height = gl.minimum(gl.cdiv(size.rows, ROWS) - first, _BAND)
+    return (first + tile % height) * ROWS, tile // height * 2 * HALF
 
 
 @gluon.jit
@@ -213,7 +220,7 @@ def _consume(
     norms: HeadNorms,
     GELU: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = mma_layout(8, _HALF, weights.dtype)
+    layout: gl.constexpr = mma_layout(8, HALF, weights.dtype)
     SWIGLU: gl.constexpr = len(weights.shape) == 4
     staging = gl.allocate_shared_memory(out.dtype, out.block_type.shape, out.layout)
     steps, iteration = gl.cdiv(size.depth, weights.shape[-1]), 0
@@ -222,46 +229,46 @@ def _consume(
     for tile in range(gl.program_id(0), _count_tiles(size), gl.num_programs(0)):
         # The epilogue's inputs are asked for first, and arrive during the products.
         first_row, column = _corner(tile, size)
-        row = gl.minimum(first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout)), size.rows - 1)
-        starts = (column // 2, (column + size.columns) // 2) if SWIGLU else (column, column + _HALF)
+        row = gl.minimum(first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), size.rows - 1)
+        starts = (column // 2, (column + size.columns) // 2) if SWIGLU else (column, column + HALF)
         if epilogue.bias is not None:
-            biases = _load_halves(epilogue.bias, starts, size.columns)
+            biases = load_halves(epilogue.bias, starts, size.columns)
         if epilogue.x_scales is not None:
             x_scales = gl.load(epilogue.x_scales + row)
-            weight_scales = _load_halves(epilogue.weight_scales, starts, size.columns)
+            weight_scales = load_halves(epilogue.weight_scales, starts, size.columns)
         if epilogue.out_scales is not None:
             out_scales = gl.load(epilogue.out_scales + row)
         if norms is not None:
             is_query, is_value = 3 * column < size.columns, 3 * column >= 2 * size.columns
-            gains = _load_vector(norms.query_gains if is_query else norms.key_gains, 0, _HALF)
+            gains = load_vector(norms.query_gains if is_query else norms.key_gains, 0, HALF)
             gains *= gl.where(is_query, norms.query_factor, 1.0)
-            feature = gl.arange(0, _HALF, gl.SliceLayout(0, layout))[None, :]
+            feature = gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
             angles = gl.load(
-                norms.rotary + (row // size.batch)[:, None] * _HALF + feature, ~is_value
+                norms.rotary + (row // size.batch)[:, None] * HALF + feature, ~is_value
             )
 
         halves = _products(ring, weights, iteration, steps)
         iteration += steps
         if left is not None and epilogue.x_scales is not None:
-            first = _scaled(_as_floats(halves[0], layout), x_scales, weight_scales[0])
-            halves = first, _scaled(_as_floats(halves[1], layout), x_scales, weight_scales[1])
+            first = scaled(as_floats(halves[0], layout), x_scales, weight_scales[0])
+            halves = first, scaled(as_floats(halves[1], layout), x_scales, weight_scales[1])
             halves, iteration = _plus_low_rank(halves, ring, weights, iteration, left, right)
 
         for half in gl.static_range(2):
-            y = _as_floats(halves[half], layout)
+            y = as_floats(halves[half], layout)
             if epilogue.x_scales is not None and left is None:
-                y = _scaled(y, x_scales, weight_scales[half])
+                y = scaled(y, x_scales, weight_scales[half])
             if epilogue.bias is not None:
-                y += _by_column(biases[half], y)
+                y += by_column(biases[half], y)
             if GELU:
-                y = _gelu(y, 1.0 if epilogue.out_scales is None else (1 / out_scales)[:, None])
+                y = tanh_gelu(y, 1.0 if epilogue.out_scales is None else (1 / out_scales)[:, None])
             if norms is not None:
                 if ~is_value:
-                    y = _normed_and_turned(y, gains, norms.eps, angles)
+                    y = normed_and_turned(y, gains, norms.eps, angles)
             if not SWIGLU:
                 _store(y, staging, out, first_row, starts[half])
             elif half == 0:
-                gate = _silu(y)
+                gate = silu(y)
             else:
                 _store(gate * y, staging, out, first_row, starts[0])
     tma.store_wait(0)
@@ -287,18 +294,18 @@ def _products(
     ring: Ring, weights: gl.shared_memory_descriptor, first_iteration: gl.tensor, steps: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
     IS_INT8: gl.constexpr = weights.dtype == gl.int8  # Triton has no wider instruction for it
-    layout: gl.constexpr = mma_layout(8, _HALF if IS_INT8 else 2 * _HALF, weights.dtype)
-    total = gl.zeros([_ROWS, 2 * _HALF], gl.int32 if IS_INT8 else gl.float32, layout)
+    layout: gl.constexpr = mma_layout(8, HALF if IS_INT8 else 2 * HALF, weights.dtype)
+    total = gl.zeros([ROWS, 2 * HALF], gl.int32 if IS_INT8 else gl.float32, layout)
     for iteration in range(first_iteration, first_iteration + steps):
         x, weight = take(ring, iteration), weights.index(iteration % _STAGES)
-        weight = weight.reshape([2 * _HALF, weights.shape[-1]]).permute((1, 0))
+        weight = weight.reshape([2 * HALF, weights.shape[-1]]).permute((1, 0))
         total = warpgroup_mma_wait(1, [warpgroup_mma(x, weight, total, is_async=True)])
         mbarrier.arrive(
             ring.free.index((iteration + _STAGES - 1) % _STAGES), pred=iteration > first_iteration
         )
     total = warpgroup_mma_wait(0, [total])
     release(ring, first_iteration + steps - 1)
-    left, right = gl.split(total.reshape([_ROWS, 2, _HALF]).permute([0, 2, 1]))
+    left, right = gl.split(total.reshape([ROWS, 2, HALF]).permute([0, 2, 1]))
     return left, right
 
 
@@ -311,73 +318,15 @@ def _plus_low_rank(
     left: tma.tensor_descriptor,
     right: tma.tensor_descriptor,
 ) -> tuple[gl.tuple, gl.tensor]:
-    layout: gl.constexpr = mma_layout(8, _HALF, left.dtype)
+    layout: gl.constexpr = mma_layout(8, HALF, left.dtype)
     STEP: gl.constexpr = left.block_type.shape[1]
-    first, second = _as_floats(halves[0], layout), _as_floats(halves[1], layout)
+    first, second = as_floats(halves[0], layout), as_floats(halves[1], layout)
     for _ in range(0, left.shape[1], STEP):
         x = as_block_of(left, take(ring, iteration))
-        weight = as_block_of(right, weights.index(iteration % _STAGES)).reshape([2 * _HALF, STEP])
-        first = warpgroup_mma(x, weight.slice(0, _HALF).permute((1, 0)), first, is_async=True)
-        second = warpgroup_mma(x, weight.slice(_HALF, _HALF).permute((1, 0)), second, is_async=True)
+        weight = as_block_of(right, weights.index(iteration % _STAGES)).reshape([2 * HALF, STEP])
+        first = warpgroup_mma(x, weight.slice(0, HALF).permute((1, 0)), first, is_async=True)
+        second = warpgroup_mma(x, weight.slice(HALF, HALF).permute((1, 0)), second, is_async=True)
         first, second = warpgroup_mma_wait(0, [first, second])
         release(ring, iteration)
         iteration += 1
     return (first, second), iteration
-
-
-@gluon.jit
-def _as_floats(y: gl.tensor, layout: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(y, layout, assert_trivial=True).to(gl.float32)
-
-
-@gluon.jit
-def _scaled(y: gl.tensor, x_scales: gl.tensor, weight_scales: gl.tensor) -> gl.tensor:
-    return y * x_scales[:, None] * _by_column(weight_scales, y)
-
-
-@gluon.jit
-def _load_vector(pointer: gl.tensor, first: gl.tensor, length: gl.tensor) -> gl.tensor:
-    """One value for each thread, which is all the registers that can be spared for so long."""
-    index = first + gl.arange(0, _HALF, gl.BlockedLayout([1], [32], [8], [0]))
-    return gl.load(pointer + index, index < length, other=0.0).to(gl.float32)
-
-
-@gluon.jit
-def _load_halves(
-    pointer: gl.tensor, starts: gl.tuple, length: gl.tensor
-) -> tuple[gl.tensor, gl.tensor]:
-    return _load_vector(pointer, starts[0], length), _load_vector(pointer, starts[1], length)
-
-
-@gluon.jit
-def _by_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(vector, gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def _tanh(y: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [y], y.dtype, True, 1)
-
-
-@gluon.jit
-def _gelu(y: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    tanh = _tanh(y * (_GELU_LINEAR + _GELU_CUBIC * y * y))
-    y *= 0.5 * factor
-    return y * tanh + y
-
-
-@gluon.jit
-def _silu(y: gl.tensor) -> gl.tensor:
-    y *= 0.5
-    return y * _tanh(y) + y
-
-
-@gluon.jit
-def _normed_and_turned(
-    y: gl.tensor, gains: gl.tensor, eps: gl.tensor, angles: gl.tensor
-) -> gl.tensor:
-    y = y * gl.rsqrt(gl.sum(y * y, 1) / _HALF + eps)[:, None] * _by_column(gains, y)
-    even, odd = gl.split(y.reshape([_ROWS, _HALF // 2, 2]))
-    cos, sin = gl.split(angles.to(gl.float32).reshape([_ROWS, _HALF // 2, 2]))
-    turned = gl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(y.shape)
-    return gl.convert_layout(turned, y.type.layout, assert_trivial=True)

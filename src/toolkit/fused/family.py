@@ -83,8 +83,8 @@ class Kernels:
                 1.0,
                 torch.ones((), dtype=torch.float32, device=device),
             )
-        self.linears: set[nn.Module] = set()
-        """Those that it was given, without their LoRAs."""
+        self.matrices: list[Sequence[nn.Module]] = []
+        """The layers of each, without their LoRAs."""
         self.has_loras = False
 
     def dense(self, *layers: nn.Module) -> Dense:
@@ -95,7 +95,7 @@ class Kernels:
     def split_dense(self, *layers: nn.Module, at: list[int]) -> list[Dense]:
         """The same, cut into several before the outputs numbered `at`."""
         linears = self._in_own_precision(layers, OPERANDS[self._precision])
-        whole = merged_layer(linears, self._matrix_of)
+        whole = merged_layer(linears, self._matrix)
         return [
             self._kept(Dense(linears, whole.outputs(start, end), self._loras(layers, start or 0)))
             for start, end in pairwise([0, *at, None])
@@ -107,7 +107,7 @@ class Kernels:
         linears = self._in_own_precision(layers, operands, is_rotated=False)
         if any(operands_of(each) and not operands for each in linears):
             raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
-        modulation = self._kept(Modulation(linears, self._matrix_of, self._loras(layers, 0)))
+        modulation = self._kept(Modulation(linears, self._matrix, self._loras(layers, 0)))
         return lambda embedding: modulation(_once(functional.silu, embedding))
 
     def attention(self, head_dim: int) -> Attention:
@@ -173,6 +173,10 @@ class Kernels:
             checks["LoRA matmul"] = partial(check, True)
         return dict(zip(checks, run_in_threads(checks.values()), strict=True))
 
+    def _matrix(self, linears: Sequence[nn.Module]) -> Tensor:
+        self.matrices.append(linears)
+        return self._matrix_of(linears)
+
     def _kept(self, matmul: M) -> M:
         self._matmuls.append(matmul)
         self._derived_from += (sources := matmul.derives_from)
@@ -187,7 +191,6 @@ class Kernels:
         self, layers: Sequence[nn.Module], operands: torch.dtype | None, is_rotated: bool = True
     ) -> list[Any]:
         linears = [without_adapter(layer) for layer in layers]
-        self.linears.update(linears)
         is_kept = operands is None or any(each in self._skipped for each in linears)
         for each in linears:
             if operands and not is_kept and not operands_of(each):

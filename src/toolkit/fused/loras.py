@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def adapter_obstacle(layer: Any) -> str | None:
-    """What a fused block would miss of an adapter, if it added only `active_loras`."""
+    """What a fused block would miss of an adapter, which adds only plain LoRAs."""
     from peft.tuners import lora
 
     if is_merged_adapter(layer):

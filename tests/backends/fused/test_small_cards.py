@@ -67,6 +67,10 @@ def test_streamed_weights_are_still_the_models_own(device, backend):
 
 def test_a_move_leaves_streamed_weights_where_they_are_and_a_cast_reaches_them(device):
     model, twin, call = twins("flux", "fused", device)
+    # As from a mapped file, whose tensors all share one storage.
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(model.cpu().parameters()), model.parameters()
+    )
     expected = call(bb.optimize(model, "fused", offload=True))
     addresses = [each.data_ptr() for each in (model.proj_out.weight, *queries_of(model))]
     model._apply(torch.clone).to(device)
