@@ -22,7 +22,7 @@ def test_serving(device):
     output = subprocess.check_output([*script, "--backends=fused", f"--device={device}"], text=True)
     loras, offload, speed = map(json.loads, output.splitlines())
     ratio = loras["step_with_lora_ms"] / loras["step_ms"]
-    assert loras["lora_cost"] == pytest.approx(ratio - 1, abs=0.01)
+    assert 1 + loras["lora_cost"] == pytest.approx(ratio, rel=0.01)
     floor = max(offload["resident_ms"], offload["copy_ms"])
     assert offload["over_its_floor"] == pytest.approx(offload["streamed_ms"] / floor, rel=0.01)
     assert (speed["backend"], speed["hopper"]) == ("fused", False)
