@@ -76,15 +76,14 @@ def merged(
     parts: Sequence[torch.Tensor],
     empty: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """One tensor, of which the parts become views, so that there is no second copy.
+    """One contiguous tensor, of which the parts become views, so that there is no second copy.
 
     It is in memory from `empty`. Without that, parts that lie side by side stay where they are.
     """
     first, sizes = parts[0], [*map(len, parts)]
     shape = sum(sizes), *first.shape[1:]
-    if not empty and len(parts) == 1:
-        return first.detach()
-    if not empty and all(starmap(_are_neighbours, pairwise(parts))):
+    is_packed = all(part.is_contiguous() for part in parts)
+    if not empty and is_packed and all(starmap(_are_neighbours, pairwise(parts))):
         return first.detach().as_strided(shape, first.stride())
     with in_mode_of(first):
         whole = empty(shape, first.dtype) if empty else first.new_empty(shape)
@@ -94,9 +93,8 @@ def merged(
 
 
 def _are_neighbours(first: torch.Tensor, second: torch.Tensor) -> bool:
-    is_packed = first.is_contiguous() and second.is_contiguous()
     is_next = first.storage_offset() + first.numel() == second.storage_offset()
-    return is_packed and is_next and first.untyped_storage() is second.untyped_storage()
+    return is_next and first.untyped_storage() is second.untyped_storage()
 
 
 def describe(tensor: torch.Tensor) -> str:

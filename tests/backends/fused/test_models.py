@@ -12,7 +12,7 @@ from bench_backends import optimize
 from bench_backends.core.models.capture import recording
 from bench_backends.core.worker.profiling import find_syncs
 from bench_backends.toolkit.quantised import QuantisedWeight
-from fused_checks import error
+from fused_checks import error, small_denoiser
 from support import bench
 
 pytestmark = pytest.mark.slow
@@ -199,6 +199,17 @@ def test_lora_fused_after_a_call_applies_once(step_of):
     run(model)
     model.fuse_lora()
     assert error(run(model), run(eager)) < 1e-5
+
+
+def test_a_modulation_weight_that_is_not_contiguous_is_still_read_live(device):
+    model, call = small_denoiser("flux", device=device)
+    weight = model.transformer_blocks[0].norm1.linear.weight
+    weight.data = weight.T.contiguous().T
+    eager = copy.deepcopy(model)
+    call(optimize(model, "fused"))
+    for each in (model, eager):
+        each.transformer_blocks[0].norm1.linear.weight.mul_(-4)
+    assert error(call(model), call(eager)) < 2e-5
 
 
 def test_weights_are_shared_with_the_model(step_of, tmp_path):
