@@ -5,7 +5,6 @@ from ..core.models.architecture import attributes_of, digest
 from ..core.models.capture import is_replaced, observing
 from ..core.models.code_watch import sites_of
 from ..core.models.evidence import LayerCounter
-from ..core.models.layer_state import Change
 from ..core.models.memory import bytes_of, free_bytes
 from ..core.models.offloading import accelerate_hooks, is_group_offloaded, offloading_device
 from ..core.models.precision import autocast_dtype
@@ -31,7 +30,6 @@ from ..core.models.torch_private import (
 from ..core.models.variables import temporary_variables
 
 __all__ = [
-    "Change",
     "LayerCounter",
     "Snapshot",
     "accelerate_hooks",

@@ -3,23 +3,17 @@
 import json
 import subprocess
 import tempfile
-from functools import partial, partialmethod
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from absent_card import compile_for, compiled
 
 from bench_backends.kernels import attention, hopper, linear
 from bench_backends.kernels.linear_8bit import FP8, Quantised
 
 SHAPES = [(1, 1, 1), (2, 24, 4608), (3, 5, 77)]
-launched = {}
-
-
-def compile_only(kernel, run, *args, **kwargs):
-    binary = run(kernel, *args, **kwargs | {"warmup": True})
-    launched[binary.hash] = binary
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -79,17 +73,11 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    card = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(card)
-    triton.JITFunction.run = partialmethod(compile_only, triton.JITFunction.run)
+    compile_for(90)
     hopper.programs_on = lambda device: 132
     found = {}
     for name, case in CASES.items():
-        launched.clear()
+        compiled.clear()
         case()
-        found[name] = [*map(described, launched.values())]
+        found[name] = [*map(described, compiled.values())]
     print(json.dumps(found))

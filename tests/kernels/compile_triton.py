@@ -8,11 +8,10 @@ import json
 import re
 import sys
 from copy import deepcopy
-from functools import partial, partialmethod
-from types import SimpleNamespace
+from functools import partial
 
 import torch
-import triton
+from absent_card import compile_for, compiled
 from diffusers import AutoencoderKL, AutoencoderKLWan
 from diffusers.models.transformers import (
     hunyuan_transformer_2d,
@@ -23,7 +22,6 @@ from diffusers.models.transformers import (
     transformer_z_image,
 )
 from peft import LoraConfig, inject_adapter_in_model
-from triton.backends.compiler import GPUTarget
 
 from bench_backends.backends.fused.families import (
     flux,
@@ -37,13 +35,6 @@ from bench_backends.backends.fused.families import (
 )
 from bench_backends.toolkit.fused import Kernels
 from bench_backends.workloads.models.definition import FLUX_VAE
-
-compiled = {}
-
-
-def compile_only(kernel, run, *args, **kwargs):
-    binary = run(kernel, *args, **kwargs | {"warmup": True})
-    compiled[binary.hash] = binary
 
 
 @torch.library.impl("aten::_scaled_mm.out", "Meta")
@@ -190,12 +181,6 @@ def widest_load(ptx):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    card = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(card)
-    triton.JITFunction.run = partialmethod(compile_only, triton.JITFunction.run)
+    compile_for(capability)
     with torch.device("meta"), torch.no_grad():
         print(json.dumps({name: [*map(kernels_of, runs)] for name, runs in cases(capability)}))

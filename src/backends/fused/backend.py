@@ -29,6 +29,7 @@ class Fused(Backend):
         super().__init__(options)
         self.places_weights = options.is_offloaded
         self._models: dict[str, FusedModel] = {}
+        self._rooms: dict[str, Room] = {}
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in targets:
@@ -49,7 +50,8 @@ class Fused(Backend):
         load_kernels(folder)
 
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
-        self._rooms = Room.of(pipeline, targets) if self.places_weights else {}
+        if self.places_weights:
+            self._rooms = Room.of(pipeline, targets)
         super().compile_pipeline(pipeline, targets)
         self._models.clear()  # or each target would keep the others alive
         for target in targets:

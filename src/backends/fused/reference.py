@@ -4,8 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import nn
 
-from ...toolkit.models import Change, Snapshot, forward_hooks, is_replaced, is_within
+from ...toolkit.models import Snapshot, forward_hooks, is_replaced, is_within
 from ...toolkit.quantised.checkpoints import is_convertible
 from .class_patches import class_patch, patch_of
 
@@ -19,11 +20,13 @@ class ReferenceModel:
 
     def find_modification(self, model: Snapshot, blocks: Collection[str]) -> str | None:
         """A block may have hooks of its own, since they run around its fused forward."""
+        own = model.layers
         for change in model.differences_from(self._snapshot):
-            is_harmless = change.kind == "training" or (
-                change.is_around_forward and change.path in blocks
+            is_harmless = (
+                change.kind == "training"
+                or (change.is_around_forward and change.path in blocks)
+                or (change.path in own and _awaits_conversion(own[change.path]))
             )
-            is_harmless = is_harmless or _is_of_a_checkpoint(change, model)
             if is_within(change.path, blocks) and not is_harmless:
                 return change.text
         layers = self._snapshot.layers.items()
@@ -41,8 +44,7 @@ class ReferenceModel:
         return is_the_librarys and not is_patched
 
 
-def _is_of_a_checkpoint(change: Change, model: Snapshot) -> bool:
-    """Its layer has a class of its own, or torchao's `extra_repr`, until it is converted."""
-    layer = model.layers.get(change.path)
-    is_hooked = layer is None or any(forward_hooks(layer)) or is_replaced(layer, "forward")
-    return layer is not None and not is_hooked and is_convertible(layer)
+def _awaits_conversion(layer: nn.Module) -> bool:
+    """A quantised checkpoint's layer has a class or methods of its own until then."""
+    is_hooked = any(forward_hooks(layer)) or is_replaced(layer, "forward")
+    return is_convertible(layer) and not is_hooked

@@ -88,20 +88,18 @@ class Snapshot:
     def _read_layers(self) -> None:
         known, self._layers = self._layers, {}
         self._adapters: dict[str, nn.Module] = {}
-        merged: list[LayerState] = []
-        others: list[Any] = []
+        watched_adapters: list[LayerState] = []
+        adapters_children: list[Any] = []
         seen: set[nn.Module] = set()
         waiting = [("", self._module)]
         while waiting:
             path, module = waiting.pop()
             if path and is_adapter(module):
-                if is_hidden := is_within(path, self._hide_adapters_in):
-                    others.append(child_modules(module))
-                elif is_hidden := is_merged_adapter(module) or (
-                    bool(self._hide_adapters_in) and is_idle_adapter(module)
-                ):
-                    merged.append(LayerState(path, module, (), ()))
-                if is_hidden:
+                if is_within(path, self._hide_adapters_in):
+                    adapters_children.append(child_modules(module))
+                    self._adapters[path], module = module, without_adapter(module)
+                elif self._runs_only_its_base(module):
+                    watched_adapters.append(LayerState(path, module, (), ()))  # it may stop that
                     self._adapters[path], module = module, without_adapter(module)
             layer = known.get(path)
             if not (layer and layer.module is module and layer.is_current()):
@@ -110,12 +108,18 @@ class Snapshot:
             self._layers[path] = layer
             waiting += () if module in seen else reversed(layer.children)
             seen.add(module)
-        layers = [*self._layers.values(), *merged]
-        self._tables = Tables.joined([Tables.of(others), *(layer.tables for layer in layers)])
+        layers = [*self._layers.values(), *watched_adapters]
+        self._tables = Tables.joined(
+            [Tables.of(adapters_children), *(layer.tables for layer in layers)]
+        )
         self._modules = [layer.module for layer in layers]
         self._types = [layer.type for layer in layers]
         self._tensors = [each for layer in self._layers.values() for each in layer.tensors]
         self._plain = [tensor for _, tensor, _ in self._tensors]
+
+    def _runs_only_its_base(self, adapter: nn.Module) -> bool:
+        is_idle = bool(self._hide_adapters_in) and is_idle_adapter(adapter)
+        return is_idle or is_merged_adapter(adapter)
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         return [*map(Tensor.data_ptr, self._plain)], write_counts(self._plain)

@@ -78,11 +78,9 @@ class Kernels:
         self._matmuls: list[Matmul] = []
         self._derived_from: list[Tensor] = []
         self._write_counts: list[int] = []
+        self._lora_scale = 1.0
         with torch.inference_mode(False):  # or no call outside that mode could write to it
-            self._lora_scale, self._lora_factor = (
-                1.0,
-                torch.ones((), dtype=torch.float32, device=device),
-            )
+            self._lora_factor = torch.ones((), dtype=torch.float32, device=device)
         self.matrices: list[Sequence[nn.Module]] = []
         """The layers of each, without their LoRAs."""
         self.has_loras = False
