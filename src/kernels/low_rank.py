@@ -18,10 +18,12 @@ from .linear_8bit import Quantised, input_rotation
 from .quantise import times
 from .tiles import Pointer, load_float, require_shape, strided
 
-_TILE_ROWS = tl.constexpr(32)
 _TILE_RANK = tl.constexpr(32)
 _TILE_OUTPUTS = tl.constexpr(128)
+_TILING = {"TILE_ROWS": 32, "num_warps": 4, "num_stages": 3}
 _STEP_BYTES = 256
+_LONGEST_SUM = 4096
+"""The rows are too few to fill a GPU, so a longer sum is split. Each part gets its own columns."""
 _ELEMENTS_A_LOAD = 8
 
 
@@ -116,12 +118,15 @@ class LoraTable:
             require_shape("a LoRA", lora.down, len(lora.down), concat_width + width)
         is_rotated = values.dtype == torch.int8
         rotation = input_rotation(values.device, dtype, width) if is_rotated else None
-        factors = LowRank(*(values.new_empty(n, rank, dtype=dtype) for n in (rows, outputs)))
-        tiles = triton.cdiv(rows, _TILE_ROWS.value) + triton.cdiv(outputs, _TILE_OUTPUTS.value)
+        parts = triton.cdiv(concat_width + width, _LONGEST_SUM)
+        factors = LowRank(
+            *(values.new_empty(n, parts * rank, dtype=dtype) for n in (rows, outputs))
+        )
+        tiles = triton.cdiv(rows, _TILING["TILE_ROWS"]) + triton.cdiv(outputs, _TILE_OUTPUTS.value)
         widest = max(dtype.itemsize, self._anchor.element_size())
         launch(
             _low_rank,
-            (tiles, rank // _TILE_RANK.value),
+            (tiles, rank // _TILE_RANK.value, parts),
             *strided(values),
             scales,
             rotation,
@@ -135,9 +140,9 @@ class LoraTable:
             outputs,
             width,
             concat_width,
-            rank,
             STEP=_STEP_BYTES // widest if rotation is None else len(rotation),
             ALIGNMENT=self._alignment,
+            **_TILING,
         )
         return factors
 
@@ -175,15 +180,17 @@ def _low_rank(
     outputs: tl.tensor,
     width: tl.tensor,
     concat_width: tl.tensor,
-    rank: tl.tensor,
     STEP: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
 ) -> None:
-    """The programs that compute `left` are too few to fill a GPU, so more gather `right`."""
+    """The first programs compute `left`, and the others gather `right`."""
     column = tl.program_id(1) * _TILE_RANK + tl.arange(0, _TILE_RANK)
-    entry, row_tiles = table + column * _FIELDS, tl.cdiv(rows, _TILE_ROWS)
+    entry, row_tiles = table + column * _FIELDS, tl.cdiv(rows, TILE_ROWS)
+    rank, part = tl.num_programs(1) * _TILE_RANK, tl.program_id(2)
+    place, places = part * rank + column[None, :], tl.num_programs(2) * rank
     if tl.program_id(0) < row_tiles:
-        row = tl.program_id(0).to(tl.int64) * _TILE_ROWS + tl.arange(0, _TILE_ROWS)[:, None]
+        row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
         down = loras + tl.multiple_of(tl.load(entry + _DOWN), ALIGNMENT)[None, :]
         dtype: tl.constexpr = left.dtype.element_ty
         total = _product(
@@ -194,8 +201,8 @@ def _low_rank(
         if concat_input is not None:
             start = concat_input + row * concat_stride
             total += _product(start, row < rows, down, concat_width, None, dtype, STEP)
-        total = tl.where(tl.load(entry + _IS_BIAS)[None, :] != 0, 1.0, total)
-        tl.store(left + row * rank + column[None, :], total, row < rows)
+        total = tl.where(tl.load(entry + _IS_BIAS)[None, :] != 0, (part == 0).to(tl.float32), total)
+        tl.store(left + row * places + place, total, row < rows)
     else:
         tile = tl.program_id(0) - row_tiles
         output = tile * _TILE_OUTPUTS + tl.arange(0, _TILE_OUTPUTS)[:, None]
@@ -203,7 +210,7 @@ def _low_rank(
         first, end = tl.load(entry + _FIRST)[None, :], tl.load(entry + _END)[None, :]
         weights = load_float(up + (output - first) * stride, (output >= first) & (output < end))
         weights *= tl.load(scales + column)[None, :] * tl.load(factor)
-        tl.store(right + output * rank + column[None, :], weights, output < outputs)
+        tl.store(right + output * places + place, weights, output < outputs)
 
 
 @triton.jit
@@ -220,8 +227,9 @@ def _product(
     across, along = tl.arange(0, STEP)[None, :], tl.arange(0, STEP)[:, None]
     if rotation is not None:
         back = tl.load(rotation + across * STEP + along)
-    total = tl.zeros((_TILE_ROWS, _TILE_RANK), tl.float32)
-    for start in range(0, width, STEP):
+    total = tl.zeros((x.shape[0], _TILE_RANK), tl.float32)
+    for step in range(tl.program_id(2), tl.cdiv(width, STEP), tl.num_programs(2)):
+        start = step * STEP
         tile = load_float(x + start + across, is_row & (start + across < width)).to(dtype)
         if rotation is not None:
             tile = (times(tile, back) * STEP).to(dtype)

@@ -61,6 +61,14 @@ def test_an_input_in_8_bits(device, operands, limit, width):
     assert error(product(factors), added_by(loras, x.double())) < limit
 
 
+def test_a_sum_that_is_split(device):
+    loras, x = loras_on(device, torch.float32, 8300), torch.randn(ROWS, 8300, device=device)
+    front, rest = x.tensor_split([100], dim=1)
+    factors = LoraTable(loras, torch.ones((), device=device))(rest, OUTPUTS, x.dtype, front)
+    assert factors.left.shape[1] > 64
+    assert error(product(factors), added_by(loras, x.double())) < 2e-6
+
+
 def test_the_bound_for_a_cast_to_fp8_leaves_room_for_a_lora(device):
     loras, x = loras_on(device, torch.float32), torch.randn(ROWS, WIDTH, device=device)
     factors = LoraTable(loras, torch.tensor(1e3, device=device))(x, OUTPUTS, x.dtype)

@@ -99,7 +99,7 @@ def inputs(device):
 
 @pytest.mark.parametrize("message", CHANGES)
 def test_changed_model(model, message):
-    CHANGES[message](model)
+    CHANGES[message](model.bfloat16())
     addresses = [weight.data_ptr() for weight in model.parameters()]
     with pytest.raises(Unsupported, match=message):
         optimize(model, "fused-fp8")
