@@ -21,6 +21,7 @@ import torch
 
 import warm_workers
 from bench_backends import Call, Target
+from bench_backends.core.models.precision import matmul_precision
 from support import HAS_WARM_WORKERS, ROOT
 
 BIN = ROOT / "tests/bin"
@@ -76,6 +77,8 @@ def _inference():
     with torch.no_grad():
         yield
     torch.compiler.reset()
+    if matmul_precision() != "highest":  # torchao turns TF32 on
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -52,6 +52,7 @@ def optimize(
 
     from ..core.models.applied import mark, undone_on_failure
     from ..core.models.load_export import Export
+    from ..core.models.offloading import anchor_forwards
     from ..core.models.stacked_backend import StackedBackend
     from ..core.models.targets import (
         autocast_of,
@@ -72,6 +73,8 @@ def optimize(
     _require_fit(holder, choose_parts(all_parts, choice), stack)
     if tuned:
         _hold_to_recipe(tuned, step, all_parts[0].module(holder))
+    for part in all_parts:
+        anchor_forwards(part.module(holder))
 
     with torch.no_grad(), temporary_variables(stack.env):
         stages = StackedBackend.from_factories(stack.factory_refs)

@@ -145,11 +145,13 @@ def _by_library(x: Any, layer: Layer, out: Tensor | None = None) -> Tensor:
     weight, bias, dtype, low_rank = layer
     if isinstance(weight, Quantised):
         out = scaled_linear(x, weight, bias, dtype, out)
-    elif bias is None:
-        out = torch.mm(x, weight.t(), out=out)
-    else:
-        out = torch.addmm(bias, x, weight.t(), out=out)
-    return low_rank.add_to_(out) if low_rank else out
+        return low_rank.add_to_(out) if low_rank else out
+    if low_rank:  # first, so that the long product hides the reading of `out`
+        thin = Layer(low_rank.right, bias, dtype)
+        return _by_library(low_rank.left, thin, out).addmm_(x, weight.t())
+    if bias is None:
+        return torch.mm(x, weight.t(), out=out)
+    return torch.addmm(bias, x, weight.t(), out=out)
 
 
 def _on_hopper(

@@ -18,12 +18,13 @@ from .linear_8bit import Quantised, input_rotation
 from .quantise import times
 from .tiles import Pointer, load_float, require_shape, strided
 
+_TILE_ROWS = tl.constexpr(64)
 _TILE_RANK = tl.constexpr(32)
 _TILE_OUTPUTS = tl.constexpr(128)
-_TILING = {"TILE_ROWS": 32, "num_warps": 4, "num_stages": 3}
 _STEP_BYTES = 256
-_LONGEST_SUM = 4096
+_LONGEST_SUM = 1536
 """The rows are too few to fill a GPU, so a longer sum is split. Each part gets its own columns."""
+_MOST_COLUMNS_FROM_SPLITTING = 128
 _ELEMENTS_A_LOAD = 8
 
 
@@ -118,11 +119,12 @@ class LoraTable:
             require_shape("a LoRA", lora.down, len(lora.down), concat_width + width)
         is_rotated = values.dtype == torch.int8
         rotation = input_rotation(values.device, dtype, width) if is_rotated else None
-        parts = triton.cdiv(concat_width + width, _LONGEST_SUM)
+        most_parts = max(1, _MOST_COLUMNS_FROM_SPLITTING // rank)
+        parts = min(triton.cdiv(concat_width + width, _LONGEST_SUM), most_parts)
         factors = LowRank(
             *(values.new_empty(n, parts * rank, dtype=dtype) for n in (rows, outputs))
         )
-        tiles = triton.cdiv(rows, _TILING["TILE_ROWS"]) + triton.cdiv(outputs, _TILE_OUTPUTS.value)
+        tiles = triton.cdiv(rows, _TILE_ROWS.value) + triton.cdiv(outputs, _TILE_OUTPUTS.value)
         widest = max(dtype.itemsize, self._anchor.element_size())
         launch(
             _low_rank,
@@ -142,7 +144,6 @@ class LoraTable:
             concat_width,
             STEP=_STEP_BYTES // widest if rotation is None else len(rotation),
             ALIGNMENT=self._alignment,
-            **_TILING,
         )
         return factors
 
@@ -182,15 +183,14 @@ def _low_rank(
     concat_width: tl.tensor,
     STEP: tl.constexpr,
     ALIGNMENT: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
 ) -> None:
     """The first programs compute `left`, and the others gather `right`."""
     column = tl.program_id(1) * _TILE_RANK + tl.arange(0, _TILE_RANK)
-    entry, row_tiles = table + column * _FIELDS, tl.cdiv(rows, TILE_ROWS)
+    entry, row_tiles = table + column * _FIELDS, tl.cdiv(rows, _TILE_ROWS)
     rank, part = tl.num_programs(1) * _TILE_RANK, tl.program_id(2)
     place, places = part * rank + column[None, :], tl.num_programs(2) * rank
     if tl.program_id(0) < row_tiles:
-        row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        row = tl.program_id(0).to(tl.int64) * _TILE_ROWS + tl.arange(0, _TILE_ROWS)[:, None]
         down = loras + tl.multiple_of(tl.load(entry + _DOWN), ALIGNMENT)[None, :]
         dtype: tl.constexpr = left.dtype.element_ty
         total = _product(
@@ -227,7 +227,7 @@ def _product(
     across, along = tl.arange(0, STEP)[None, :], tl.arange(0, STEP)[:, None]
     if rotation is not None:
         back = tl.load(rotation + across * STEP + along)
-    total = tl.zeros((x.shape[0], _TILE_RANK), tl.float32)
+    total = tl.zeros((_TILE_ROWS, _TILE_RANK), tl.float32)
     for step in range(tl.program_id(2), tl.cdiv(width, STEP), tl.num_programs(2)):
         start = step * STEP
         tile = load_float(x + start + across, is_row & (start + across < width)).to(dtype)

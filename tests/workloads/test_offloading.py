@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers.hooks.group_offloading import LazyPrefetchGroupOffloadingHook
 
 import bench_backends as bb
 from bench_backends.core.planning.planner import default_workload
@@ -25,6 +26,31 @@ def test_it_is_the_same_model(build, device, name, kind):
     assert offloaded.describe()["fingerprint"] == plain.describe()["fingerprint"]
     assert f"{kind} offloading" in offloaded.describe()["summary"]
     assert offloaded.image(offloaded.generate()) == plain.image(plain.generate())
+
+
+def streamed_workload(build, device):
+    """A CPU has no streams, so the hook that comes with them is added by hand."""
+    workload = build("flux-tiny", device=device, **TINY, offload="group")
+    registry = workload.pipeline.transformer._diffusers_hook
+    if device == "cpu":
+        registry.register_hook(LazyPrefetchGroupOffloadingHook(), "lazy_prefetch_group_offloading")
+    return workload
+
+
+def test_hooks_that_remove_themselves_hide_no_call_from_the_record(build, device, baseline_of):
+    workload = streamed_workload(build, device)
+    assert len(baseline_of(workload).main.record.calls["transformer"]) == TINY["steps"]
+
+
+def test_hooks_that_remove_themselves_leave_compiled_blocks_in_place(build, device):
+    workload = streamed_workload(build, device)
+    model = bb.optimize(workload.pipeline, "inductor-regional").transformer
+    layers = model, model.transformer_blocks[0]
+    compiled = [each.forward for each in layers]
+    with torch.compiler.set_stance("force_eager"):
+        workload.generate()
+    assert "lazy_prefetch_group_offloading" not in model._diffusers_hook.hooks
+    assert [each.forward for each in layers] == compiled
 
 
 def test_only_an_offloaded_workload_changes_a_rows_options_and_id():

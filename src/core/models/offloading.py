@@ -10,7 +10,9 @@ from torch import nn
 
 from ..errors import Unsupported
 
-_GROUP_HOOKS = ("group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker")
+_FIRST_CALL_HOOKS = ("lazy_prefetch_group_offloading", "layer_execution_tracker")
+_ANCHOR = "bench_backends_anchor"
+_GROUP_HOOKS = ("group_offloading", *_FIRST_CALL_HOOKS, _ANCHOR)
 
 
 def hooks_of(module: nn.Module) -> dict[str, Any]:
@@ -40,6 +42,19 @@ def offloading_device(model: nn.Module) -> torch.device | None:
         if (device := getattr(hook, "execution_device", None)) is not None:
             return torch.device(device)
     return None
+
+
+def anchor_forwards(model: nn.Module) -> None:
+    """Call it before wrapping a `forward`, which might otherwise last for only one call.
+
+    Streamed group offloading has hooks that remove themselves after the first. diffusers then
+    resets `forward`, unless another hook lies outside them.
+    """
+    for layer in model.modules():
+        if any(name in _FIRST_CALL_HOOKS for name in list(hooks_of(layer))[-1:]):
+            from diffusers.hooks import ModelHook
+
+            vars(layer)["_diffusers_hook"].register_hook(ModelHook(), _ANCHOR)
 
 
 def remove_group_offloading(name: str, model: nn.Module) -> Callable[[], None]:

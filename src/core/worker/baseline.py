@@ -13,6 +13,7 @@ from ..errors import BenchError
 from ..files import write_bytes
 from ..models.architecture import digest
 from ..models.capture import Recording, recording
+from ..models.offloading import anchor_forwards
 from ..models.targets import choose_parts, with_loop_as_default
 from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
 from .do_bench import load_do_bench
@@ -48,6 +49,8 @@ class Baseline:
         self._choice = meter.job.targets
         self._asked = [p for p in choose_parts(workload.parts, self._choice) if not p.default]
         self._folder = shared / digest([part.name for part in self._asked])
+        for part in workload.parts:
+            anchor_forwards(part.module(workload.pipeline))
         is_reused = self._folder.exists()
         fault = self._prepare()
         if fault and is_reused:
@@ -55,7 +58,9 @@ class Baseline:
             fault = self._prepare()
             self.warnings.append("its eager differs from an earlier worker's; is the model seeded?")
         if fault:
-            raise BenchError(f"the workload's accuracy cannot be checked: run again, eager {fault}")
+            raise BenchError(
+                f"the workload's accuracy cannot be checked: when eager runs again, {fault}"
+            )
         problems = self.other.record.warnings | self.main.record.warnings
         self.warnings += [f"{problem}: {cause}" for problem, cause in problems.items()]
 

@@ -35,12 +35,11 @@ def test_flux_with_a_controlnet(flux, device):
     assert 0 < error(flux_latents(pipeline, **call), expected) < (2e-5 if device == "cpu" else 2e-3)
 
 
-def test_flux_kontext(flux, device):
+def test_flux_kontext(flux):
     pipeline = d.FluxKontextPipeline(**flux.components)
     call = {"image": torch.rand(1, 3, 32, 32), "max_area": 32 * 48, "_auto_resize": False}
     expected = flux_latents(pipeline, **call)
-    got = flux_latents(optimize(pipeline, "fused"), **call)
-    assert 0 < error(got, expected) < (2e-5 if device == "cpu" else 2e-3)
+    assert 0 < error(flux_latents(optimize(pipeline, "fused"), **call), expected) < 2e-5
 
 
 @pytest.mark.parametrize("is_on_first", [True, False])
