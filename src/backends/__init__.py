@@ -10,6 +10,7 @@ from .caches import CACHES
 from .extrapolate import EXTRAPOLATE
 from .fused import FAMILIES, is_a_default
 from .options import (
+    FUSED_REQUIRES,
     AotiOptions,
     AttentionOptions,
     CompilerOptions,
@@ -80,7 +81,8 @@ _FUSED = BackendSpec(
     description="hand-written Triton kernels for FLUX, Wan, Qwen-Image, Z-Image and more",
     options=FusedOptions,
     conflicts=("weights",),  # its kernels read only plain weights and ours
-    requires=(_TRITON, "diffusers>=0.35"),
+    includes=("fast-pipeline",),
+    requires=FUSED_REQUIRES,
     takes_host_models=True,
     when_offloaded={"offload": "auto"},
     when_too_large={"offload": True},
@@ -223,6 +225,14 @@ def bench_register_backends() -> list[BackendSpec]:
             fixed={"fp8": False, "int8": True},
             default=False,
             tolerance=_EIGHT_BIT_TOLERANCE,
+        ),
+        BackendSpec(
+            "fast-pipeline",
+            f"{__name__}.fast_pipeline.stage:FastPipeline",
+            description="a stage: faster text encoders, decoder and post-processing",
+            kind="pipeline",
+            requires=("diffusers",),
+            compile_cost=3,
         ),
         _FP8_LINEAR,
         replace(

@@ -54,7 +54,7 @@ class KernelAttention(Backend):
         ):
             raise Unsupported(
                 f"{kernel.name} takes none of this model's attention: it needs bfloat16, heads of "
-                "64 or 128, no mask, and long sequences"
+                "64 or 128, long sequences, and no mask but one of booleans over the keys"
             )
 
     def settings(self) -> AbstractContextManager[object]:
@@ -68,10 +68,9 @@ class KernelAttention(Backend):
 
 def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if (scale := _scale_if_taken(kernel, query, key, value, *args, **kwargs)) is None:
+        if (taken := _if_taken(kernel, query, key, value, *args, **kwargs)) is None:
             return torch_attention(query, key, value, *args, **kwargs)
-        output: Tensor = kernel.operator(query, key, value, scale)
-        return output
+        return kernel(query, key, value, *taken)
 
     vars(attention)["kernel"] = kernel  # for the fused backends, which call it directly
     return attention
@@ -81,7 +80,7 @@ _ATTENTIONS = {name: _attention_by(kernel) for name, kernel in _KERNELS.items()}
 """Made once, since Dynamo would take a new function for a reason to recompile."""
 
 
-def _scale_if_taken(
+def _if_taken(
     kernel: AttentionKernel,
     query: Tensor,
     key: Tensor,
@@ -92,15 +91,17 @@ def _scale_if_taken(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> float | None:
-    if query.is_nested:
+) -> tuple[float, Tensor | None] | None:
+    """The scale, and the mask over the keys."""
+    if query.is_nested or (attn_mask is not None and attn_mask.shape[1:-1] != (1, 1)):
         return None
-    is_plain = attn_mask is None and not dropout_p and not is_causal
+    mask = None if attn_mask is None else attn_mask[:, 0, 0]
+    is_plain = not dropout_p and not is_causal
     is_plain = is_plain and autocast_dtype("cuda") in (None, torch.bfloat16)
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    is_taken = is_plain and not is_trained and is_supported(query, key, value, scale)
-    return scale if is_taken and is_faster(kernel, query, key) else None
+    is_taken = is_plain and not is_trained and is_supported(query, key, value, scale, mask)
+    return (scale, mask) if is_taken and is_faster(kernel, query, key) else None
 
 
 def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
@@ -108,7 +109,7 @@ def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
     calls = Counter(kernel=0, torch=0)
 
     def counted(*args: Any, **kwargs: Any) -> Tensor:
-        calls["torch" if _scale_if_taken(kernel, *args, **kwargs) is None else "kernel"] += 1
+        calls["torch" if _if_taken(kernel, *args, **kwargs) is None else "kernel"] += 1
         return _ATTENTIONS[kernel.name](*args, **kwargs)
 
     with in_place_of_torchs(counted):

@@ -39,6 +39,8 @@ _NEXFORT_COMPONENTS = (
     "image_processor",
 )
 
+FUSED_REQUIRES = ("triton>=3.6", "diffusers>=0.35")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompilerOptions(BackendOptions):
@@ -110,6 +112,8 @@ class FusedOptions(BackendOptions):
     skip: list[str] = field(default_factory=list)
     offload: bool | float | Literal["auto"] | None = field(default=None, metadata=STORED_IF_SET)
     """Whether blocks stay on the host. A number is the GiB of them that may stay on the GPU."""
+    fast_pipeline: bool | None = field(default=None, metadata=STORED_IF_SET)
+    """With false, text encoders and post-processing stay as they are."""
 
     def __post_init__(self) -> None:
         if isinstance(self.offload, int | float) and not 0 <= self.offload < math.inf:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .key_mask import KeptKeys, count_of, load_tokens, packed_heads
 from .launching import launch
 from .linear_8bit import FP8, LARGEST, Quantised, rotation_on
 from .quantise import narrowed, peak_of, scale_for, times
@@ -31,14 +32,14 @@ _BLOCKS_A_PROGRAM = tl.constexpr(4)
 def quantise_queries(query: Tensor, dtype: torch.dtype, scale: float) -> Quantised:
     """`[batch, heads, tokens, head_dim]`. Their scales include the softmax's, for a base of 2."""
     factor = scale / math.log(2) / query.shape[3]
-    return _rotated(query, dtype, factor, _QUERY_BLOCK, is_key=False)
+    return _rotated(query, dtype, factor, _QUERY_BLOCK, None, is_key=False)
 
 
-def quantise_keys(key: Tensor, dtype: torch.dtype) -> Quantised:
-    return _rotated(key, dtype, 1.0, KEY_BLOCK[dtype], is_key=True)
+def quantise_keys(key: Tensor, dtype: torch.dtype, kept: KeptKeys | None = None) -> Quantised:
+    return _rotated(key, dtype, 1.0, KEY_BLOCK[dtype], kept, is_key=True)
 
 
-def quantise_values(value: Tensor) -> Quantised:
+def quantise_values(value: Tensor, kept: KeptKeys | None = None) -> Quantised:
     """Each block is transposed, since the tensor cores cannot do that for fp8."""
     (batch, heads, tokens, head_dim), block = value.shape, KEY_BLOCK[FP8]
     blocks = triton.cdiv(tokens, block)
@@ -50,7 +51,8 @@ def quantise_values(value: Tensor) -> Quantised:
     launch(
         _quantise_values,
         (batch * heads, blocks),
-        heads_of(_packed(value)),
+        heads_of(packed_heads(value)),
+        kept,
         *out,
         heads,
         tokens,
@@ -59,7 +61,9 @@ def quantise_values(value: Tensor) -> Quantised:
     return out
 
 
-def _rotated(x: Tensor, dtype: torch.dtype, factor: float, block: int, is_key: bool) -> Quantised:
+def _rotated(
+    x: Tensor, dtype: torch.dtype, factor: float, block: int, kept: KeptKeys | None, is_key: bool
+) -> Quantised:
     batch, heads, tokens, head_dim = x.shape
     blocks = triton.cdiv(tokens, block)
     out = Quantised(
@@ -69,7 +73,8 @@ def _rotated(x: Tensor, dtype: torch.dtype, factor: float, block: int, is_key: b
     launch(
         _quantise_rotated,
         (batch * heads, triton.cdiv(blocks, _BLOCKS_A_PROGRAM.value)),
-        heads_of(_packed(x)),
+        heads_of(packed_heads(x)),
+        kept,
         rotation_on(x.device, x.dtype, head_dim),
         *out,
         factor,
@@ -84,24 +89,10 @@ def _rotated(x: Tensor, dtype: torch.dtype, factor: float, block: int, is_key: b
     return out
 
 
-def _packed(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
-
-
-@triton.jit
-def _load(
-    x: Heads, heads: tl.tensor, token: tl.tensor, tokens: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tensor:
-    pointer, batch_stride, head_stride, token_stride = x
-    head = tl.program_id(0).to(tl.int64)
-    pointer += head // heads * batch_stride + head % heads * head_stride
-    pointer += token.to(tl.int64)[:, None] * token_stride + tl.arange(0, HEAD_DIM)[None, :]
-    return tl.load(pointer, (token < tokens)[:, None], other=0.0)
-
-
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def _quantise_rotated(
     x: Heads,
+    kept: KeptKeys,
     rotation: Pointer,
     out: Pointer,
     scales: Pointer,
@@ -116,15 +107,15 @@ def _quantise_rotated(
     head, feature = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
     first, blocks = tl.program_id(1) * _BLOCKS_A_PROGRAM, tl.cdiv(tokens, BLOCK)
     matrix = tl.load(rotation + feature[:, None] * HEAD_DIM + feature[None, :])
+    count = count_of(kept, heads, tokens)
     if IS_KEY:
-        sampled = _load(
-            x, heads, tl.arange(0, _SAMPLED_KEYS) * tokens // _SAMPLED_KEYS, tokens, HEAD_DIM
-        )
+        spread = tl.arange(0, _SAMPLED_KEYS) * count // _SAMPLED_KEYS
+        sampled = load_tokens(x, kept, heads, spread, tokens, HEAD_DIM)
         mean = tl.sum(times(sampled, matrix), 0)[None, :] / _SAMPLED_KEYS
     for block in tl.range(first, tl.minimum(first + _BLOCKS_A_PROGRAM, blocks), num_stages=2):
         token = block * BLOCK + tl.arange(0, BLOCK)
-        row, inside = head * tokens + token[:, None], (token < tokens)[:, None]
-        tile = times(_load(x, heads, token, tokens, HEAD_DIM), matrix)
+        row, inside = head * tokens + token[:, None], (token < tl.maximum(count, 1))[:, None]
+        tile = times(load_tokens(x, kept, heads, token, tokens, HEAD_DIM), matrix)
         if IS_KEY:
             tile -= mean
             scale = scale_for(peak_of(tl.where(inside, peak_of(tile, 1)[:, None], 0)), PEAK)
@@ -139,6 +130,7 @@ def _quantise_rotated(
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def _quantise_values(
     x: Heads,
+    kept: KeptKeys,
     out: Pointer,
     scales: Pointer,
     heads: tl.tensor,
@@ -149,7 +141,7 @@ def _quantise_values(
     slot, block = tl.arange(0, BLOCK), tl.program_id(1)
     # A thread has the logits of keys 0, 1, 8 and 9, and must give the weights of four in a row.
     token = slot // 16 * 16 + slot % 4 // 2 * 8 + slot % 16 // 4 * 2 + slot % 2
-    tile = _load(x, heads, block * BLOCK + token, tokens, HEAD_DIM).T.to(tl.float32)
+    tile = load_tokens(x, kept, heads, block * BLOCK + token, tokens, HEAD_DIM).T.to(tl.float32)
     scale = scale_for(tl.max(tl.abs(tile)), _LARGEST_FP8)
     index = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + block
     tl.store(scales + index, scale)

@@ -17,7 +17,8 @@ from .content import (
     time_text,
 )
 
-OUTSIDE = "outside all targets"
+_OUTSIDE = "outside all targets"
+_REST = "all the rest"
 
 _NEGLIGIBLE_SHARE = 0.02
 _ROUGH = 1.1
@@ -50,19 +51,32 @@ def breakdown(rows: Sequence[Row]) -> Sheet | None:
     """A target that a row does not list is part of its time outside."""
     if not (names := timed_targets(rows)):
         return None
+    rows = [row for row in rows if timed_targets([row])]
+    others = times_outside(rows)
     lines = [
         [
             printable(BACKEND.cell(row) or ""),
             *(_target_time(row.targets.get(name)) for name in names),
-            figure(row.outside_targets_ms, 4) or NOT_MEASURED,
+            *(figure(times[index], 4) or NOT_MEASURED for times in others.values()),
         ]
-        for row in rows
-        if timed_targets([row])
+        for index, row in enumerate(rows)
     ]
     # Not by `sheet`, since a target can have the name of another column.
-    header = ["backend", *map(printable, names), OUTSIDE]
-    is_numeric = [False, *[True] * (len(names) + 1)]
+    header = ["backend", *map(printable, [*names, *others])]
+    is_numeric = [False, *[True] * (len(header) - 1)]
     return Sheet("Where a generation's time goes, ms", header, is_numeric, lines)
+
+
+def times_outside(rows: Sequence[Row]) -> dict[str, list[float | None]]:
+    """By name, each row's. The last is what has no name of its own."""
+    names = dict.fromkeys(name for row in rows for name in row.surroundings_ms)
+    rests = [
+        row.outside_targets_ms
+        and max(0, row.outside_targets_ms - sum(row.surroundings_ms.values()))
+        for row in rows
+    ]
+    named = {name: [row.surroundings_ms.get(name) for row in rows] for name in names}
+    return named | {_REST if names else _OUTSIDE: rests}
 
 
 def timed_targets(rows: Sequence[Row]) -> list[str]:

@@ -1,5 +1,6 @@
 """Put another function in place of `scaled_dot_product_attention`, for one thread and a while."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,11 @@ def in_place_of_torchs(attention: Attend) -> Iterator[None]:
             _Patch.threads -= 1
             if not _Patch.threads:
                 functional.scaled_dot_product_attention = _Patch.replaced
+
+
+def is_torchs_or_ours(attention: Attend) -> bool:
+    """Any other is a user's, which must get every call."""
+    return inspect.isbuiltin(attention) or hasattr(attention, "kernel")
 
 
 def attention_of_this_thread() -> Attend:

@@ -14,7 +14,7 @@ from ..core.models.torch_private import clear_cublas_workspaces
 from .models import tensors_in
 from .signature import Signature, split, split_call
 
-_MOST_GRAPHS = 4
+MOST_SHAPES = 32
 _WARM_UP_CALLS = 2
 
 CAPTURE_MODE = "thread_local"
@@ -77,7 +77,10 @@ def drop_oldest(graphs: dict[Any, Any]) -> None:
 
 
 class CudaGraphed:
-    """Captures a graph for each signature, and keeps the few most recently used."""
+    """Captures a graph for each signature, and keeps those most recently used.
+
+    They share one pool of memory, since each output is copied before the next replay.
+    """
 
     def __init__(self, target: Target, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -99,16 +102,21 @@ class CudaGraphed:
         if graph is None:
             require_capturable(self._name, tensors)
             require_no_cache(self._name, self._module, self._is_cached)
-            if len(self._graphs) >= _MOST_GRAPHS:
+            if len(self._graphs) >= MOST_SHAPES:
                 drop_oldest(self._graphs)
-            graph = _Graph(self._function, signature, tensors)
+            other = next(iter(self._graphs.values()), None)
+            graph = _Graph(self._function, signature, tensors, other)
         self._graphs[signature] = graph
         return graph.replay(tensors)
 
 
 class _Graph:
     def __init__(
-        self, function: Callable[..., Any], signature: Signature, tensors: Sequence[torch.Tensor]
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        tensors: Sequence[torch.Tensor],
+        sharing_with: "_Graph | None",
     ) -> None:
         with torch.inference_mode(False):  # or no call outside that mode could write to them
             self._inputs = [tensor.detach().clone() for tensor in tensors]
@@ -121,8 +129,9 @@ class _Graph:
         with capture_stream() as stream:
             for _ in range(_WARM_UP_CALLS):
                 run()
-            self._graph = torch.cuda.CUDAGraph()
-            capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode=CAPTURE_MODE)
+            self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+            pool = sharing_with._graph.pool() if sharing_with else None
+            capture = torch.cuda.graph(self._graph, pool, stream, CAPTURE_MODE)
             with own_cublas_workspace(), capture:
                 self._output_signature, self._outputs = split(run())
 

@@ -2,11 +2,17 @@
 
 from ..core.models.adapters import is_adapter, is_merged_adapter, tensor_scales, without_adapter
 from ..core.models.architecture import attributes_of, digest
-from ..core.models.capture import is_replaced, observing
-from ..core.models.code_watch import sites_of
+from ..core.models.call_lock import CallLock
+from ..core.models.capture import is_replaced, observing, replaced
+from ..core.models.code_watch import CodeWatch, sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.memory import bytes_of, free_bytes
-from ..core.models.offloading import accelerate_hooks, is_group_offloaded, offloading_device
+from ..core.models.offloading import (
+    accelerate_hooks,
+    anchor_forwards,
+    is_group_offloaded,
+    offloading_device,
+)
 from ..core.models.precision import autocast_dtype
 from ..core.models.snapshot import Snapshot, is_within
 from ..core.models.tensors import (
@@ -23,6 +29,7 @@ from ..core.models.torch_private import (
     attention_backend_of_process,
     forward_hooks,
     global_forward_hooks,
+    is_compiled,
     own_tensors,
     plain_tensors,
     write_counts,
@@ -30,9 +37,12 @@ from ..core.models.torch_private import (
 from ..core.models.variables import temporary_variables
 
 __all__ = [
+    "CallLock",
+    "CodeWatch",
     "LayerCounter",
     "Snapshot",
     "accelerate_hooks",
+    "anchor_forwards",
     "attention_backend_of_process",
     "attributes_of",
     "autocast_dtype",
@@ -44,6 +54,7 @@ __all__ = [
     "global_forward_hooks",
     "in_mode_of",
     "is_adapter",
+    "is_compiled",
     "is_group_offloaded",
     "is_merged_adapter",
     "is_replaced",
@@ -55,6 +66,7 @@ __all__ = [
     "offloading_device",
     "own_tensors",
     "plain_tensors",
+    "replaced",
     "shapes_in",
     "sites_of",
     "temporary_variables",

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from bench_backends import Target, Unsupported, measure
-from bench_backends.backends.fused.block_graphs import BlockGraphs
 from bench_backends.core.worker import do_bench
 from bench_backends.core.worker.flops import count_flops
 from bench_backends.core.worker.memory import MemoryMeter, release_unused
 from bench_backends.core.worker.reference import float32_arithmetic
 from bench_backends.core.worker.telemetry import Telemetry
 from bench_backends.core.worker.timing import Stopwatch
+from bench_backends.toolkit.block_graphs import BlockGraphs
 from bench_backends.toolkit.cuda_graphs import CudaGraphed
 
 pytestmark = pytest.mark.gpu
@@ -139,6 +139,30 @@ def test_graph_outlives_the_cublas_workspaces(of_blocks, target_of):
     neighbour = torch.zeros(2**25, device=GPU, dtype=torch.uint8)
     assert all(map(torch.equal, call(), expected))
     assert not neighbour.any()
+
+
+@pytest.mark.parametrize("of_blocks", [False, True])
+def test_many_shapes_are_all_kept_and_share_their_memory(of_blocks):
+    calls = []
+
+    def block(x, bias):
+        calls.append(len(x))
+        return (x.repeat(1, 8).sin() + bias)[:, ::8].add(x.mul_(2)), bias
+
+    graphs = BlockGraphs("block")
+    run = (lambda **given: graphs.run(block, given)) if of_blocks else graph_of(block)
+    bias, reserved = torch.randn(8192, device=GPU), []
+    for rows in [*range(4096, 3776, -16)] * 2:
+        x = torch.randn(rows, 1024, device=GPU)
+        got = run(x=x.clone(), bias=bias)
+        calls_so_far = len(calls)
+        assert all(map(torch.equal, got, block(x, bias)))
+        del calls[calls_so_far:], got, x
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert len(calls) == 20 * (2 if of_blocks else 3)
+    # Each graph's work takes 256 MiB, and a whole model's also keeps its own input and output.
+    assert reserved[-1] - reserved[0] < (100 if of_blocks else 20 * 64) * 2**20
 
 
 def test_reference_does_not_use_tf32():

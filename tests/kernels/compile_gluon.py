@@ -11,6 +11,7 @@ import triton
 from absent_card import compile_for, compiled
 
 from bench_backends.kernels import attention, hopper, linear
+from bench_backends.kernels.key_mask import kept_keys
 from bench_backends.kernels.linear_8bit import FP8, Quantised
 
 SHAPES = [(1, 1, 1), (2, 24, 4608), (3, 5, 77)]
@@ -22,7 +23,9 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def attend(function, head_dim, scale):
     for shape in SHAPES:
-        function(*[empty(*shape, head_dim)] * 4, scale)
+        function(*[empty(*shape, head_dim)] * 4, scale, None)
+        kept = kept_keys(empty(shape[0], shape[2], dtype=torch.bool))
+        function(*[empty(*shape, head_dim)] * 4, scale, kept)
 
 
 def multiply(operands, epilogue, has_lora=False):

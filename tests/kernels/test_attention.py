@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import bench_backends as bb
-from bench_backends.kernels import attention
+from bench_backends.kernels import attention, wide_attention
 from bench_backends.kernels.attention import (
     BASE_TWO,
     FAST_ATTENTION,
@@ -19,6 +19,7 @@ from bench_backends.kernels.attention import (
     HEAD_DIMS,
     INT8_ATTENTION,
 )
+from bench_backends.kernels.key_mask import gathered, kept_keys
 from bench_backends.kernels.linear_8bit import FP8
 from bench_backends.kernels.quantise_heads import (
     KEY_BLOCK,
@@ -104,6 +105,23 @@ class TestKernels:
     )
     def test_lengths_and_batches(self, kernel, sizes):
         kernel.assert_right(*kernel.inputs(*sizes))
+
+    @pytest.mark.parametrize("gain", [1, 200])
+    def test_a_mask_over_the_keys(self, kernel, gain):
+        """Each sample has another number of blocks, and what is masked out must not be read."""
+        query, key, value = kernel.inputs(6, 30, 200, 900)
+        mask = (
+            torch.arange(900, device="cuda")
+            < torch.tensor([[900], [1], [256], [900], [513], [0]]).cuda()
+        )
+        mask[3, 30:700] = mask[4, ::3] = False
+        query[:, ::4] *= gain  # for a second pass
+        spoilt = (x.where(mask[:, None, :, None], torch.nan) for x in (key, value))
+        got = kernel.kernel(query, *spoilt, kernel.scale, mask)
+        for n, kept in enumerate(mask[:5]):
+            alone = kernel(query[n, None], key[n, None][:, :, kept], value[n, None][:, :, kept])
+            assert torch.equal(got[n, None], alone)
+        assert not got[5].any()
 
     def test_views_among_values_that_must_not_be_read(self, kernel):
         size = kernel.head_dim
@@ -192,6 +210,34 @@ def test_values_are_transposed_in_the_order_of_a_thread(device):
     assert torch.equal(by_key.reshape(1, 2, 512, 64), functional.pad(value, (0, 0, 0, 212)))
 
 
+def test_masked_keys_are_quantised_as_if_they_were_not_there(device):
+    key, mask = (
+        torch.randn(2, 2, 4200, 64, device=device).half(),
+        torch.rand(2, 4200).to(device) < 0.1,
+    )
+    kept = kept_keys(mask)
+    spoilt = key.where(mask[:, None, :, None], torch.nan)
+    for n, count in enumerate(mask.sum(1).tolist()):
+        alone = key[n, None][:, :, mask[n]]
+        assert kept.counts[n] == count
+        assert torch.equal(
+            gathered(spoilt, kept)[n], functional.pad(alone[0], (0, 0, 0, 4200 - count))
+        )
+        for quantise in (partial(quantise_keys, dtype=torch.int8), quantise_values):
+            for got, expected in zip(quantise(spoilt, kept=kept), quantise(alone), strict=True):
+                assert torch.equal(got[n, :, : expected.shape[2]].float(), expected[0].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_wide_head(device, monkeypatch, dtype):
+    monkeypatch.setattr(wide_attention, "_MOST_LOGITS", 4 * 5000)
+    key, value = torch.randn(2, 2, 1, 5000, 384).to(device, dtype)
+    query = torch.randn(2, 1, 6, 384).to(device, dtype) * key.new_tensor([[0], [1], [9]] * 2)
+    expected = exact(query, key, value, 384**-0.5)
+    got = wide_attention.wide_attention(query, key, value)
+    assert worst_row(got, expected) < 2 * torch.finfo(dtype).eps
+
+
 class Attends(nn.Linear):
     def __init__(self):
         super().__init__(128, 128)
@@ -200,7 +246,9 @@ class Attends(nn.Linear):
         x = super().forward(x)
         short = functional.scaled_dot_product_attention(x, x[:, :, :9], x[:, :, :9])
         causal = functional.scaled_dot_product_attention(query=x, key=x, value=x, is_causal=True)
-        return functional.scaled_dot_product_attention(x, x, x, scale=0.3) + short + causal
+        mask = (torch.arange(x.shape[2], device=x.device) % 5 > 0)[None, None, None]
+        masked = functional.scaled_dot_product_attention(x, x, x, mask)
+        return functional.scaled_dot_product_attention(x, x, x, scale=0.3) + short + causal + masked
 
 
 class TestStages:
@@ -215,7 +263,7 @@ class TestStages:
         with torch.profiler.profile() as profile:
             assert worst_row(model(x), expected.double()) < 2 * ROW_LIMITS[kernel]
         counts = {event.key: event.count for event in profile.key_averages()}
-        assert counts["_fp8_attention" if kernel is FP8_ATTENTION else "_attention"] == 1
+        assert counts["_fp8_attention" if kernel is FP8_ATTENTION else "_attention"] == 2
         assert functional.scaled_dot_product_attention is torch_attention
 
     def test_a_model_of_which_it_takes_nothing_is_refused(self):
@@ -225,7 +273,7 @@ class TestStages:
 
     def test_a_wrong_kernel_or_a_changed_gluon_is_found_out(self, monkeypatch):
         check = partial(attention.attention_obstacle.__wrapped__, device=torch.device("cuda", 0))
-        wrong = attention.AttentionKernel("wrong", lambda query, *_: query, 0.08, 1)
+        wrong = attention.AttentionKernel("wrong", lambda query, *_: query, None, 0.08, 1)
         assert "off torch's result" in check(wrong, head_dim=64)
         monkeypatch.setitem(sys.modules, "bench_backends.kernels.hopper.attention", None)
         assert "does not work with this Triton" in check(FAST_ATTENTION, head_dim=64)

@@ -10,6 +10,7 @@ from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
 from ...toolkit.options import missing_requirements
+from ..fast_pipeline.surroundings import speed_up_surroundings
 from ..options import FusedOptions
 from ..toolchain import triton_obstacle
 from .denoiser import FusedDenoiser
@@ -53,6 +54,8 @@ class Fused(Backend):
         if self.places_weights:
             self._rooms = Room.of(pipeline, targets)
         super().compile_pipeline(pipeline, targets)
+        if self.options.fast_pipeline is not False and hasattr(pipeline, "components"):
+            speed_up_surroundings(pipeline, targets)
         self._models.clear()  # or each target would keep the others alive
         for target in targets:
             if change := self._family_of(target).pipelines.get(type(pipeline).__name__):

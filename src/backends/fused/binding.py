@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ...toolkit.block_graphs import BlockGraphs
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.stream import DeferredResidual
-from .block_graphs import BlockGraphs
 from .streaming import Streaming
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ... import Target, Unsupported
 from ...kernels.launching import made_current
+from ...toolkit.block_graphs import BlockGraphs
 from ...toolkit.blocks import matches
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Kernels
@@ -38,7 +39,6 @@ from ...toolkit.quantised.checkpoints import dequantise_
 from ..kernel_notes import note_unused
 from .arguments import refusal, without_lora_scale
 from .binding import Binding, Call
-from .block_graphs import BlockGraphs
 from .model import Function, FusedModel
 from .obstacles import (
     attention_backend_of,
@@ -97,6 +97,9 @@ class FusedDenoiser(FusedModel):
             self._require_own_dtype(binding.kernels.dtype, inputs[0].dtype)
             is_stock = self._is_stock and not has_hooks
             run: Function = functools.partial(Call(binding, binding.block_graphs).run, own_forward)
+            is_padded = is_stock and binding.block_graphs and binding.kernels.takes_masks
+            if is_padded and self._family.padded:
+                kwargs = self._family.padded(kwargs)
             if is_stock and not binding.block_graphs:
                 run = self._in_one_step
             elif is_stock and binding.whole_graph and all(each.is_cuda for each in inputs):

@@ -138,6 +138,13 @@ class Backend:
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         """Refuse a model or device here, while nothing has been changed yet."""
 
+    def claims(self, target: Target) -> bool:
+        """For a stage of the kind `pipeline`: whether it compiles this target, such as a decoder.
+
+        No later stage is then given it. It is asked before `check`.
+        """
+        return False
+
     def settings(self) -> AbstractContextManager[object]:
         """Global settings to hold while compiling, and again around every call of a target.
 

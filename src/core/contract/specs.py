@@ -8,7 +8,7 @@ from .backend import BackendOptions
 from .requirements import Requirement
 from .workload import WorkloadOptions
 
-Kind = Literal["weights", "attention", "cache", "compiler"]
+Kind = Literal["pipeline", "weights", "attention", "cache", "compiler"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """In the order in which the stages of a stack are applied."""
 
@@ -69,6 +69,8 @@ class BackendSpec(RunnableSpec):
     """The kinds and names of backends that it cannot be stacked with."""
     stacks_with: tuple[str, ...] = ()
     """The names of those that it takes although their kind is among its `conflicts`."""
+    includes: tuple[str, ...] = ()
+    """The names of stages whose work it does itself. `tune` does not stack it with them."""
     wraps_calls: bool = False
     """A cache that only defines `wrap`. A conflict with the kind `cache` does not apply to it."""
     calibrated: tuple[str, ...] = ()

@@ -20,13 +20,13 @@ class Part:
 
     name: str
     path: str
-    """Dotted attributes from `Workload.pipeline` to the module."""
+    """Dotted attributes from `Workload.pipeline` to the module. Empty for the pipeline itself."""
     method: str = "forward"
     default: bool = True
     """Whether backends compile it unasked. They also do if it runs between two steps."""
 
     def module(self, pipeline: Any) -> Any:
-        return reduce(getattr, self.path.split("."), pipeline)
+        return reduce(getattr, filter(None, self.path.split(".")), pipeline)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,9 @@ class Workload(ABC):
     step: str
     """The name of the part whose call is a step."""
 
+    surroundings: Sequence[Part] = ()
+    """Methods that run before or after the targets, such as one that encodes the prompt. They are
+    timed and checked, but are no targets, and need not belong to a module."""
     has_prompt = False
     """Whether it takes a text whose length may change the targets' shapes."""
     has_random_weights = False

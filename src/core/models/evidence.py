@@ -18,8 +18,9 @@ class LayerCounter:
 
     _profile: ClassVar[cProfile.Profile | None] = None
 
-    def __init__(self, module: nn.Module) -> None:
-        layers = (layer for layer in module.modules() if next(layer.children(), None) is None)
+    def __init__(self, module: object) -> None:
+        modules = module.modules() if isinstance(module, nn.Module) else ()
+        layers = (layer for layer in modules if next(layer.children(), None) is None)
         forwards = {inspect.unwrap(type(layer).forward) for layer in layers}
         # A call that only passes through gives a compiler no graph, and so stays in Python.
         forwards.discard(nn.Identity.forward)

@@ -1,6 +1,6 @@
 """The log of all that `optimize` does to a pipeline, and the undoing of it.
 
-First each stage changes what it likes: it replaces a `forward`, a layer or a class, adds hooks, or
+First each stage changes what it likes: it replaces a method, a layer or a class, adds hooks, or
 lays weights out anew. `recording` compares the pipeline before and after it to find out what.
 Then each target's method gets our wrappers through `assign`. A call meets them in this order:
 
@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -87,7 +88,8 @@ class Patches:
         self._moved: list[tuple[_Weak, Layout]] = []
         self._lost: list[tuple[_Weak, str]] = []
         """Layers and weights whose original values are gone, with a name for each."""
-        self._last_steps: list[tuple[_Weak, Callable[[], None]]] = []
+        self._last_steps: list[tuple[_Weak | None, Callable[[], None]]] = []
+        """Each with its module, or with None for the pipeline."""
 
     def on_undo(self, module: nn.Module, step: Callable[[], None]) -> None:
         """For a change that was not logged. The step comes after all else is undone."""
@@ -104,7 +106,7 @@ class Patches:
     def recording(self, pipeline: Any) -> Iterator[list[Patch]]:
         """Log what the block changes, even if it raises. The list gets its patches at the end."""
         found: list[Patch] = []
-        own, named = _read("", None, pipeline), list(_layers_of(pipeline))
+        own, named, kind = _read("", None, pipeline), list(_layers_of(pipeline)), type(pipeline)
         weights = WeightChanges(named)
         layers = weakref.WeakKeyDictionary({m: _read(path, _Weak(m), m) for path, m in named})
         del named  # or no layer could be freed
@@ -114,6 +116,8 @@ class Patches:
             tables = [*own, *(each for layer in layers.values() for each in layer)]
             found += [patch for t in tables if t.table or t.held for patch in t.patches()]
             self.log += found
+            if type(pipeline) is not kind:
+                self._last_steps.append((None, partial(setattr, pipeline, _CLASS, kind)))
             self._moved += [(_Weak(tensor), layout) for tensor, layout in weights.moved()]
             self._lost += [(_Weak(tensor), name) for name, tensor in weights.overwritten().items()]
 
@@ -126,7 +130,7 @@ class Patches:
         taken._moved, self._moved = _parted(self._moved, lambda each: id(each[0]()) in own)
         taken._lost, self._lost = _parted(self._lost, lambda each: id(each[0]()) in own)
         taken._last_steps, self._last_steps = _parted(
-            self._last_steps, lambda each: id(each[0]()) in own
+            self._last_steps, lambda each: bool(each[0] and id(each[0]()) in own)
         )
         return taken
 

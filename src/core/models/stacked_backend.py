@@ -32,7 +32,9 @@ class StackedBackend:
         self.stages, self.compiler = stages, stages.get("compiler")
         self.patches = Patches()
         self.layers: dict[str, LayerCounter] = {}
-        """Of each target as the compiler gets it."""
+        """Of each target that is compiled, as its compiler gets it."""
+        self.claimed: set[str] = set()
+        """The targets that the pipeline stage compiles, and no later stage gets."""
         self.under_cache: set[str] = set()
         self.after_cache: Callable[[], None] = lambda: None
         """Called once a cache is in the model, and before any compiler."""
@@ -91,6 +93,10 @@ class StackedBackend:
         Returns, each with its reason, the `optional` targets that a stage refuses and the
         `implicit` ones that it does not know.
         """
+        if first := self.stages.get("pipeline"):
+            self.claimed = {target.name for target in targets if first.claims(target)}
+        if len(self.stages) > 1 and len(self.claimed) == len(targets):
+            raise Unsupported("its first stage compiles all the targets, and leaves the rest none")
         refused = self._refusals(pipeline, targets, optional, implicit)
         taken = {p: t for p, t in zip(parts, targets, strict=True) if p.name not in refused}
         if any(stage.places_weights for stage in self.stages.values()):
@@ -120,8 +126,12 @@ class StackedBackend:
                 call = self._counting_steps(pipeline, target, call)
             self.patches.assign(part.name, module, attribute, call)
         for part, target in taken.items():
-            self._wrap(replace(_as_it_is_now(pipeline, part, target), calls=[]))
+            if part.name not in self.claimed:
+                self._wrap(replace(_as_it_is_now(pipeline, part, target), calls=[]))
         return refused
+
+    def _gets(self, stage: Backend, name: str) -> bool:
+        return name not in self.claimed or stage is self.stages.get("pipeline")
 
     def _take_denoisers_over(self, targets: Sequence[Target]) -> None:
         """After the checks, which may run them, and before a stage wraps their hooks."""
@@ -152,11 +162,12 @@ class StackedBackend:
         self, stage: Backend, pipeline: Any, originals: Mapping[Part, Target]
     ) -> dict[Part, Policy]:
         """Each stage gets the targets as the one before it left them."""
-        targets = {part: _as_it_is_now(pipeline, part, each) for part, each in originals.items()}
+        parts = [part for part in originals if self._gets(stage, part.name)]
+        targets = {part: _as_it_is_now(pipeline, part, originals[part]) for part in parts}
         for target in targets.values():
             target.is_cached = target.name in self.under_cache
-        if stage is self.compiler:
-            self.layers = {target.name: LayerCounter(target.module) for target in targets.values()}
+            if stage is self.compiler or target.name in self.claimed:
+                self.layers[target.name] = LayerCounter(target.module)
         with self.patches.recording(pipeline) as patches, outside_generations():
             stage.compile_pipeline(pipeline, list(targets.values()))
         is_cache, policies = stage is self.stages.get("cache"), {}
@@ -180,7 +191,7 @@ class StackedBackend:
     ) -> dict[str, str]:
         def check(some: Sequence[Target]) -> None:
             for stage in self.stages.values():
-                stage.check(pipeline, some)
+                stage.check(pipeline, [each for each in some if self._gets(stage, each.name)])
 
         spare = [target for target in targets if target.name in {*optional, *implicit}]
         required = [target for target in targets if target.name not in {*optional, *implicit}]

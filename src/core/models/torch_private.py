@@ -158,5 +158,11 @@ def is_traced_from(layer: torch.nn.Module, function: Any) -> bool:
     return home.startswith("torch._dynamo") and getattr(original, "__self__", None) is layer
 
 
+def is_compiled(layer: torch.nn.Module) -> bool:
+    """By a `torch.compile` of this very layer."""
+    is_wrapped = "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
+    return is_wrapped or hasattr(vars(layer).get("forward"), "_torchdynamo_orig_callable")
+
+
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()

@@ -20,6 +20,10 @@ def combine_figures(repeats: Sequence[Figures]) -> Figures:
         pipeline=_combine_timings([f.pipeline for f in repeats]),
         new_length=_combine_timings([f.new_length for f in repeats]),
         outside_targets_ms=over(median, (f.outside_targets_ms for f in repeats)),
+        surroundings_ms={
+            name: median(f.surroundings_ms[name] for f in repeats if name in f.surroundings_ms)
+            for name in repeats[0].surroundings_ms
+        },
         targets={
             name: _combine_targets([f.targets[name] for f in repeats if name in f.targets])
             for name in repeats[0].targets

@@ -66,6 +66,8 @@ class Figures:
     """Of a generation whose prompt has a length that is new, where a length changes shapes."""
     outside_targets_ms: float | None = None
     """What a generation spends outside all targets."""
+    surroundings_ms: dict[str, float] = field(default_factory=dict)
+    """The parts of that which have a name, such as text encoding."""
     targets: dict[str, TargetFigures] = field(default_factory=dict)
     error: float | None = None
     peak_memory_bytes: int | None = None

@@ -35,6 +35,7 @@ def _flaw(row: Row) -> str | None:
     if min(figures, default=1) <= 0:
         return "a figure that is not above zero"
     amounts = [row.compile_s, row.pipeline_flops, *(side.outside_targets_ms for side in sides)]
+    amounts += [ms for side in sides for ms in side.surroundings_ms.values()]
     amounts += [target.calls_per_generation for target in targets]
     if any(amount and amount < 0 for amount in amounts):
         return "a figure that is below zero"

@@ -20,7 +20,13 @@ from ..results.ranking import rankable, request_ms
 Candidate = frozenset[Choice]
 EAGER: Candidate = frozenset()
 
-_USUAL_GAINS: dict[Kind, float] = {"weights": 1.6, "attention": 1.15, "cache": 2, "compiler": 1.4}
+_USUAL_GAINS: dict[Kind, float] = {
+    "pipeline": 1.1,
+    "weights": 1.6,
+    "attention": 1.15,
+    "cache": 2,
+    "compiler": 1.4,
+}
 """They only order the first looks."""
 _SHOWN_BY_A_COMPILER = ("weights", "attention")
 """Their gain is another where a compiler has fused their casts."""

@@ -167,4 +167,5 @@ def _clash(first: Stack, second: Stack) -> bool:
         Stack.joined([first, second])
     except ConfigError:
         return True
-    return False
+    specs = [*first.specs, *second.specs]
+    return any(other.name in spec.includes for spec in specs for other in specs)

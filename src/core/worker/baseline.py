@@ -48,13 +48,13 @@ class Baseline:
         self.workload, self.meter, self.warnings = workload, meter, list[str]()
         self._choice = meter.job.targets
         self._asked = [p for p in choose_parts(workload.parts, self._choice) if not p.default]
-        self._folder = shared / digest([part.name for part in self._asked])
+        self.folder = shared / digest([part.name for part in self._asked])
         for part in workload.parts:
             anchor_forwards(part.module(workload.pipeline))
-        is_reused = self._folder.exists()
+        is_reused = self.folder.exists()
         fault = self._prepare()
         if fault and is_reused:
-            shutil.rmtree(self._folder)
+            shutil.rmtree(self.folder)
             fault = self._prepare()
             self.warnings.append("its eager differs from an earlier worker's; is the model seeded?")
         if fault:
@@ -74,23 +74,23 @@ class Baseline:
 
     def recorded(self, name: str, generate: Callable[[], Any], spread: bool) -> Generation:
         generation = self.main.variant(generate)
-        if not generation.load(self._folder / name):
+        if not generation.load(self.folder / name):
             make_record(generation)
             add_references(generation, spread)
-            generation.save(self._folder / name)
+            generation.save(self.folder / name)
         return generation
 
     @property
     def own_media(self) -> Path:
         """Of the workload's own generation. An eager row fills it as it is timed."""
-        return self._folder / "media"
+        return self.folder / "media"
 
     def keep_own_media(self) -> None:
         self._keep_media(self.own_media, self.workload.generate)
 
     def sample(self, prompt: str | None, seed: int) -> Path:
         """The file of eager's `Media` for them."""
-        file = self._folder / f"media-{digest([prompt, seed])}"
+        file = self.folder / f"media-{digest([prompt, seed])}"
         self._keep_media(file, partial(self.workload.generate_sample, prompt, seed))
         return file
 
@@ -117,18 +117,18 @@ class Baseline:
     def _prepare(self) -> str | None:
         """Returns what is wrong if this worker's eager does not follow the record."""
         workload, phases = self.workload, self.meter.phases
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         phases.begin("record")
         self.requests = Requests(workload, self._request_plan())
         self.main = Generation(workload, self.requests.next(), list(workload.parts))
-        is_loaded = self.main.load(self._folder / "main")
+        is_loaded = self.main.load(self.folder / "main")
         if not is_loaded:
             make_record(self.main)
         self._choose_targets()
         if not is_loaded:
             phases.begin("reference")
             add_references(self.main, spread=True)
-            self.main.save(self._folder / "main")
+            self.main.save(self.folder / "main")
         self.other = self.recorded("other", workload.generate_other, spread=False)
         phases.begin("capture")
         return self._capture_examples()
@@ -137,7 +137,7 @@ class Baseline:
         workload, job = self.workload, self.meter.job
         timed = job.generations or min(job.samples or _MOST_VETTED, _MOST_VETTED)
         wanted = job.warmup_generations + timed
-        if not (file := self._folder / f"requests-{wanted}").exists():
+        if not (file := self.folder / f"requests-{wanted}").exists():
             parts = [
                 part
                 for part in workload.parts

@@ -31,6 +31,7 @@ from .profiling import take_profile
 from .quality import QualityCheck
 from .record import RecordedCall
 from .saving import Saver
+from .surroundings import SurroundingsCheck
 from .telemetry import Telemetry
 
 
@@ -55,6 +56,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
     saver = Saver(workload, job.targets) if job.save and not job.is_baseline else None
     baseline = Baseline(workload, meter, Path(job.records or tempfile.mkdtemp()))
     new_shapes, quality = NewShapes(baseline), QualityCheck(baseline)
+    surroundings = SurroundingsCheck(baseline)
     outcome.warnings += baseline.warnings
     outcome.eager_step_ms = baseline.eager_step_ms()
     if compiler_activity().graphs:
@@ -68,6 +70,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
         media, compilation = Path(tempfile.mkdtemp(), "media"), Compilation(baseline)
         with _diagnosing(compilation, job, outcome):
             result = _measure_backend(baseline, compilation, media, outcome)
+            outcome.reject("inaccurate", surroundings.fault())
     if not result.is_finite:
         outcome.reject("inaccurate", f"{NOT_FINITE}, in a timed generation")
     phases.begin("image")
@@ -165,7 +168,7 @@ def _measure_backend(
         target.left_eager = compilation.left_eager.get(name)
         if name in compiled:
             target.eager_share = compilation.eager_shares.get(name)
-            target.compiled = "compiler" in meter.job.stages and target.eager_share != 1
+            target.compiled = name in compilation.backend.layers and target.eager_share != 1
             target.notes = compilation.notes[name]
             if not after.checked[name]:
                 outcome.warnings.append(f"{name} could not be checked on a second set of inputs")

@@ -211,13 +211,13 @@ class Compilation:
                 self.warnings.append(f"the next call of {name} overwrites its output")
 
     def _prove_compiled(self, name: str, work: FreshCalls, eager_runs: int) -> None:
-        if (compiler := self.backend.compiler) is None:
+        if name not in self.backend.layers:
             return
         runs = self.backend.layers[name].count(work)
         share = self.eager_shares[name] = min(1.0, runs / eager_runs) if eager_runs else None
         if share == 1:
             problem = f"{name} was not compiled: every layer of it ran eagerly"
-            if compiler.must_compile:
+            if self.backend.compiler and self.backend.compiler.must_compile:
                 raise BenchError(f"{problem}; is a variable such as TORCHDYNAMO_DISABLE set?")
             self.warnings.append(problem)
 

@@ -23,6 +23,8 @@ class FreeRun:
     ms: float
     calls_ms: dict[str, list[float]]
     """Of the outermost targets."""
+    surroundings_ms: dict[str, float]
+    """Of those that call no target."""
     is_finite: bool
     """Of the last call's output. NaN spreads to there, and the pipeline then makes it black."""
 
@@ -39,6 +41,7 @@ def run_free(generation: Generation, request: Request) -> FreeRun:
     parts = [part for part in generation.parts if not calls[part.name][0].within]
     spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
     latest: list[Any] = []
+    holds_targets: set[str] = set()
     outputs = []
 
     def now() -> Any:
@@ -55,11 +58,24 @@ def run_free(generation: Generation, request: Request) -> FreeRun:
         spans[call.name].append((start, now()))
         return latest[0]
 
+    def handle_surrounding(call: TargetCall) -> Any:
+        start, calls_before = now(), sum(map(len, spans.values()))
+        output = call.proceed()
+        if sum(map(len, spans.values())) > calls_before:
+            holds_targets.add(call.name)
+        spans[call.name].append((start, now()))
+        return output
+
     def times_ms(name: str) -> list[float]:
         times = (a.elapsed_time(b) if on_gpu else (b - a) * 1000 for a, b in spans[name])
         return [max(ms, _SHORTEST_MS) for ms in times] or [_SHORTEST_MS]
 
-    with intercepting(workload.pipeline, parts, handle):
+    with (
+        intercepting(workload.pipeline, workload.surroundings, handle_surrounding),
+        intercepting(workload.pipeline, parts, handle),
+    ):
         lap = Stopwatch(workload.device).lap(lambda: outputs.append(request()))
     calls_ms = {part.name: times_ms(part.name) for part in parts}
-    return FreeRun(outputs.pop(), lap.seconds * 1000, calls_ms, is_finite(latest))
+    names = (p.name for p in workload.surroundings if spans[p.name] and p.name not in holds_targets)
+    surroundings_ms = {name: sum(times_ms(name)) for name in names}
+    return FreeRun(outputs.pop(), lap.seconds * 1000, calls_ms, surroundings_ms, is_finite(latest))

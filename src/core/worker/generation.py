@@ -49,7 +49,7 @@ class Generation:
         calls = self.record.calls.get(call.name, [])
         return calls[call.index] if call.index < len(calls) else None
 
-    def replay(self, visit: Callable[[TargetCall, RecordedCall], None]) -> None:
+    def replay(self, visit: Callable[[TargetCall, RecordedCall], None]) -> Any:
         """Show `visit` each call in its context, and answer it from the record where possible."""
 
         def handle(call: TargetCall) -> Any:
@@ -57,7 +57,7 @@ class Generation:
                 visit(call, expected)
             return self.answer(call)
 
-        self.run(handle)
+        return self.run(handle)
 
     def can_skip(self, call: TargetCall) -> bool:
         expected = self.expected(call)

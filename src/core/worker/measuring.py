@@ -134,6 +134,7 @@ class Meter:
     ) -> None:
         workload, figures = generation.workload, result.figures
         peaks: list[int | None] = []
+        surroundings_ms: dict[str, list[float]] = defaultdict(list)
         files = files_of_timed(media)
 
         def generate_ms() -> float:
@@ -147,6 +148,8 @@ class Meter:
                 run.media(workload).store(files.pop(0))
             for name, times in run.calls_ms.items() if workload.is_pipeline else ():
                 result.calls_ms[name].append(times)
+            for name, ms in run.surroundings_ms.items():
+                surroundings_ms[name].append(ms)
             return run.ms
 
         if workload.is_pipeline:
@@ -157,6 +160,7 @@ class Meter:
             pairs = zip(timing.samples_ms, in_targets, strict=True)
             outside_ms = median(total - sum(map(sum, calls)) for total, calls in pairs)
             figures.pipeline, figures.outside_targets_ms = timing, max(0, outside_ms)
+            figures.surroundings_ms = {name: median(ms) for name, ms in surroundings_ms.items()}
         else:
             generate_ms()
         figures.peak_memory_bytes = max(filter(None, peaks), default=None)

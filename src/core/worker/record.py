@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from ..contract.backend import Call
@@ -116,9 +118,15 @@ def signature_of(inputs: Call) -> dict[str, str]:
 
 
 def output_leaves(output: Any) -> dict[str, Any]:
-    """A Python float is rounded like any other, so it is judged as a tensor."""
-    leaves = named_leaves(output).items()
-    return {k: torch.tensor(leaf) if isinstance(leaf, float) else leaf for k, leaf in leaves}
+    """A Python float, an array or a picture is rounded like any other, and judged as a tensor."""
+
+    def judged(leaf: Any) -> Any:
+        if isinstance(leaf, Image):
+            return torch.from_numpy(np.array(leaf, dtype=np.float32))
+        is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+        return torch.tensor(leaf) if is_array or isinstance(leaf, float) else leaf
+
+    return {name: judged(leaf) for name, leaf in named_leaves(output).items()}
 
 
 def outputs_of(output: Any, inputs_before: Call, inputs_after: Call) -> dict[str, Any]:

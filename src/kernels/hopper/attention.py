@@ -27,10 +27,13 @@ from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
     ROWS,
+    WORK,
     Place,
+    Progress,
     Rings,
     Sources,
     Work,
+    after,
     by_row,
     last_block_of,
     load_query_scales,
@@ -63,38 +66,50 @@ class OverflowFlags(NamedTuple):
     written: gl.shared_memory_descriptor
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float) -> None:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, key_counts: Tensor | None
+) -> None:
     """All are `[batch, heads, tokens, head_dim]`, and `scale` is positive."""
     common = None if scale == math.log(2) else scale / math.log(2)
-    _launch(query, key, value, out, _Scales(common, None, None))
+    _launch(query, key, value, out, _Scales(common, None, None), key_counts)
 
 
-def attend_int8(query: Quantised, key: Quantised, value: Tensor, out: Tensor) -> None:
-    _launch(query.values, key.values, value, out, _Scales(None, query.scales, key.scales))
+def attend_int8(
+    query: Quantised, key: Quantised, value: Tensor, out: Tensor, key_counts: Tensor | None
+) -> None:
+    _launch(
+        query.values, key.values, value, out, _Scales(None, query.scales, key.scales), key_counts
+    )
 
 
-def _launch(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scales: _Scales) -> None:
+def _launch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    scales: _Scales,
+    key_counts: Tensor | None,
+) -> None:
     head_dim = query.shape[3]
     groups = 2 if head_dim == 128 else 3  # small heads leave registers for a third
-    *sizes, tiles = work_for(query, key, groups)
+    work = work_for(query, key, groups, key_counts)
     launch(
         _attention,
-        (min(programs_on(out.device), tiles),),
+        (min(programs_on(out.device), work.tiles),),
         make_tma_descriptor(query, ROWS.value, head_dim),
         make_tma_descriptor(key, _KEYS.value, head_dim),
         make_tma_descriptor(value, _KEYS.value, head_dim),
         heads_of(out),
         scales,
-        out.new_empty(tiles, groups, dtype=torch.int32),
-        *sizes,
-        tiles,
+        out.new_empty(work.tiles, groups, dtype=torch.int32),
+        *work,
         GROUPS=groups,
         num_warps=4,
         maxnreg=168 if groups == 2 else 128,
     )
 
 
-@gluon.jit(do_not_specialize=["heads", "queries", "keys", "tiles"])
+@gluon.jit(do_not_specialize=WORK)
 def _attention(
     query: tma.tensor_descriptor,
     key: tma.tensor_descriptor,
@@ -106,9 +121,12 @@ def _attention(
     queries: gl.tensor,
     keys: gl.tensor,
     tiles: gl.tensor,
+    key_counts: gl.tensor,
+    is_masked: gl.tensor,
     GROUPS: gl.constexpr,
 ) -> None:
-    sources, work = Sources(query, key, value), Work(heads, queries, keys, tiles)
+    sources = Sources(query, key, value)
+    work = Work(heads, queries, keys, tiles, key_counts, is_masked)
     rings = rings_for(sources, GROUPS, 2 if key.block_type.nbytes > 2**14 else 3)  # as measured
     overflow = OverflowFlags(must_repeat, barriers(1, GROUPS).index(0))
     if GROUPS == 2:
@@ -145,15 +163,13 @@ def _must_repeat(tile: gl.tensor, rings: Rings, overflow: OverflowFlags) -> gl.t
 
 @gluon.jit
 def _produce(rings: Rings, work: Work, overflow: OverflowFlags, sources: Sources) -> None:
-    done = 0
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        load_tile(rings, work, sources, tile, done)
-        done += 1
+        done = load_tile(rings, work, sources, tile, done)
     mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         if _must_repeat(tile, rings, overflow):
-            load_tile(rings, work, sources, tile, done)
-            done += 1
+            done = load_tile(rings, work, sources, tile, done)
 
 
 @gluon.jit
@@ -166,7 +182,7 @@ def _consume(
     GROUP: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = rings.query.buffers.shape[0]
-    done = 0
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         place = place_of(tile, rings, work, GROUP)
         out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=False)
@@ -175,7 +191,7 @@ def _consume(
         is_in_range &= gl.sum(gl.abs(out), 1) < LARGEST_FLOAT
         flag = gl.max(gl.where(is_in_range, 0, 1), 0)
         gl.store(overflow.must_repeat + GROUPS * tile + GROUP, flag)
-        done += 1
+        done = after(done, place, _KEYS)
     mbarrier.arrive(overflow.written)
     mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
@@ -183,7 +199,7 @@ def _consume(
             place = place_of(tile, rings, work, GROUP)
             out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=True)
             store_rows(out * (1 / sums)[:, None], output, place, work)
-            done += 1
+            done = after(done, place, _KEYS)
 
 
 @gluon.jit
@@ -192,7 +208,7 @@ def _attend_rows(
     work: Work,
     scales: _Scales,
     place: Place,
-    done: gl.tensor,
+    done: Progress,
     GROUP: gl.constexpr,
     RUNNING_MAXIMUM: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -206,13 +222,13 @@ def _attend_rows(
     p_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     zeros = gl.zeros([ROWS, _KEYS], gl.int32 if IS_INT8 else gl.float32, logit_layout)
     out = gl.zeros([ROWS, HEAD_DIM], gl.float32, out_layout)
-    blocks = gl.cdiv(work.keys, _KEYS)
-    first_iteration, last_iteration = done * blocks, done * blocks + blocks - 1
-    query_turn = queries.buffers.shape[0] * done + GROUP
+    blocks = gl.cdiv(place.keys, _KEYS)
+    first_iteration, last_iteration = done.blocks, done.blocks + blocks - 1
+    query_turn = queries.buffers.shape[0] * done.tiles + GROUP
     scale = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, logit_layout))
     if IS_INT8:
         query_scales = load_query_scales(scales.query, place, work, logit_layout)
-        key_scales = last_block_of(scales.key, place, work, blocks)
+        key_scales = last_block_of(scales.key, place, work, _KEYS)
         scale = query_scales * gl.load(key_scales)
     elif scales.common is not None:
         scale *= scales.common
@@ -220,7 +236,7 @@ def _attend_rows(
     query = take(queries, query_turn)  # in registers, it would spill
     key = take(keys, first_iteration).permute((1, 0))
     next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
-    logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), work)
+    logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), place)
     release(keys, first_iteration)
     row_max = gl.zeros_like(scale)
     if RUNNING_MAXIMUM or IS_INT8 or scales.common is not None:

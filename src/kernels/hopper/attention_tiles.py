@@ -6,6 +6,7 @@ tile. The keys come in blocks, last first, so that only the first block to come 
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -36,17 +37,34 @@ class Work(NamedTuple):
     queries: gl.tensor
     keys: gl.tensor
     tiles: gl.tensor
+    key_counts: gl.tensor
+    """For each sample, how many of the first keys count. It is read only if `is_masked`."""
+    is_masked: gl.tensor
 
 
 class Place(NamedTuple):
     batch: gl.tensor
     head: gl.tensor
     first_query: gl.tensor
+    keys: gl.tensor
 
 
-def work_for(query: Tensor, key: Tensor, groups: int) -> tuple[int, int, int, int]:
+class Progress(NamedTuple):
+    """What a program has been through."""
+
+    tiles: gl.tensor
+    blocks: gl.tensor
+
+
+WORK = [name for name in Work._fields if name != "key_counts"]
+"""The arguments on whose values a kernel is not specialised, so that it compiles once."""
+
+
+def work_for(query: Tensor, key: Tensor, groups: int, key_counts: Tensor | None) -> Work:
     batch, heads, queries, _ = query.shape
-    return heads, queries, key.shape[2], batch * heads * -(-queries // (groups * ROWS.value))
+    tiles = batch * heads * -(-queries // (groups * ROWS.value))
+    counts = query.new_empty(batch, dtype=torch.int32) if key_counts is None else key_counts
+    return Work(heads, queries, key.shape[2], tiles, counts, int(key_counts is not None))
 
 
 @gluon.jit
@@ -62,45 +80,57 @@ def place_of(tile: gl.tensor, rings: Rings, work: Work, GROUP: gl.constexpr) -> 
     TILE_ROWS: gl.constexpr = rings.query.buffers.shape[0] * ROWS
     heads, per_head = work.heads, gl.cdiv(work.queries, TILE_ROWS)
     first_query = tile % per_head * TILE_ROWS + GROUP * ROWS
-    return Place(tile // per_head // heads, tile // per_head % heads, first_query)
+    batch = tile // per_head // heads
+    keys = gl.load(work.key_counts + batch, work.is_masked != 0, other=work.keys)
+    # With none, the first is a zero, and so the output is, as torch's would be.
+    return Place(batch, tile // per_head % heads, first_query, gl.maximum(keys, 1))
 
 
 @gluon.jit
-def load_tile(rings: Rings, work: Work, sources: Sources, tile: gl.tensor, done: gl.tensor) -> None:
-    """`done` counts the tiles that this program has been through."""
+def after(done: Progress, place: Place, KEYS: gl.constexpr) -> Progress:
+    return Progress(done.tiles + 1, done.blocks + gl.cdiv(place.keys, KEYS))
+
+
+@gluon.jit
+def load_tile(
+    rings: Rings, work: Work, sources: Sources, tile: gl.tensor, done: Progress
+) -> Progress:
     GROUPS: gl.constexpr = rings.query.buffers.shape[0]
     query, key, value = sources
-    batch, head, row = place_of(tile, rings, work, 0)
+    place = place_of(tile, rings, work, 0)
+    batch, head, row, keys = place
     for group in gl.static_range(GROUPS):
-        fill(rings.query, GROUPS * done + group, query, (batch, head, row + group * ROWS, 0))
-    blocks = gl.cdiv(work.keys, key.block_type.shape[2])
+        fill(rings.query, GROUPS * done.tiles + group, query, (batch, head, row + group * ROWS, 0))
+    blocks = gl.cdiv(keys, key.block_type.shape[2])
     for count in range(blocks):
-        iteration, block = done * blocks + count, blocks - 1 - count
+        iteration, block = done.blocks + count, blocks - 1 - count
         fill(rings.key, iteration, key, (batch, head, block * key.block_type.shape[2], 0))
         fill(rings.value, iteration, value, (batch, head, block * value.block_type.shape[2], 0))
+    return Progress(done.tiles + 1, done.blocks + blocks)
 
 
 @gluon.jit
 def load_query_scales(
     scales: gl.tensor, place: Place, work: Work, layout: gl.constexpr
 ) -> gl.tensor:
-    batch, head, first_query = place
+    batch, head, first_query, _ = place
     rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
     scales += (batch * work.heads + head).to(gl.int64) * work.queries
     return gl.load(scales + rows, rows < work.queries, other=1.0)
 
 
 @gluon.jit
-def last_block_of(scales: gl.tensor, place: Place, work: Work, blocks: gl.tensor) -> gl.tensor:
+def last_block_of(scales: gl.tensor, place: Place, work: Work, KEYS: gl.constexpr) -> gl.tensor:
     """Where its scale is, among those of all heads."""
-    return scales + (place.batch * work.heads + place.head + 1) * blocks - 1
+    first = (place.batch * work.heads + place.head) * gl.cdiv(work.keys, KEYS)
+    return scales + first + gl.cdiv(place.keys, KEYS) - 1
 
 
 @gluon.jit
-def masked(logits: gl.tensor, work: Work) -> gl.tensor:
+def masked(logits: gl.tensor, place: Place) -> gl.tensor:
     """Those of the last block of keys."""
     KEYS: gl.constexpr = logits.shape[1]
-    is_key = gl.arange(0, KEYS, gl.SliceLayout(0, logits.type.layout)) <= (work.keys - 1) % KEYS
+    is_key = gl.arange(0, KEYS, gl.SliceLayout(0, logits.type.layout)) <= (place.keys - 1) % KEYS
     return gl.where(is_key[None, :], logits, -float("inf")).to(logits.dtype)
 
 
@@ -130,7 +160,7 @@ def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
 def store_rows(out: gl.tensor, output: Heads, place: Place, work: Work) -> None:
     out = gl.convert_layout(out.to(gl.bfloat16), _sector_layout(out.shape[1]))
     pointer, batch_stride, head_stride, token_stride = output
-    batch, head, first_query = place
+    batch, head, first_query, _ = place
     rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
     columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))
     pointer += batch.to(gl.int64) * batch_stride + head.to(gl.int64) * head_stride

@@ -30,10 +30,13 @@ from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
     ROWS,
+    WORK,
     Place,
+    Progress,
     Rings,
     Sources,
     Work,
+    after,
     by_row,
     last_block_of,
     load_query_scales,
@@ -64,26 +67,27 @@ class _Scales(NamedTuple):
     value: gl.tensor
 
 
-def attend(query: Quantised, key: Quantised, value: Quantised, out: Tensor) -> None:
+def attend(
+    query: Quantised, key: Quantised, value: Quantised, out: Tensor, key_counts: Tensor | None
+) -> None:
     """They are as `quantise_heads.py` makes them."""
     head_dim = out.shape[3]
-    *sizes, tiles = work_for(query.values, key.values, _GROUPS.value)
+    work = work_for(query.values, key.values, _GROUPS.value, key_counts)
     launch(
         _fp8_attention,
-        (min(programs_on(out.device), tiles),),
+        (min(programs_on(out.device), work.tiles),),
         make_tma_descriptor(query.values, ROWS.value, head_dim),
         make_tma_descriptor(key.values, _KEYS.value, head_dim),
         make_tma_descriptor(value.values, head_dim, _KEYS.value),
         heads_of(out),
         _Scales(query.scales, key.scales, value.scales),
-        *sizes,
-        tiles,
+        *work,
         num_warps=4,
         maxnreg=168,
     )
 
 
-@gluon.jit(do_not_specialize=["heads", "queries", "keys", "tiles"])
+@gluon.jit(do_not_specialize=WORK)
 def _fp8_attention(
     query: tma.tensor_descriptor,
     key: tma.tensor_descriptor,
@@ -94,8 +98,11 @@ def _fp8_attention(
     queries: gl.tensor,
     keys: gl.tensor,
     tiles: gl.tensor,
+    key_counts: gl.tensor,
+    is_masked: gl.tensor,
 ) -> None:
-    sources, work = Sources(query, key, value), Work(heads, queries, keys, tiles)
+    sources = Sources(query, key, value)
+    work = Work(heads, queries, keys, tiles, key_counts, is_masked)
     rings, ones = rings_for(sources, _GROUPS, 3), _ones()
     gl.warp_specialize(
         [
@@ -120,10 +127,9 @@ def _ones() -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def _produce(rings: Rings, work: Work, sources: Sources) -> None:
-    done = 0
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        load_tile(rings, work, sources, tile, done)
-        done += 1
+        done = load_tile(rings, work, sources, tile, done)
 
 
 @gluon.jit
@@ -135,12 +141,12 @@ def _consume(
     ones: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
 ) -> None:
-    done = 0
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         place = place_of(tile, rings, work, GROUP)
         out = _attend_rows(rings, work, scales, ones.permute((1, 0)), place, done, GROUP)
         store_rows(out, output, place, work)
-        done += 1
+        done = after(done, place, _KEYS)
 
 
 @gluon.jit
@@ -150,7 +156,7 @@ def _attend_rows(
     scales: _Scales,
     ones: gl.shared_memory_descriptor,
     place: Place,
-    done: gl.tensor,
+    done: Progress,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
     """`sums` is in units of `2**unit`, and `out` in those times the latest values' scale."""
@@ -164,21 +170,21 @@ def _attend_rows(
     sums = gl.zeros([ROWS, _SUM_COLUMNS], gl.float32, sum_layout)
     row_max = gl.full([ROWS], -LARGEST_FLOAT, gl.float32, gl.SliceLayout(1, logit_layout))
     unit, value_scale = row_max, 1.0
-    blocks = gl.cdiv(work.keys, _KEYS)
+    blocks = gl.cdiv(place.keys, _KEYS)
     query_scales = load_query_scales(scales.query, place, work, logit_layout)
-    key_scales = last_block_of(scales.key, place, work, blocks)
-    value_scales = last_block_of(scales.value, place, work, blocks)
+    key_scales = last_block_of(scales.key, place, work, _KEYS)
+    value_scales = last_block_of(scales.value, place, work, _KEYS)
 
-    query = take(queries, _GROUPS * done + GROUP)
+    query = take(queries, _GROUPS * done.tiles + GROUP)
     for IS_WHOLE in gl.static_range(2):  # LLVM would turn an `if` into a mask on every block
         for count in range(IS_WHOLE, blocks if IS_WHOLE else 1):
-            iteration = done * blocks + count
+            iteration = done.blocks + count
             scale, new_scale = gl.load(key_scales - count), gl.load(value_scales - count)
             key = take(keys, iteration).permute((1, 0))
             logits = _wait(warpgroup_mma(query, key, zeros, use_acc=False, is_async=True))
             release(keys, iteration)
             if not IS_WHOLE:
-                logits = masked(logits, work)
+                logits = masked(logits, place)
             p, row_max, new_unit = _probabilities(logits, query_scales * scale, row_max, out_layout)
             value = take(values, iteration).permute((1, 0))
             share = warpgroup_mma(p, value, gl.zeros_like(out), use_acc=False, is_async=True)
@@ -190,7 +196,7 @@ def _attend_rows(
             out = out * by_row(alpha * (value_scale / new_scale), out) + share
             unit, value_scale = new_unit, new_scale
             release(values, iteration)
-    release(queries, _GROUPS * done + GROUP)
+    release(queries, _GROUPS * done.tiles + GROUP)
     return out * by_row(value_scale / gl.max(sums, 1), out)
 
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from ... import Row
 from ...toolkit.results import Estimate, fastest_first, labelled
 from ..content import BACKEND, SPEEDUP, STEP_SPEEDUP, figure, printable, time_text
-from ..sheets import OUTSIDE, timed_targets
+from ..sheets import timed_targets, times_outside
 
 MOST_BARS = 24
 MOST_SERIES = 8
@@ -117,8 +117,13 @@ def latency(rows: Sequence[Row]) -> Bars:
 def breakdown(rows: Sequence[Row]) -> Stacks:
     rows = _fastest([row for row in rows if timed_targets([row])], MOST_BARS)
     names = timed_targets(rows)
-    legend = [*((printable(name), n % _GREY) for n, name in enumerate(names)), (OUTSIDE, _GREY)]
-    parts = [[*(_time_in(row, n) for n in names), row.outside_targets_ms or 0] for row in rows]
+    others = times_outside(rows)
+    *named, rest = map(printable, [*names, *others])
+    legend = [*((name, n % _GREY) for n, name in enumerate(named)), (rest, _GREY)]
+    parts = [
+        [*(_time_in(row, name) for name in names), *(each[n] or 0 for each in others.values())]
+        for n, row in enumerate(rows)
+    ]
     longest = max(map(sum, parts), default=1)
     bars = []
     for row, times in zip(rows, parts, strict=True):
@@ -129,7 +134,7 @@ def breakdown(rows: Sequence[Row]) -> Stacks:
             if ms
         ]
         label = _label(row) + (f" ({row.status})" if row.status != "ok" else "")
-        share = f"{1 - times[-1] / sum(times):.0%} in targets"
+        share = f"{sum(times[: len(names)]) / sum(times):.0%} in targets"
         bars.append((label, "" if row.outside_targets_ms is None else share, segments))
     note = "Each target's calls, in the order of the legend."
     return Stacks("Where a generation's time goes", note, legend, bars)

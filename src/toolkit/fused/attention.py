@@ -1,6 +1,5 @@
 """The attention of a fused model: what a stage chose, or the fastest kernel for its precision."""
 
-import inspect
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -18,8 +17,9 @@ from ...kernels.attention import (
     AttentionKernel,
     attention_obstacle,
     is_faster,
+    is_supported,
 )
-from ..attention import Attend, attention_of_this_thread, in_place_of_torchs
+from ..attention import Attend, attention_of_this_thread, in_place_of_torchs, is_torchs_or_ours
 
 _KERNELS = {
     "model": (FAST_ATTENTION,),
@@ -51,7 +51,7 @@ class Attention:
         of_stage = getattr(chosen, "kernel", None)
         self.kernels: tuple[AttentionKernel, ...] = (of_stage,) if of_stage else _KERNELS[precision]
         # A user's replacement gets every call too. Neither gets a scale, which it might ignore.
-        self._is_foreign = bool(backend) or not (of_stage or inspect.isbuiltin(chosen))
+        self._is_foreign = bool(backend) or not is_torchs_or_ours(chosen)
         self.query_factor = 1.0 if self._is_foreign else head_dim**-0.5 / BASE_TWO
         """A norm can multiply the queries by this at no cost, which saves the kernel a step."""
 
@@ -123,10 +123,11 @@ class Attention:
     def _attended(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
-        for kernel in self.kernels if mask is None else ():
+        over_keys = None if mask is None else mask.flatten(1)
+        for kernel in self.kernels if is_supported(query, key, value, scale, over_keys) else ():
             is_worth_it = is_faster(kernel, query, key)
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
-                return kernel.operator(query, key, value, scale)  # type: ignore[no-any-return]
+                return kernel(query, key, value, scale, over_keys)
         query, key, value = map(_within_int32, (query, key, value))
         if self._backend:
             return self._by_diffusers(query, key, value, mask, None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -48,6 +48,9 @@ class Family:
     """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
     straight to the next, unless they get a ControlNet's samples. Blocks must use their input and
     result only through a `Stream`."""
+    padded: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Gives the keyword arguments of the model's call one of few shapes, by padding under a mask.
+    It is used where a new shape would need new CUDA graphs, and a mask costs next to nothing."""
     sensitive: Sequence[str] = ()
     """Layers that 8 bits would harm, as the option `skip` names them."""
     obstacle: Callable[[Any], str | None] = lambda model: None
@@ -130,6 +133,14 @@ class Kernels:
     @property
     def can_be_captured(self) -> bool:
         return all(each.can_be_captured for each in self._attentions.values())
+
+    @cached_property
+    def takes_masks(self) -> bool:
+        """Whether our own attention runs, which a mask over the keys does not slow down."""
+        return all(
+            not any(each.obstacle(kernel, self._device, self.dtype) for kernel in each.kernels)
+            for each in self._attentions.values()
+        )
 
     def follow_new_weights(self) -> None:
         if (counts := write_counts(self._derived_from)) != self._write_counts:

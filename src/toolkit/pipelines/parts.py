@@ -42,6 +42,16 @@ def find_parts(pipeline: Any) -> list[Part]:
     return ordered
 
 
+def find_surroundings(pipeline: Any) -> list[Part]:
+    has_encoder = any(name.startswith("text_encoder") for name in modules_of(pipeline))
+    found = [Part("text encoding", "", "encode_prompt")] if has_encoder else []
+    if getattr(pipeline, "video_processor", None) is not None:
+        found.append(Part("post-processing", "video_processor", "postprocess_video"))
+    elif getattr(pipeline, "image_processor", None) is not None:
+        found.append(Part("post-processing", "image_processor", "postprocess"))
+    return [part for part in found if hasattr(part.module(pipeline), part.method)]
+
+
 def possible_targets(components: Collection[str]) -> list[str]:
     """The names that `find_parts` could give, before anything is loaded."""
     modules = (name for name in components if not _NO_TARGET.search(name))

@@ -31,7 +31,7 @@ from .lora import load_lora
 from .noise import portable_noise
 from .offloading import home_of, offload
 from .options import PipelineOptions
-from .parts import find_parts, modules_of
+from .parts import find_parts, find_surroundings, modules_of
 from .pictures import Size, opened_pictures, pictures_in, run_in_threads, seeded_input, videos_in
 from .variants import another_prompt, varied
 from .weights import describe_modules, freeze
@@ -70,7 +70,7 @@ class DiffusersWorkload(Workload):
         if options.offload:
             offload(self.pipeline, options.offload, device)
         self.parts = find_parts(self.pipeline)
-        self.step = self.parts[0].name
+        self.step, self.surroundings = self.parts[0].name, find_surroundings(self.pipeline)
         self._parameters = parameters_of(self.pipeline)
         # Made once, so that making them is no part of a timed generation.
         self._arguments = self.arguments(other=False)

@@ -8,9 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
+import tiny_pipelines
 from bench_backends import optimize
+from bench_backends.backends.fused.families import image_vae, qwen_image
+from bench_backends.toolkit.block_graphs import BlockGraphs
 from bench_backends.toolkit.quantised import QuantisedWeight
-from fused_checks import assert_fuses, error, flux_latents, seeded
+from fused_checks import assert_fuses, error, flux_latents, seeded, small_denoiser
 
 PROMPTS = ["a cat", "two dogs that chase a red ball across a lawn, seen from far above"]
 GUIDED = {
@@ -78,7 +81,53 @@ def test_guided_generation_at_full_width(build, family, backend):
         assert 0 < error(call(), each) < LIMITS[backend]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", LIMITS)
+def test_a_new_length_of_qwen_images_prompt_needs_no_new_graph(build, monkeypatch, backend):
+    workload = build("qwen-image", torch.bfloat16, "cuda", depth=1, text_encoders=False)
+    pipeline, texts = workload.pipeline, torch.randn(1, 100, 3584).to("cuda", torch.bfloat16)
+
+    def generate(length):
+        call = {"num_inference_steps": 2, "true_cfg_scale": 1.0, "output_type": "latent"}
+        return pipeline(prompt_embeds=texts[:, :length], **call, generator=torch.manual_seed(0))[0]
+
+    expected = {length: generate(length) for length in (100, 7, 33)}
+    optimize(pipeline, backend, targets=["transformer"])
+    generate(50)
+    monkeypatch.delattr(BlockGraphs, "_capture")
+    with torch.profiler.profile() as profile:
+        for length, each in expected.items():
+            assert 0 < error(generate(length), each) < LIMITS[backend]
+    assert {"_attention", "_fp8_attention"} & {event.key for event in profile.key_averages()}
+
+
+def test_padding_qwen_images_prompt_changes_nothing(device):
+    model, call = small_denoiser("qwen-image", device=device)
+    text = torch.randn(2, 3, 4, device=device)
+    for mask in (None, torch.tensor([[1, 0, 1], [1, 1, 0]], device=device)):
+        given = {"encoder_hidden_states": text, "encoder_hidden_states_mask": mask}
+        padded = qwen_image.FAMILY.padded(given)
+        assert padded["encoder_hidden_states"].shape[1] == 128
+        assert error(call(model, **padded), call(model, **given)) < 1e-6
+
+
 WAN = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "num_layers": 2}
+
+
+@pytest.mark.parametrize("family", ["image", "wan"])
+def test_a_decoders_wide_attention(build, device, monkeypatch, family):
+    calls, attend = [], image_vae.wide_attention
+    monkeypatch.setattr(image_vae, "_WIDEST_USUAL_HEAD", 0)
+    monkeypatch.setattr(image_vae, "_FEWEST_KEYS", 0)
+    monkeypatch.setattr(image_vae, "wide_attention", lambda *x: calls.append(x) or attend(*x))
+    pipeline = build("flux-tiny", device=device, depth=1).pipeline
+    vae = tiny_pipelines.vae(latent_channels=16) if family == "image" else VIDEO_VAES[family]()
+    pipeline.vae = seeded(vae, device).half()
+    latents = torch.randn(1, 16, *[1] * (family == "wan"), 2, 2).to(device, torch.half)
+    expected = pipeline.vae.decode(latents).sample
+    optimize(pipeline, "fused", targets=["vae.decode"])
+    assert error(pipeline.vae.decode(latents).sample, expected) < 0.01
+    assert calls
 
 
 def test_wan_from_an_image(device):

@@ -5,15 +5,21 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor
 from torch.nn import functional
 
 from ....kernels.group_norm import group_norm_silu
 from ....kernels.image_sum import with_bias
+from ....kernels.wide_attention import wide_attention
+from ....toolkit.attention import attention_of_this_thread, in_place_of_torchs, is_torchs_or_ours
 from ....toolkit.fused import Family, Kernels
 from ....toolkit.models import without_adapter
 from ...prepare import to_channels_last
+
+_WIDEST_USUAL_HEAD = 256
+_FEWEST_KEYS = 2048
 
 
 def _fused(decoder: Any, _: Kernels) -> Callable[..., Tensor]:
@@ -25,7 +31,7 @@ def decode(decoder: Any, sample: Tensor) -> Tensor:
     x = decoder.conv_in(sample)
     for resnet, attention in zip_longest(decoder.mid_block.resnets, decoder.mid_block.attentions):
         x = _resnet(resnet, x)
-        x = x if attention is None else attention(x)
+        x = x if attention is None else attended(attention, x)
     for block in decoder.up_blocks:
         for resnet in block.resnets:
             x = _resnet(resnet, x)
@@ -33,6 +39,22 @@ def decode(decoder: Any, sample: Tensor) -> Tensor:
             x = upsample(upsampler.conv, x)
     image: Tensor = decoder.conv_out(group_norm_silu(x, decoder.conv_norm_out))
     return image
+
+
+def attended(attention: Any, x: Tensor) -> Tensor:
+    """diffusers' own layer, with our attention in it unless the user has chosen another."""
+    outer = attention_of_this_thread()
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        is_plain = all(not torch.is_tensor(each) and not each for each in options.values())
+        is_wide = query.shape[1] == 1 and query.shape[3] > _WIDEST_USUAL_HEAD
+        if is_plain and is_wide and query.itemsize == 2 and key.shape[2] >= _FEWEST_KEYS:
+            return wide_attention(query, key, value)
+        return outer(query, key, value, **options)
+
+    with in_place_of_torchs(attend if is_torchs_or_ours(outer) else outer):
+        output: Tensor = attention(x)
+    return output
 
 
 def _resnet(block: Any, x: Tensor) -> Tensor:

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from torch import Tensor
+from torch.nn import functional
 
 from ....toolkit.fused import Family, JointBlock, Kernels, Mlp
+
+_TEXT_STEP = 128  # the rows of a matmul's tile
 
 
 class Block:
@@ -35,6 +38,21 @@ class Block:
         return self._block(states, (text, image), rotaries, encoder_hidden_states_mask)
 
 
+def _padded(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each prompt has a length of its own."""
+    text, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_hidden_states_mask")
+    if text is None or arguments.get("txt_seq_lens"):
+        return arguments
+    mask = text.new_ones(text.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
+    more = -text.shape[1] % _TEXT_STEP
+    return arguments | {
+        "encoder_hidden_states": functional.pad(text, (0, 0, 0, more)),
+        "encoder_hidden_states_mask": functional.pad(mask, (0, more)),
+    }
+
+
 # The model's own forward takes its rotary embedding from a cache that may drop it, so no graph can
 # hold that.
-FAMILY = Family(blocks={QwenImageTransformerBlock: Block}, sensitive=("img_mod", "txt_mod"))
+FAMILY = Family(
+    blocks={QwenImageTransformerBlock: Block}, padded=_padded, sensitive=("img_mod", "txt_mod")
+)

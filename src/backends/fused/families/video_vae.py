@@ -17,7 +17,7 @@ from ....kernels.image_sum import with_bias
 from ....toolkit.fused import Family, Kernels
 from ....toolkit.models import without_adapter
 from ...prepare import to_channels_last
-from .image_vae import upsample
+from .image_vae import attended, upsample
 
 _PAST_FRAMES = 2
 """That a causal convolution reads."""
@@ -38,7 +38,7 @@ class Decoder:
             decoder.mid_block.resnets, decoder.mid_block.attentions
         ):
             x = chunk.resnet(resnet, x)
-            x = x if attention is None else attention(x)
+            x = x if attention is None else attended(attention, x)
         for block in decoder.up_blocks:
             before = x
             for resnet in block.resnets:
