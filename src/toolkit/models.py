@@ -3,7 +3,7 @@
 from ..core.models.adapters import is_adapter, is_merged_adapter, tensor_scales, without_adapter
 from ..core.models.architecture import attributes_of, digest
 from ..core.models.call_lock import CallLock
-from ..core.models.capture import is_replaced, observing, replaced
+from ..core.models.capture import is_observer, is_replaced, observing, replaced
 from ..core.models.code_watch import CodeWatch, sites_of
 from ..core.models.evidence import LayerCounter
 from ..core.models.memory import bytes_of, free_bytes
@@ -57,6 +57,7 @@ __all__ = [
     "is_compiled",
     "is_group_offloaded",
     "is_merged_adapter",
+    "is_observer",
     "is_replaced",
     "is_within",
     "map_tensors",

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
 from diffusers.image_processor import VaeImageProcessor
+from diffusers.utils import scale_lora_layers
 from diffusers.video_processor import VideoProcessor
 from peft import LoraConfig
 from torch import nn
@@ -159,6 +161,62 @@ def test_a_pipeline_that_remembers_embeddings_gets_whole_ones(build):
     pipeline = sped_up(Remembering(**copy.deepcopy(eager.components)))
     for prompt in PROMPTS:
         assert_same(pipeline, eager, prompt)
+
+
+def variant(build, encode_prompt):
+    """A Z-Image pipeline with another `encode_prompt`, and its eager twin."""
+    kind = type("Variant", (d.ZImagePipeline,), {"encode_prompt": encode_prompt})
+    eager = kind(**build("z-image-tiny", depth=1).pipeline.components)
+    return sped_up(copy.deepcopy(eager)), eager
+
+
+def states_of(pipeline, prompt, length=16):
+    tokens = pipeline.tokenizer(prompt, max_length=length)
+    return pipeline.text_encoder(**tokens, output_hidden_states=True).hidden_states
+
+
+@pytest.mark.parametrize("finish", [torch.nan_to_num, lambda states: states.mul_(2)])
+def test_a_later_layer_is_read_even_where_nan_would_not_show(build, finish):
+    pipeline, eager = variant(build, lambda self, text, layer: finish(states_of(self, text)[layer]))
+    for layer in (1, 2):
+        assert_same(pipeline, eager, layer=layer)
+
+
+def test_padding_counts_as_read_until_a_trial_has_had_some(build):
+    def encode_prompt(self, prompt):
+        return states_of(self, prompt)[1].nansum(1) + states_of(self, prompt)[1][:, 0]
+
+    pipeline, eager = variant(build, encode_prompt)
+    pipeline.text_encoder.config.max_position_embeddings = 16
+    for prompt in reversed(PROMPTS):
+        assert_same(pipeline, eager, prompt + " and a dog" * 4 * (prompt != "a cat"))
+
+
+def test_the_trials_leave_no_trace_in_loras_or_random_numbers(build):
+    def encode_prompt(self, prompt, draws):
+        scale_lora_layers(self.text_encoder, 0.5)  # as one of diffusers' pipelines, for good
+        return states_of(self, f"{prompt} {draws and random.random()}")[1]
+
+    results = []
+    for each in variant(build, encode_prompt):
+        add_lora(each.text_encoder)
+        random.seed(0)
+        results.append(torch.cat([embeddings(each, draws=draws) for draws in (1, 1, 0, 0)]))
+    assert torch.equal(*results)
+
+
+def test_later_replacements_take_effect(twins, monkeypatch, device):
+    pipeline, _ = twins("z-image")
+    embeddings(pipeline)
+    pipeline.text_encoder = nn.Identity()
+    monkeypatch.setattr(d.ZImagePipeline, "encode_prompt", lambda self, prompt: prompt)
+    assert pipeline.encode_prompt("a cat") == "a cat"
+    picture = torch.zeros(1, 3, 2, 2, device=device)
+    copied = pickle.loads(pickle.dumps(pipeline.image_processor))
+    copied.register_to_config(do_normalize=False)
+    assert not copied.postprocess(picture, "np").any()
+    pipeline.image_processor.numpy_to_pil = lambda _: "mine"
+    assert pipeline.image_processor.postprocess(picture) == "mine"
 
 
 def add_lora(encoder):

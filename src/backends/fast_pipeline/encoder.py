@@ -23,9 +23,11 @@ from ...toolkit.models import (
     copied,
     forward_hooks,
     global_forward_hooks,
+    is_adapter,
     is_compiled,
     map_tensors,
     replaced,
+    shapes_in,
     tensors_in,
 )
 from .layer_graphs import LayerGraphs
@@ -33,8 +35,8 @@ from .layer_graphs import LayerGraphs
 Function = Callable[..., Any]
 
 _MARK = "_bench_encoder"
-_FEWEST_TOKENS = 128
-"""Of a graph. With fewer, reading the weights takes all the time anyway."""
+_TOKEN_STEP = 128
+"""Between the lengths of two graphs. With fewer tokens, reading the weights takes all the time."""
 _OTHER_USES = ("past_key_values", "use_cache", "output_attentions", "labels")
 _marking = threading.RLock()
 
@@ -57,10 +59,15 @@ class Run:
     """By call and layer. They are kept here if `reach` is None, and otherwise taken from here."""
     filler: int = 0
     """The token under the mask, where padding has no reach."""
+    has_filled: bool = False
     has_graphs: bool = False
     calls: int = 0
     has_other_use: bool = False
     """Such as `generate`."""
+    is_shape_usual: bool = False
+    """Of the call under way."""
+    nans: Any = None
+    """What the layers return that this call leaves out."""
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -71,6 +78,7 @@ class Encoder:
     """The layers, and then any head."""
     _snapshot: Snapshot
     _code: CodeWatch
+    lora_scalings: list[Any]
 
     def __init__(self, name: str, model: Any) -> None:
         self.name, self.model = name, model
@@ -81,8 +89,10 @@ class Encoder:
         self._look()
 
     @classmethod
-    def of(cls, name: str, model: nn.Module, user: object) -> "Encoder":
+    def of(cls, name: str, model: Any, user: object) -> "Encoder | None":
         """Pipelines that share a model share this too, and so take turns."""
+        if not (isinstance(model, nn.Module) and (_MARK in vars(model) or layers_of(model))):
+            return None
         with _marking:
             encoder = vars(model)[_MARK] = vars(model).get(_MARK) or cls(name, model)
             encoder._users.add(user)
@@ -120,10 +130,10 @@ class Encoder:
         with _around(self.model, partial(self._encode, run)):
             yield
         if run.has_graphs and run.calls and run.reach:
-            layers = self._layers[: run.reach.depth]
-            self.notes["layers"] = f"{len(layers)} of {len(self._layers)}"
+            depth = len(self._layers)
+            self.notes["layers"] = f"{min(run.reach.depth, depth)} of {depth}"
             self.notes["padding"] = run.reach.padding
-            self.notes["cuda_graphs"] = sum(layer in self._graphs.calls for layer in layers)
+            self.notes["cuda_graphs"] = len(self._graphs.captured)
 
     def _look(self) -> None:
         model = self.model
@@ -134,7 +144,9 @@ class Encoder:
         self._is_ours = bool(self._layers) and not (
             model.training or global_forward_hooks() or any(map(_is_taken, model.modules()))
         )
-        self._graphs = LayerGraphs(self.name, model, self._layers)
+        self._graphs, self._shapes = LayerGraphs(self.name, model, self._layers), set[object]()
+        adapters = filter(is_adapter, model.modules())
+        self.lora_scalings = [each.scaling for each in adapters if hasattr(each, "scaling")]
         self._snapshot, self._code = Snapshot(model, [_MARK]), CodeWatch(model, "forward")
 
     def _encode(self, run: Run, own: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -146,39 +158,41 @@ class Encoder:
             run.has_other_use = True
             return own(*args, **kwargs)
         run.calls += 1
-        latest: list[Any] = []
+        length = self._length_for(given) if run.reach and not run.reach.padding else None
+        # Capturing takes longer than a call, so it is not for a length that may never come again.
+        run.is_shape_usual = bool(length) or shapes_in(given) in self._shapes
+        self._shapes.add(shapes_in(given))
         with ExitStack() as stack:
             for index, layer in enumerate(self._stack):
-                stack.enter_context(_around(layer, partial(self._run_layer, run, index, latest)))
-            if run.reach and not run.reach.padding and (length := self._length_for(given)):
-                return _at_length(own, given, length, run.filler)
-            return own(*args, **kwargs)
+                stack.enter_context(_around(layer, partial(self._run_layer, run, index)))
+            if not length:
+                return own(*args, **kwargs)
+            run.has_filled |= int(given["attention_mask"].bool().sum(1).min()) < length
+            return _at_length(own, given, length, run.filler)
 
-    def _run_layer(
-        self, run: Run, index: int, latest: list[Any], own: Function, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run_layer(self, run: Run, index: int, own: Function, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != run.thread:
             return own(*args, **kwargs)
         layer, key = self._stack[index], (run.calls, index)
         if run.reach is None:
             output = own(*args, **kwargs)
             if run.outputs is not None:
-                run.outputs[key] = copied(output)
+                run.outputs[key] = output
             return output
         if index >= run.reach.depth and index == len(self._layers):
             return _nans(args[0], *args[0].shape[:-1], layer.out_features)
-        if index >= run.reach.depth and latest:
-            return latest[0]
+        if index >= max(1, run.reach.depth):
+            return run.nans
         kwargs = {name: None if isinstance(v, Cache) else v for name, v in kwargs.items()}
         if run.outputs is not None:
             output = copied(run.outputs[key])
-        elif run.has_graphs and layer in self._graphs.calls:
+        elif run.has_graphs and run.is_shape_usual and layer in self._graphs.calls:
             output = self._graphs.run(layer, args, kwargs)
         else:
             output = own(*args, **kwargs)
         if index + 1 >= run.reach.depth:
-            latest.append(map_tensors(_nans_like, output))
-        return output if index < run.reach.depth else latest[0]
+            run.nans = map_tensors(_nans_like, output)
+        return output if index < run.reach.depth else run.nans
 
     def _length_for(self, given: dict[str, Any]) -> int | None:
         """One of few lengths, if the call is of nothing but tokens with padding at their end."""
@@ -191,7 +205,9 @@ class Encoder:
         # With some padding always, since transformers would otherwise leave the mask out.
         length = (longest := int(is_token.sum(1).max())) + 1
         if self._graphs.calls:
-            length = max(_FEWEST_TOKENS, 1 << (length - 1).bit_length())
+            length += -length % _TOKEN_STEP
+        if longest < mask.shape[1]:  # the pipeline pads to a length of its own
+            length = min(length, mask.shape[1])
         config = self.model.config.get_text_config()
         length = min(length, getattr(config, "max_position_embeddings", length))
         return length if length >= longest and not is_token[:, longest:].any() else None

@@ -30,6 +30,7 @@ class LayerGraphs:
 
     def __init__(self, name: str, encoder: nn.Module, layers: Sequence[nn.Module]) -> None:
         self._graphs, self._rehearsed = BlockGraphs(name), set[nn.Module]()
+        self.captured = set[nn.Module]()
         # An offloaded encoder would have to capture them for each request.
         fixed = () if accelerate_hooks(encoder) else filter(_is_plain, layers)
         self.calls = {layer: partial(_call, layer) for layer in fixed}
@@ -46,6 +47,7 @@ class LayerGraphs:
                 del self.calls[layer]
         if autocast_dtype("cuda") or not (is_replayable and layer in self.calls):
             return _call(layer, **arguments)
+        self.captured.add(layer)
         with made_current(tensors_in(arguments)[0].device):
             return self._graphs.run(self.calls[layer], arguments)
 

@@ -8,18 +8,21 @@ asks for a later layer, that is found out anew before the call returns.
 import bisect
 import functools
 import inspect
+import pickle
+import random
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ...toolkit.models import copied, is_adapter, tensors_in
+from ... import Call
+from ...toolkit.models import tensors_in
 from .encoder import Encoder, Reach, Run, layers_of
 
 Runs = Mapping[Encoder, Run]
@@ -29,6 +32,7 @@ _METHODS = ("encode_prompt", "_encode_prompt")
 _ROUNDINGS = 8
 """By so many of its dtype's, and no more, an embedding may move with the length of its padding."""
 _LEAST_TOLERANCE = 1e-4
+_HAS_NAN = object()
 
 
 def encode_only_what_is_read(
@@ -45,7 +49,7 @@ def encode_only_what_is_read(
     if method and names and _MARK not in vars(pipeline):
         vars(pipeline)[_MARK] = _Encoders(names, notes)
         # On a class, so that a copy of the pipeline encodes with its own parts.
-        members = {"__module__": kind.__module__, method: _sparing(getattr(kind, method), kind)}
+        members = {"__module__": kind.__module__, method: _sparing(kind, method)}
         pipeline.__class__ = type(kind.__name__, (kind,), members)
 
 
@@ -60,8 +64,8 @@ class _Encoders:
         """In one order, or two threads could each wait for the other's."""
         found = set()
         for name in self._names:
-            if isinstance(model := getattr(pipeline, name, None), nn.Module):
-                found.add(encoder := Encoder.of(name, model, user=self))
+            if encoder := Encoder.of(name, getattr(pipeline, name, None), user=self):
+                found.add(encoder)
                 self._marked.add(encoder)
                 self._notes[name] = encoder.notes
         return sorted(found, key=id)
@@ -76,48 +80,61 @@ def _has_method(kind: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(kind, name, None))
 
 
-def _sparing(own: Callable[..., Any], kind: type) -> Callable[..., Any]:
-    @functools.wraps(own)
+def _sparing(kind: type, method: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(kind, method))
     def encode_prompt(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(getattr(kind, method), pipeline)
         known = None if torch.is_grad_enabled() else vars(pipeline).get(_MARK)
         with ExitStack() as stack:
             usable = known.of(pipeline) if known else ()
-            encoders = [each for each in usable if stack.enter_context(each.held())]
-            if not encoders:
-                return own(pipeline, *args, **kwargs)
-            return _Request(pipeline, kind, own, args, kwargs).encode(encoders)
+            if encoders := [each for each in usable if stack.enter_context(each.held())]:
+                return _Request(pipeline, kind, encoders, own, Call(args, kwargs)).encode()
+        return own(*args, **kwargs)
 
     return encode_prompt
 
 
 class _Request:
     def __init__(
-        self, pipeline: Any, kind: type, own: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        pipeline: Any,
+        kind: type,
+        encoders: Collection[Encoder],
+        own: Callable[..., Any],
+        call: Call,
     ) -> None:
-        self._pipeline, self._kind, self._own = pipeline, kind, own
-        self._arguments = args, kwargs
+        self._pipeline, self._kind, self._encoders = pipeline, kind, encoders
+        self._own, self._call = own, call
+        self._scalings = [(now, dict(now)) for each in encoders for now in each.lora_scalings]
 
-    def encode(self, encoders: Collection[Encoder]) -> Any:
-        runs = self._as_known(encoders)
-        result = self._run(runs)
-        called = {encoder: run for encoder, run in runs.items() if run.calls}
-        is_partial = any(run.reach not in (None, each.whole) for each, run in called.items())
-        is_new = any(self._kind not in encoder.reaches for encoder in called)
-        can_repeat = not any(run.has_other_use for run in runs.values())
-        if not ((is_partial and self._has_nan(result)) or (is_new and can_repeat)):
-            return result
-        self._learn(called)
-        return self._run(self._as_known(encoders))
+    def encode(self) -> Any:
+        runs, state = self._as_known(), _random_state()
+        try:
+            result = self._run(runs)
+        except Exception:
+            if not _is_partial(runs):
+                raise
+        else:
+            is_new = any(run.calls and self._kind not in e.reaches for e, run in runs.items())
+            has_other_use = any(run.has_other_use for run in runs.values())
+            can_learn = is_new and not has_other_use and _random_state() == state
+            if not (can_learn or (_is_partial(runs) and self._has_nan(result))):
+                return result
+        self._learn([encoder for encoder, run in runs.items() if run.calls])
+        return self._run(self._as_known())
 
-    def _as_known(self, encoders: Collection[Encoder]) -> Runs:
-        return {each: Run(each.reaches.get(self._kind), has_graphs=True) for each in encoders}
+    def _as_known(self) -> Runs:
+        return {each: Run(each.reaches.get(self._kind), has_graphs=True) for each in self._encoders}
 
     def _run(self, runs: Runs) -> Any:
-        args, kwargs = tree_map(lambda leaf: leaf, self._arguments)  # Z-Image rewrites its lists
+        """As if it were the first. Some pipelines rewrite their lists, or leave LoRAs scaled."""
+        args, kwargs = tree_map(lambda leaf: leaf, self._call)
+        for scaling, at_first in self._scalings:
+            scaling.update(at_first)
         with ExitStack() as stack:
             for encoder, run in runs.items():
                 stack.enter_context(encoder.running(run))
-            return self._own(self._pipeline, *args, **kwargs)
+            return self._own(*args, **kwargs)
 
     def _has_nan(self, result: Any) -> bool:
         """A pipeline may also leave embeddings in its attributes."""
@@ -132,7 +149,11 @@ class _Request:
 
         def trial(encoder: Encoder, run: Run) -> Any:
             others = {each: Run(each.whole, own.outputs) for each, own in real.items()}
-            return self._tried(others | {encoder: run})
+            try:
+                result = self._run(others | {encoder: run})
+            except Exception as error:
+                return error.with_traceback(None)
+            return _HAS_NAN if self._has_nan(result) else result
 
         for encoder, run in real.items():
             found = _reach_of(encoder, run, expected, functools.partial(trial, encoder))
@@ -140,18 +161,14 @@ class _Request:
                 found = Reach(max(found.depth, earlier.depth), found.padding or earlier.padding)
             encoder.reaches[self._kind] = found if is_plain else None
 
-    def _tried(self, runs: Runs) -> Any:
-        """None if it fails. The pipeline may then have left its LoRAs scaled."""
-        adapters: list[Any] = [m for each in runs for m in each.model.modules() if is_adapter(m)]
-        scalings = {each: copied(each.scaling) for each in adapters if hasattr(each, "scaling")}
-        try:
-            result = self._run(runs)
-        except Exception:
-            return None
-        finally:
-            for adapter, scaling in scalings.items():
-                adapter.scaling.update(scaling)
-        return None if self._has_nan(result) else result
+
+def _is_partial(runs: Runs) -> bool:
+    return any(run.calls and run.reach not in (None, each.whole) for each, run in runs.items())
+
+
+def _random_state() -> object:
+    """Trials would use up the numbers of a pipeline that draws some, as for wildcards."""
+    return random.getstate(), pickle.dumps((np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _reach_of(
@@ -159,18 +176,19 @@ def _reach_of(
 ) -> Reach | None:
     """None if the result does not show what the encoder computed, as where it was remembered."""
 
-    def suffices(depth: int) -> bool:
-        return _is_near(trial(Run(Reach(depth, padding=True), real.outputs)), expected)
+    def up_to(depth: int) -> Any:
+        return trial(Run(Reach(depth, padding=True), real.outputs))
 
-    most = encoder.whole.depth
-    if suffices(0) or not suffices(most):
+    most, of_nothing = encoder.whole.depth, up_to(0)
+    if _is_near(of_nothing, expected) or not _is_near(up_to(most), expected):
         return None
-    depth = bisect.bisect_left(range(most), True, lo=1, key=suffices)
-    first = trial(unpadded := Run(Reach(depth, padding=False)))
-    is_unread = _is_near(first, expected, _ROUNDINGS) and _is_near(
-        trial(replace(unpadded, filler=1, calls=0)), first
-    )
-    return Reach(depth, padding=not is_unread)
+    if of_nothing is not _HAS_NAN:  # it would hide that a later request reads more
+        return encoder.whole
+    depth = bisect.bisect_left(range(most), True, 1, key=lambda n: _is_near(up_to(n), expected))
+    first, second = (Run(Reach(depth, padding=False), filler=token) for token in (0, 1))
+    unpadded = trial(first)
+    is_unread = first.has_filled and _is_near(unpadded, expected, _ROUNDINGS)
+    return Reach(depth, padding=not (is_unread and _is_near(trial(second), unpadded)))
 
 
 def _is_near(result: Any, expected: Any, roundings: int = 0) -> bool:
@@ -183,4 +201,4 @@ def _is_near(result: Any, expected: Any, roundings: int = 0) -> bool:
         return bool((got.float() - wanted.float()).norm() <= tolerance * wanted.float().norm())
 
     leaves = tree_leaves(result), tree_leaves(expected)
-    return result is not None and len(leaves[0]) == len(leaves[1]) and all(map(is_near, *leaves))
+    return len(leaves[0]) == len(leaves[1]) and all(map(is_near, *leaves))
