@@ -103,3 +103,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = (file.parent.relative_to(ROOT / "src") for file in ROOT.glob("src/**/__init__.py"))
+    assert set(listed) == {".".join(["bench_backends", *folder.parts]) for folder in folders}
