@@ -6,8 +6,9 @@ A table stands between `<!-- figures: NAME -->` and `<!-- end -->`.
 import json
 import re
 import runpy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from bench_backends import Row, Run, load_results
 from bench_backends.reports import markdown
@@ -28,6 +29,27 @@ _COLUMNS = (
     "peak GiB",
     "error",
 )
+_SERVING = {
+    "loras": {
+        "step_ms": ("step ms", ".1f"),
+        "step_with_lora_ms": ("with the LoRA", ".1f"),
+        "lora_cost": ("its cost", ".1%"),
+        "first_lora_adds_s": ("the first LoRA adds, s", ".1f"),
+        "next_lora_adds_s": ("a later one", ".2f"),
+    },
+    "offload": {
+        "resident_ms": ("step on the card, ms", ".1f"),
+        "copy_ms": ("copy alone", ".1f"),
+        "streamed_ms": ("streamed", ".1f"),
+        "diffusers_ms": ("diffusers' streamed", ".0f"),
+        "speedup_over_diffusers": ("speed-up over that", ".1f"),
+    },
+    "without_hopper": {
+        "eager_ms": ("eager step ms", ".1f"),
+        "step_ms": ("step ms", ".1f"),
+        "speedup": ("speed-up", ".2f"),
+    },
+}
 
 
 def _is_stock(row: Row) -> bool:
@@ -64,7 +86,11 @@ def _seconds(row: Row) -> str:
     return f"{figure(row.pipeline.median_ms / 1000)} s"
 
 
-def _sections(runs: Sequence[Run]) -> Iterator[str]:
+def _sections(runs: Sequence[Run]) -> str:
+    return "\n\n".join(filter(None, _paragraphs(runs)))
+
+
+def _paragraphs(runs: Sequence[Run]) -> Iterator[str]:
     columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in _COLUMNS)]
     for run in runs:
         yield f"### {run.results[0].workload}"
@@ -77,12 +103,42 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
         yield markdown.bullets(text for text, _ in remarks(run))
 
 
+def time_to_answer(run: Run) -> str:
+    def line(label: str, rows: Sequence[Row]) -> list[str]:
+        total = sum(seconds for row in rows for seconds in row.phases_s.values())
+        compiling = sum(row.compile_s or 0 for row in rows)
+        return [label, *(f"{each:.0f}" for each in (total, compiling, total - compiling))]
+
+    lines = [*(line(row.label, [row]) for row in run), line("all", run.results)]
+    header = {"worker": False, "in all, s": True, "compiling": True, "the rest": True}
+    return f"{markdown.escaped(heading(run.results))}\n\n{markdown.table(sheet('', header, lines))}"
+
+
+def serving(figures: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]]) -> str:
+    """Of the lines from `serving.py` that have these keys. Each has a title and a format."""
+    lines = [
+        [each["backend"], *(format(each[key], spec) for key, (_, spec) in columns.items())]
+        for each in figures
+        if each.keys() >= columns.keys()
+    ]
+    header = {"backend": False} | {title: True for title, _ in columns.values()}
+    return markdown.table(sheet("", header, lines))
+
+
+def _runs_in(group: str) -> list[Run]:
+    return [load_results(file.parent) for file in sorted((STORE / group).glob("*/results.json"))]
+
+
 def current_files() -> dict[Path, str]:
-    runs = [load_results(folder) for folder in sorted(STORE.glob("*/"))]
+    runs, compilers, [answer] = map(_runs_in, ("", "compilers", "answer"))
+    served = [*map(json.loads, (STORE / "serving.jsonl").read_bytes().splitlines())]
     kernels = runpy.run_path(str(ROOT / "benchmarks/kernel_speeds.py"))["table"]
     tables = {
         "headline": headline(runs),
-        "runs": "\n\n".join(filter(None, _sections(runs))),
+        "runs": _sections(runs),
+        "compilers": _sections(compilers),
+        "answer": time_to_answer(answer),
+        **{name: serving(served, columns) for name, columns in _SERVING.items()},
         "kernels": kernels(json.loads((STORE / "kernels.json").read_bytes())),
     }
     pages = {
@@ -91,7 +147,8 @@ def current_files() -> dict[Path, str]:
         )
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     }
-    return pages | {run.folder / REPEAT_FILE: repeat_config(run) for run in runs if run.folder}
+    stored = (*runs, *compilers, answer)
+    return pages | {run.folder / REPEAT_FILE: repeat_config(run) for run in stored if run.folder}
 
 
 if __name__ == "__main__":

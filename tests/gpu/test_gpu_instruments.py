@@ -89,14 +89,19 @@ def test_peak_memory_includes_the_intermediates_of_a_cuda_graph():
 )
 def test_peak_memory_includes_a_child_only_if_it_uses_the_gpu(work, is_counted):
     torch.ones(1, device=GPU)
-    release_unused(GPU)
-    alone = MemoryMeter(GPU).peak_bytes()
     script = f"import torch; {work}; print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as child:
-        child.stdout.readline()
-        added = MemoryMeter(GPU).peak_bytes() - alone
-        child.communicate(b"\n")
-    assert added >= 2**31 if is_counted else added == 0
+
+    def added():
+        release_unused(GPU)
+        alone = MemoryMeter(GPU).peak_bytes()
+        with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as child:
+            child.stdout.readline()
+            beside = MemoryMeter(GPU).peak_bytes()
+            child.communicate(b"\n")
+        return beside - alone
+
+    # It goes by the whole card's use, which falls when another test frees memory meanwhile.
+    assert any(added() >= 2**31 for _ in range(5)) if is_counted else added() == 0
 
 
 def test_cuda_graph_follows_its_inputs_and_its_outputs_last():

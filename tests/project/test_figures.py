@@ -39,7 +39,11 @@ def test_the_headline_takes_the_fastest_correct_row_of_each_class():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("docs/figures/*/")), ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "folder",
+    [file.parent for file in sorted(ROOT.glob("docs/figures/**/results.json"))],
+    ids=lambda each: f"{each.parent.name}/{each.name}",
+)
 def test_a_stored_runs_file_plans_its_rows(folder):
     planned = compare(config=folder / "repeat.toml", device="cpu", dry_run=True)
     stored = load_results(folder)
