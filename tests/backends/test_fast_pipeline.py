@@ -23,6 +23,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 import bench_backends as bb
 import tiny_pipelines
 from bench_backends.backends.fast_pipeline import pictures
+from bench_backends.core.models.offloading import hooks_named
 from bench_backends.toolkit.models import tensors_in
 from fused_checks import error
 
@@ -285,6 +286,25 @@ def test_offloading(build, device, kind, is_first):
         assert_same(pipeline, eager, prompt, device=device)
         pipeline.maybe_free_model_hooks()
     assert pipeline.text_encoder.layers[0].mlp.up_proj.weight.is_cpu
+
+
+def test_the_execution_device_is_diffusers_own(twins, device):
+    pipeline, _ = twins("z-image")
+    own = d.ZImagePipeline._execution_device.fget
+    assert pipeline._execution_device == own(pipeline) == torch.empty(0, device=device).device
+    apply_group_offloading(pipeline.vae.decoder, device, device, offload_type="leaf_level")
+    for hook in hooks_named(pipeline.vae, "group_offloading"):
+        hook.config.onload_device = torch.device("meta")
+    assert pipeline._execution_device == own(pipeline) == torch.device("meta")
+
+
+def test_the_second_request_keeps_the_graphs_of_the_first(twins):
+    pipeline, _ = twins("flux2-klein")
+    graphs = []
+    for prompt in PROMPTS:
+        embeddings(pipeline, prompt, text_encoder_out_layers=(1,))
+        graphs.append(pipeline.text_encoder._bench_encoder._graphs)
+    assert graphs[0] is graphs[1]
 
 
 def test_the_encoder_stays_whole_for_other_uses(twins, device):

@@ -26,3 +26,15 @@ def test_serving(device):
     floor = max(offload["resident_ms"], offload["copy_ms"])
     assert offload["over_its_floor"] == pytest.approx(offload["streamed_ms"] / floor, rel=0.01)
     assert (speed["backend"], speed["hopper"]) == ("fused", False)
+
+
+@pytest.mark.slow
+def test_whole_requests(device):
+    options = {"depth": 1, "height": 16, "width": 16, "steps": 1, "batch": 2}
+    script = [sys.executable, ROOT / "benchmarks/whole_requests.py", "--workload=z-image-tiny"]
+    script += ["--backends=eager,int8-linear", "--rounds=1", "--calls=1", f"--device={device}"]
+    output = subprocess.check_output([*script, "--options", json.dumps(options)], text=True)
+    eager, other = map(json.loads, output.splitlines())
+    assert (eager["speedup"], other["backend"]) == (1, "int8-linear")
+    ratio = eager["new_length_ms"] / other["new_length_ms"]
+    assert other["new_length_speedup"] == pytest.approx(ratio, rel=0.01)

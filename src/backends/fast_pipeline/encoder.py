@@ -86,6 +86,7 @@ class Encoder:
         """By the class of the pipeline, once that is known."""
         self.notes: dict[str, Any] = {}
         self._lock, self._users = CallLock(), weakref.WeakSet[object]()
+        self._shapes = set[object]()
         self._look()
 
     @classmethod
@@ -116,13 +117,16 @@ class Encoder:
     def held(self) -> Iterator[bool]:
         """Says whether it can be run in part, as it now is."""
         with self._lock.held(self.model.device):
-            now = self._snapshot.retaken()
-            changes = () if now is self._snapshot else self._snapshot.changes_to(now)
-            if any(each.kind != "weights" for each in changes) or any(self._code.changes()):
-                self._look()
-            else:
-                self._snapshot = now
+            self.follow_changes()
             yield self._is_ours
+
+    def follow_changes(self) -> None:
+        now = self._snapshot.retaken()
+        changes = () if now is self._snapshot else self._snapshot.changes_to(now)
+        if any(each.kind != "weights" for each in changes) or any(self._code.changes()):
+            self._look()
+        else:
+            self._snapshot = now
 
     @contextmanager
     def running(self, run: Run) -> Iterator[None]:
@@ -144,7 +148,7 @@ class Encoder:
         self._is_ours = bool(self._layers) and not (
             model.training or global_forward_hooks() or any(map(_is_taken, model.modules()))
         )
-        self._graphs, self._shapes = LayerGraphs(self.name, model, self._layers), set[object]()
+        self._graphs = LayerGraphs(self.name, model, self._layers)
         adapters = filter(is_adapter, model.modules())
         self.lora_scalings = [each.scaling for each in adapters if hasattr(each, "scaling")]
         self._snapshot, self._code = Snapshot(model, [_MARK]), CodeWatch(model, "forward")

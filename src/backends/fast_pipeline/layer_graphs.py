@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ...kernels.launching import made_current
 from ...toolkit.block_graphs import BlockGraphs
@@ -38,7 +37,7 @@ class LayerGraphs:
     def run(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """For one of `calls`."""
         arguments = {"args": args, "kwargs": kwargs}
-        is_replayable = all(map(_can_be_replayed, tree_leaves(arguments)))
+        is_replayable = all(map(_can_be_replayed, (*args, *kwargs.values())))
         if is_replayable and layer not in self._rehearsed:
             with _HostWatch() as watch:
                 _call(layer, **copied(arguments))
@@ -48,7 +47,7 @@ class LayerGraphs:
         if autocast_dtype("cuda") or not (is_replayable and layer in self.calls):
             return _call(layer, **arguments)
         self.captured.add(layer)
-        with made_current(tensors_in(arguments)[0].device):
+        with made_current(next(layer.parameters()).device):
             return self._graphs.run(self.calls[layer], arguments)
 
 
@@ -64,9 +63,11 @@ def _is_plain(layer: nn.Module) -> bool:
     ) and all(type(w) in (nn.Parameter, torch.Tensor) and w.is_cuda for w in weights_in(layer))
 
 
-def _can_be_replayed(leaf: Any) -> bool:
-    is_constant = isinstance(leaf, int | float | str | NoneType)
-    return leaf.is_cuda if isinstance(leaf, torch.Tensor) else is_constant
+def _can_be_replayed(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_can_be_replayed, value))
+    is_constant = isinstance(value, int | float | str | NoneType)
+    return value.is_cuda if isinstance(value, torch.Tensor) else is_constant
 
 
 class _HostWatch(TorchDispatchMode):

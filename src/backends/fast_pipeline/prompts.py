@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ... import Call
 from ...toolkit.models import tensors_in
 from .encoder import Encoder, Reach, Run, layers_of
+from .execution_device import quicker_members
 
 Runs = Mapping[Encoder, Run]
 
@@ -50,7 +51,7 @@ def encode_only_what_is_read(
         vars(pipeline)[_MARK] = _Encoders(names, notes)
         # On a class, so that a copy of the pipeline encodes with its own parts.
         members = {"__module__": kind.__module__, method: _sparing(kind, method)}
-        pipeline.__class__ = type(kind.__name__, (kind,), members)
+        pipeline.__class__ = type(kind.__name__, (kind,), members | quicker_members(kind))
 
 
 class _Encoders:
@@ -160,6 +161,7 @@ class _Request:
             if found and (earlier := encoder.reaches.get(self._kind)):  # requests may alternate
                 found = Reach(max(found.depth, earlier.depth), found.padding or earlier.padding)
             encoder.reaches[self._kind] = found if is_plain else None
+            encoder.follow_changes()  # transformers adds its hooks in the first call
 
 
 def _is_partial(runs: Runs) -> bool:

@@ -74,7 +74,7 @@ def pictures_in(output: Any) -> list[Image.Image]:
     return [picture for candidate in candidates if (picture := _as_picture(candidate))]
 
 
-def run_in_threads(pictures: list[Image.Image]) -> Image.Image:
+def side_by_side(pictures: list[Image.Image]) -> Image.Image:
     width, height = pictures[0].size
     strip = Image.new("RGB", (width * len(pictures), height))
     for position, picture in enumerate(pictures):

@@ -32,7 +32,7 @@ from .noise import portable_noise
 from .offloading import home_of, offload
 from .options import PipelineOptions
 from .parts import find_parts, find_surroundings, modules_of
-from .pictures import Size, opened_pictures, pictures_in, run_in_threads, seeded_input, videos_in
+from .pictures import Size, opened_pictures, pictures_in, seeded_input, side_by_side, videos_in
 from .variants import another_prompt, varied
 from .weights import describe_modules, freeze
 
@@ -156,10 +156,10 @@ class DiffusersWorkload(Workload):
 
     def image(self, output: Any) -> Image.Image | None:
         pictures = pictures_in(output)
-        return run_in_threads(pictures) if pictures else None
+        return side_by_side(pictures) if pictures else None
 
     def frames(self, output: Any) -> list[Image.Image]:
-        return [run_in_threads(list(batch)) for batch in zip(*videos_in(output), strict=True)]
+        return [side_by_side(list(batch)) for batch in zip(*videos_in(output), strict=True)]
 
     def sound(self, output: Any) -> torch.Tensor | None:
         found = (getattr(output, name, None) for name in _SOUND_OUTPUTS)
