@@ -72,7 +72,7 @@ def test_each_built_in_workload(build, device, name):
     expected = generations()
     sped_up(workload.pipeline)
     assert error(generations(), expected) < (1e-3 if device == "cpu" else 0.01)
-    assert notes_of(workload.pipeline)["layers"]
+    assert " of " in notes_of(workload.pipeline)["layers"]
     assert bool(notes_of(workload.pipeline)["cuda_graphs"]) == (device == "cuda")
 
 
@@ -87,7 +87,7 @@ def test_pipelines_that_are_not_built_in(device, name):
     expected = generate()
     sped_up(pipeline)
     assert np.abs(generate() - expected).max() < (1e-5 if device == "cpu" else 5e-3)
-    assert notes_of(pipeline)["layers"]
+    assert " of " in notes_of(pipeline)["layers"]
 
 
 @pytest.mark.parametrize(
@@ -250,6 +250,7 @@ def test_a_later_change_takes_effect(twins, change):
         CHANGES[change](each.text_encoder)
     assert error(embeddings(eager), before) > 1e-3
     assert_same(pipeline, eager)
+    assert (notes_of(pipeline) == {"layers": "left as they are"}) == (change == "a hook")
 
 
 def test_a_patched_class_takes_effect(twins, monkeypatch):

@@ -142,6 +142,8 @@ class Encoder:
     def _look(self) -> None:
         model = self.model
         anchor_forwards(model)
+        self.notes.clear()
+        self.notes["layers"] = "left as they are"
         self._layers, head = layers_of(model), getattr(model, "lm_head", None)
         self._stack = [*self._layers, *([head] if hasattr(head, "out_features") else [])]
         # A user's hook would be given NaN, and a compiler would trace our wrappers at each call.
