@@ -228,7 +228,7 @@ def bench_register_backends() -> list[BackendSpec]:
         ),
         BackendSpec(
             "fast-pipeline",
-            f"{__name__}.fast_pipeline.stage:FastPipeline",
+            f"{__name__}.fast_pipeline:FastPipeline",
             description="a stage: faster text encoders, decoder and post-processing",
             kind="pipeline",
             requires=("diffusers",),

@@ -22,7 +22,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 import bench_backends as bb
 import tiny_pipelines
-from bench_backends.backends.fast_pipeline import pictures
+from bench_backends.backends.surroundings import pictures
 from bench_backends.core.models.offloading import hooks_named
 from bench_backends.toolkit.models import tensors_in
 from fused_checks import error
@@ -250,7 +250,8 @@ def test_a_later_change_takes_effect(twins, change):
         CHANGES[change](each.text_encoder)
     assert error(embeddings(eager), before) > 1e-3
     assert_same(pipeline, eager)
-    assert (notes_of(pipeline) == {"layers": "left as they are"}) == (change == "a hook")
+    is_left = change in ("a hook", "layers removed")
+    assert (notes_of(pipeline) == {"layers": "left as they are"}) == is_left
 
 
 def test_a_patched_class_takes_effect(twins, monkeypatch):

@@ -10,8 +10,8 @@ from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
 from ...toolkit.options import missing_requirements
-from ..fast_pipeline.surroundings import speed_up_surroundings
 from ..options import FusedOptions
+from ..surroundings import speed_up_surroundings
 from ..toolchain import triton_obstacle
 from .denoiser import FusedDenoiser
 from .model import FusedModel

@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ... import Backend, BackendOptions, Target, Unsupported
-from ...toolkit.options import missing_requirements
-from ..options import FUSED_REQUIRES, FusedOptions
-from ..toolchain import fused_obstacle
+from .. import Backend, BackendOptions, Target, Unsupported
+from ..toolkit.options import missing_requirements
+from .options import FUSED_REQUIRES, FusedOptions
 from .surroundings import speed_up_surroundings
+from .toolchain import fused_obstacle
 
 
 class FastPipeline(Backend):
@@ -53,6 +53,6 @@ class FastPipeline(Backend):
 
     @cached_property
     def _fused(self) -> Backend:
-        from ..fused.backend import Fused  # which needs Triton
+        from .fused.backend import Fused  # which needs Triton
 
         return Fused(FusedOptions(fp8=False, int8=False))

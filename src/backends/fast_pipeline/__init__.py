@@ -1,1 +1,0 @@
-"""The stage for what a pipeline does before and after its denoising loop."""
