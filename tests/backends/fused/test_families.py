@@ -119,6 +119,7 @@ def test_a_decoders_wide_attention(build, device, monkeypatch, family):
     calls, attend = [], image_vae.wide_attention
     monkeypatch.setattr(image_vae, "_WIDEST_USUAL_HEAD", 0)
     monkeypatch.setattr(image_vae, "_FEWEST_KEYS", 0)
+    monkeypatch.setattr(image_vae, "_KEY_ALIGNMENT", 1)
     monkeypatch.setattr(image_vae, "wide_attention", lambda *x: calls.append(x) or attend(*x))
     pipeline = build("flux-tiny", device=device, depth=1).pipeline
     vae = tiny_pipelines.vae(latent_channels=16) if family == "image" else VIDEO_VAES[family]()

@@ -20,6 +20,8 @@ from ...prepare import to_channels_last
 
 _WIDEST_USUAL_HEAD = 256
 _FEWEST_KEYS = 2048
+_KEY_ALIGNMENT = 16
+"""With any other number, the rows of logits are unaligned, and need other kernels."""
 
 
 def _fused(decoder: Any, _: Kernels) -> Callable[..., Tensor]:
@@ -48,7 +50,8 @@ def attended(attention: Any, x: Tensor) -> Tensor:
     def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         is_plain = all(not torch.is_tensor(each) and not each for each in options.values())
         is_wide = query.shape[1] == 1 and query.shape[3] > _WIDEST_USUAL_HEAD
-        if is_plain and is_wide and query.itemsize == 2 and key.shape[2] >= _FEWEST_KEYS:
+        is_long = key.shape[2] >= _FEWEST_KEYS and key.shape[2] % _KEY_ALIGNMENT == 0
+        if is_plain and is_wide and is_long and query.itemsize == 2:
             return wide_attention(query, key, value)
         return outer(query, key, value, **options)
 
