@@ -11,6 +11,7 @@ from .extrapolate import EXTRAPOLATE
 from .fused import FAMILIES, is_a_default
 from .options import (
     FUSED_REQUIRES,
+    TRITON,
     AotiOptions,
     AttentionOptions,
     CompilerOptions,
@@ -31,7 +32,6 @@ from .toolchain import (
 
 # In full-size FLUX, fp8 linears move a step by about 0.06, and a skipped block by 0.12.
 _EIGHT_BIT_TOLERANCE = 0.1
-_TRITON = "triton>=3.6"
 _WORTH_TRYING = ({"cuda_graphs": True}, {"channels_last": True}, {"fuse_qkv": True})
 _ATTENTION_PACKAGES = {
     "flash": "flash_attn",
@@ -109,7 +109,7 @@ _FAST_ATTENTION = BackendSpec(
     options=AttentionOptions,
     fixed={"name": "fast-attention"},
     devices=("cuda",),
-    requires=(_TRITON,),
+    requires=(TRITON,),
     obstacle=fused_obstacle,
     compile_cost=5,
 )

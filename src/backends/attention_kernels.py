@@ -68,7 +68,7 @@ class KernelAttention(Backend):
 
 def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if (taken := _if_taken(kernel, query, key, value, *args, **kwargs)) is None:
+        if (taken := _scale_and_mask_if_taken(kernel, query, key, value, *args, **kwargs)) is None:
             return torch_attention(query, key, value, *args, **kwargs)
         return kernel(query, key, value, *taken)
 
@@ -80,7 +80,7 @@ _ATTENTIONS = {name: _attention_by(kernel) for name, kernel in _KERNELS.items()}
 """Made once, since Dynamo would take a new function for a reason to recompile."""
 
 
-def _if_taken(
+def _scale_and_mask_if_taken(
     kernel: AttentionKernel,
     query: Tensor,
     key: Tensor,
@@ -92,7 +92,6 @@ def _if_taken(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[float, Tensor | None] | None:
-    """The scale, and the mask over the keys."""
     if query.is_nested or (attn_mask is not None and attn_mask.shape[1:-1] != (1, 1)):
         return None
     mask = None if attn_mask is None else attn_mask[:, 0, 0]
@@ -109,7 +108,9 @@ def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
     calls = Counter(kernel=0, torch=0)
 
     def counted(*args: Any, **kwargs: Any) -> Tensor:
-        calls["torch" if _if_taken(kernel, *args, **kwargs) is None else "kernel"] += 1
+        calls[
+            "torch" if _scale_and_mask_if_taken(kernel, *args, **kwargs) is None else "kernel"
+        ] += 1
         return _ATTENTIONS[kernel.name](*args, **kwargs)
 
     with in_place_of_torchs(counted):

@@ -39,7 +39,8 @@ _NEXFORT_COMPONENTS = (
     "image_processor",
 )
 
-FUSED_REQUIRES = ("triton>=3.6", "diffusers>=0.35")
+TRITON = "triton>=3.6"
+FUSED_REQUIRES = (TRITON, "diffusers>=0.35")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,10 +41,10 @@ class AttentionKernel:
 _FEWEST_FLOPS = 10**11
 """Below this, the launch from Python takes longer than the kernel."""
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float, KeptKeys | None], None]
+_Launch = Callable[[Tensor, Tensor, Tensor, Tensor, float, KeptKeys | None], None]
 
 
-def _operators(function: Attend) -> tuple[Any, Any]:
+def _operators(function: _Launch) -> tuple[Any, Any]:
     """Without a mask and with one. Exports call the first by its very schema."""
     name = function.__name__.removeprefix("_")
 

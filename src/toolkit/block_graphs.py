@@ -11,6 +11,7 @@ from .cuda_graphs import (
     MOST_SHAPES,
     capture_stream,
     drop_oldest,
+    fill_slots,
     own_cublas_workspace,
     require_capturable,
 )
@@ -72,12 +73,12 @@ class BlockGraphs:
         shape = self._shapes.pop(signature, None) or self._new_shape(tensors)
         self._shapes[signature] = shape
         if block not in shape.graphs:
-            _fill(shape.inputs, tensors)
+            fill_slots(shape.inputs, tensors)
             shape.graphs[block] = self._capture(
                 lambda: block(**signature.filled(shape.inputs)), shape.inputs
             )
         graph, output, outputs = shape.graphs[block]
-        _fill(shape.inputs, tensors)
+        fill_slots(shape.inputs, tensors)
         graph.replay()
         # Copies, since a cache may keep them.
         return output.filled([tensors[x] if isinstance(x, int) else x.clone() for x in outputs])
@@ -107,14 +108,9 @@ class BlockGraphs:
             with own_cublas_workspace():
                 graph.capture_begin(pool, capture_error_mode=CAPTURE_MODE)
                 try:
-                    _fill(slots, own(split(call())[1]))
+                    fill_slots(slots, own(split(call())[1]))
                 finally:
                     graph.capture_end()
         left = iter(slots)
         outputs = [handed_on[id(x)] if id(x) in handed_on else next(left) for x in tensors]
         return _Graph(graph, output, outputs)
-
-
-def _fill(slots: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    for slot, tensor in zip(slots, tensors, strict=True):
-        slot.copy_(tensor)

@@ -76,6 +76,11 @@ def drop_oldest(graphs: dict[Any, Any]) -> None:
     del graphs[next(iter(graphs))]
 
 
+def fill_slots(slots: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
+    for slot, tensor in zip(slots, tensors, strict=True):
+        slot.copy_(tensor)
+
+
 class CudaGraphed:
     """Captures a graph for each signature, and keeps those most recently used.
 
@@ -136,8 +141,7 @@ class _Graph:
                 self._output_signature, self._outputs = split(run())
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
-        for slot, tensor in zip(self._inputs, tensors, strict=True):
-            slot.copy_(tensor)
+        fill_slots(self._inputs, tensors)
         self._graph.replay()
         # The next replay writes into the same memory.
         return self._output_signature.filled([output.clone() for output in self._outputs])

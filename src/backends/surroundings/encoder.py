@@ -164,17 +164,15 @@ class Encoder:
             run.has_other_use = True
             return own(*args, **kwargs)
         run.calls += 1
-        length = self._length_for(given) if run.reach and not run.reach.padding else None
+        length = self._length_for(run, given) if run.reach and not run.reach.padding else None
         # Capturing takes longer than a call, so it is not for a length that may never come again.
-        run.is_shape_usual = bool(length) or shapes_in(given) in self._shapes
-        self._shapes.add(shapes_in(given))
+        shapes = shapes_in(given)
+        run.is_shape_usual = bool(length) or shapes in self._shapes
+        self._shapes.add(shapes)
         with ExitStack() as stack:
             for index, layer in enumerate(self._stack):
                 stack.enter_context(_around(layer, partial(self._run_layer, run, index)))
-            if not length:
-                return own(*args, **kwargs)
-            run.has_filled |= int(given["attention_mask"].bool().sum(1).min()) < length
-            return _at_length(own, given, length, run.filler)
+            return _at_length(own, given, length, run.filler) if length else own(*args, **kwargs)
 
     def _run_layer(self, run: Run, index: int, own: Function, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != run.thread:
@@ -200,7 +198,7 @@ class Encoder:
             run.nans = map_tensors(_nans_like, output)
         return output if index < run.reach.depth else run.nans
 
-    def _length_for(self, given: dict[str, Any]) -> int | None:
+    def _length_for(self, run: Run, given: dict[str, Any]) -> int | None:
         """One of few lengths, if the call is of nothing but tokens with padding at their end."""
         ids, mask = given.get("input_ids"), given.get("attention_mask")
         if len(tensors_in(given)) != 2 or not (torch.is_tensor(ids) and torch.is_tensor(mask)):
@@ -208,15 +206,18 @@ class Encoder:
         is_token = mask.bool().cpu()
         if ids.dim() != 2 or ids.shape != mask.shape or not is_token[:, :1].all():
             return None
-        # With some padding always, since transformers would otherwise leave the mask out.
-        length = (longest := int(is_token.sum(1).max())) + 1
+        shortest, longest = map(int, is_token.sum(1).aminmax())
+        length = longest + 1  # without any padding, transformers would leave the mask out
         if self._graphs.calls:
             length += -length % _TOKEN_STEP
         if longest < mask.shape[1]:  # the pipeline pads to a length of its own
             length = min(length, mask.shape[1])
         config = self.model.config.get_text_config()
         length = min(length, getattr(config, "max_position_embeddings", length))
-        return length if length >= longest and not is_token[:, longest:].any() else None
+        if length < longest or is_token[:, longest:].any():
+            return None
+        run.has_filled |= shortest < length
+        return length
 
 
 def layers_of(model: Any) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from torch import nn
 from ...toolkit.hooks import hooks_of
 
 
-def quicker_members(kind: type) -> dict[str, Any]:
+def execution_device_override(kind: type) -> dict[str, Any]:
     """For a subclass of a pipeline's class, unless that has an answer of its own."""
     names = ("device", "_execution_device")
     is_stock = all(getattr(kind, each, None) is vars(DiffusionPipeline)[each] for each in names)
@@ -17,15 +17,15 @@ def quicker_members(kind: type) -> dict[str, Any]:
 
 
 def _execution_device(pipeline: Any) -> torch.device:
-    """Anything but one device without offloading is left to diffusers."""
+    """Anything but one device and no hooks, such as offloading has, is left to diffusers."""
     models = [each for each in vars(pipeline).values() if isinstance(each, nn.Module)]
     devices = {getattr(next(model.parameters(), None), "device", None) for model in models}
-    device = devices.pop() if len(devices) == 1 and not _is_offloaded(models) else None
+    device = devices.pop() if len(devices) == 1 and not _has_hooks(models) else None
     found: torch.device = device or DiffusionPipeline._execution_device.fget(pipeline)
     return found
 
 
-def _is_offloaded(models: list[nn.Module]) -> bool:
+def _has_hooks(models: list[nn.Module]) -> bool:
     """Without `modules()`, which makes a name for each."""
     waiting: list[Any] = [*models]
     while waiting:

@@ -23,8 +23,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import Call
 from ...toolkit.models import tensors_in
+from ...toolkit.pipelines.parts import text_components
 from .encoder import Encoder, Reach, Run, layers_of
-from .execution_device import quicker_members
+from .execution_device import execution_device_override
 
 Runs = Mapping[Encoder, Run]
 
@@ -44,14 +45,14 @@ def encode_only_what_is_read(
     method = next((name for name in _METHODS if _has_method(kind, name)), None)
     names = [
         name
-        for name, model in vars(pipeline).items()
-        if name.startswith("text_encoder") and model not in spared and layers_of(model)
+        for name in text_components(vars(pipeline))
+        if (model := vars(pipeline)[name]) not in spared and layers_of(model)
     ]
     if method and names and _MARK not in vars(pipeline):
         vars(pipeline)[_MARK] = _Encoders(names, notes)
         # On a class, so that a copy of the pipeline encodes with its own parts.
-        members = {"__module__": kind.__module__, method: _sparing(kind, method)}
-        pipeline.__class__ = type(kind.__name__, (kind,), members | quicker_members(kind))
+        members = {"__module__": kind.__module__, method: _encode_prompt_override(kind, method)}
+        pipeline.__class__ = type(kind.__name__, (kind,), members | execution_device_override(kind))
 
 
 class _Encoders:
@@ -81,7 +82,7 @@ def _has_method(kind: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(kind, name, None))
 
 
-def _sparing(kind: type, method: str) -> Callable[..., Any]:
+def _encode_prompt_override(kind: type, method: str) -> Callable[..., Any]:
     @functools.wraps(getattr(kind, method))
     def encode_prompt(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
         own = functools.partial(getattr(kind, method), pipeline)

@@ -41,7 +41,6 @@ class SurroundingsCheck:
         try:
             add_references(self._generation, spread=True)
         except BenchError as error:  # the targets' inputs and the result are still compared
-            self._generation.record.warnings["what is around the targets is not judged"] = str(
-                error
-            )
-            self._generation.record.keep_only([])
+            record = self._generation.record
+            record.warnings["what is around the targets is not judged"] = str(error)
+            record.keep_only([])

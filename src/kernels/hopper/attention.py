@@ -27,18 +27,18 @@ from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
     ROWS,
-    WORK,
+    UNSPECIALISED,
     Place,
     Progress,
     Rings,
     Sources,
     Work,
-    after,
     by_row,
     last_block_of,
     load_query_scales,
     load_tile,
     masked,
+    past_tile,
     place_of,
     rings_for,
     rounded_product,
@@ -109,7 +109,7 @@ def _launch(
     )
 
 
-@gluon.jit(do_not_specialize=WORK)
+@gluon.jit(do_not_specialize=UNSPECIALISED)
 def _attention(
     query: tma.tensor_descriptor,
     key: tma.tensor_descriptor,
@@ -191,7 +191,7 @@ def _consume(
         is_in_range &= gl.sum(gl.abs(out), 1) < LARGEST_FLOAT
         flag = gl.max(gl.where(is_in_range, 0, 1), 0)
         gl.store(overflow.must_repeat + GROUPS * tile + GROUP, flag)
-        done = after(done, place, _KEYS)
+        done = past_tile(done, place, _KEYS)
     mbarrier.arrive(overflow.written)
     mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
@@ -199,7 +199,7 @@ def _consume(
             place = place_of(tile, rings, work, GROUP)
             out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=True)
             store_rows(out * (1 / sums)[:, None], output, place, work)
-            done = after(done, place, _KEYS)
+            done = past_tile(done, place, _KEYS)
 
 
 @gluon.jit

@@ -56,7 +56,7 @@ class Progress(NamedTuple):
     blocks: gl.tensor
 
 
-WORK = [name for name in Work._fields if name != "key_counts"]
+UNSPECIALISED = [name for name in Work._fields if name != "key_counts"]
 """The arguments on whose values a kernel is not specialised, so that it compiles once."""
 
 
@@ -87,7 +87,7 @@ def place_of(tile: gl.tensor, rings: Rings, work: Work, GROUP: gl.constexpr) -> 
 
 
 @gluon.jit
-def after(done: Progress, place: Place, KEYS: gl.constexpr) -> Progress:
+def past_tile(done: Progress, place: Place, KEYS: gl.constexpr) -> Progress:
     return Progress(done.tiles + 1, done.blocks + gl.cdiv(place.keys, KEYS))
 
 
@@ -97,8 +97,7 @@ def load_tile(
 ) -> Progress:
     GROUPS: gl.constexpr = rings.query.buffers.shape[0]
     query, key, value = sources
-    place = place_of(tile, rings, work, 0)
-    batch, head, row, keys = place
+    batch, head, row, keys = place_of(tile, rings, work, 0)
     for group in gl.static_range(GROUPS):
         fill(rings.query, GROUPS * done.tiles + group, query, (batch, head, row + group * ROWS, 0))
     blocks = gl.cdiv(keys, key.block_type.shape[2])

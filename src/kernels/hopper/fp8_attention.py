@@ -30,18 +30,18 @@ from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
     ROWS,
-    WORK,
+    UNSPECIALISED,
     Place,
     Progress,
     Rings,
     Sources,
     Work,
-    after,
     by_row,
     last_block_of,
     load_query_scales,
     load_tile,
     masked,
+    past_tile,
     place_of,
     rings_for,
     rounded_product,
@@ -87,7 +87,7 @@ def attend(
     )
 
 
-@gluon.jit(do_not_specialize=WORK)
+@gluon.jit(do_not_specialize=UNSPECIALISED)
 def _fp8_attention(
     query: tma.tensor_descriptor,
     key: tma.tensor_descriptor,
@@ -146,7 +146,7 @@ def _consume(
         place = place_of(tile, rings, work, GROUP)
         out = _attend_rows(rings, work, scales, ones.permute((1, 0)), place, done, GROUP)
         store_rows(out, output, place, work)
-        done = after(done, place, _KEYS)
+        done = past_tile(done, place, _KEYS)
 
 
 @gluon.jit

@@ -43,8 +43,8 @@ def find_parts(pipeline: Any) -> list[Part]:
 
 
 def find_surroundings(pipeline: Any) -> list[Part]:
-    has_encoder = any(name.startswith("text_encoder") for name in modules_of(pipeline))
-    found = [Part("text encoding", "", "encode_prompt")] if has_encoder else []
+    encoders = text_components(modules_of(pipeline))
+    found = [Part("text encoding", "", "encode_prompt")] if encoders else []
     if getattr(pipeline, "video_processor", None) is not None:
         found.append(Part("post-processing", "video_processor", "postprocess_video"))
     elif getattr(pipeline, "image_processor", None) is not None:
