@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from PIL import Image
 
 from bench_backends import optimize
 from bench_backends.core.registry import Registry
@@ -33,6 +34,8 @@ def requests_by_backend(given: argparse.Namespace) -> dict[str, Request]:
     workload = resolve_name(spec.factory)(options, given.device, torch.bfloat16)
     eager, arguments = workload.pipeline, workload.arguments(other=False)
     arguments |= {name: 1 for name in BATCH_ARGUMENTS if name in arguments}
+    if given.edit:
+        arguments["image"] = Image.effect_noise((options.width, options.height), 50).convert("RGB")
     encoders = (v for k, v in eager.components.items() if k.startswith("text_encoder") and v)
     shared = {id(weight): weight for each in encoders for weight in each.parameters()}
 
@@ -79,6 +82,7 @@ def main() -> None:
         default={},
         help='the workload\'s, as JSON. With {"batch": 4}, the prompts have four lengths',
     )
+    parser.add_argument("--edit", action="store_true", help="give the pipeline a picture too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--calls", type=int, default=3, help="in each turn")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
@@ -89,7 +93,7 @@ def main() -> None:
     same, new = (median_ms(requests, given, each) for each in (False, True))
     is_gpu, first = given.device.type == "cuda", next(iter(requests))
     facts: dict[str, Any] = {"card": torch.cuda.get_device_name(given.device) if is_gpu else "cpu"}
-    facts |= {"workload": given.workload, "options": given.options}
+    facts |= {"workload": given.workload, "options": given.options, "edit": given.edit}
     for name in requests:
         figures = {"request_ms": same[name], "speedup": same[first] / same[name]}
         figures |= {"new_length_ms": new[name], "new_length_speedup": new[first] / new[name]}

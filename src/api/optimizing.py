@@ -78,7 +78,7 @@ def optimize(
 
     with torch.no_grad(), temporary_variables(stack.env):
         stages = StackedBackend.from_factories(stack.factory_refs)
-        if tuned and stack.has_cache:
+        if tuned and stack.skips_work:
             stages.check_steps = partial(tuned.require_steps, _default_steps(pipeline))
         recordings, order = _run_example(pipeline, holder, all_parts, example)
         parts = choose_parts(with_loop_as_default(all_parts, step, order), choice)

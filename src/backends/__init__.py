@@ -21,6 +21,7 @@ from .options import (
     InductorOptions,
     NexfortOptions,
     QuantisedOptions,
+    SparseOptions,
 )
 from .toolchain import (
     aoti_obstacle,
@@ -254,6 +255,17 @@ def bench_register_backends() -> list[BackendSpec]:
                 ("int8-attention", "queries and keys in int8"),
                 ("fp8-attention", "everything in fp8"),
             )
+        ),
+        replace(
+            _FAST_ATTENTION,
+            name="sparse-attention",
+            factory=f"{__name__}.sparse_attention:SparseAttention",
+            description="a stage: computes only the best blocks of long attention, as in video",
+            options=SparseOptions,
+            fixed={"name": "sparse-attention"},
+            skips_work=True,
+            compile_cost=8,
+            strengths=[{"density": each} for each in (0.6, 0.45, 0.3, 0.22, 0.15, 0.1)],
         ),
         *(
             replace(_attention(name), description=f"a stage: {package}", devices=("cuda",))

@@ -27,14 +27,18 @@ from ..toolkit.models import autocast_dtype
 from .options import AttentionOptions
 
 _KERNELS = {each.name: each for each in (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)}
+_KERNELS["sparse-attention"] = FAST_ATTENTION.made_sparse()
 
 
 class KernelAttention(Backend):
     needs_example = False
+    _ROUTES: tuple[str, ...] = ("kernel", "torch")
+    """Where a call may go. The stage is of use only with the first."""
+    _LENGTH = "long sequences"
 
     def __init__(self, options: AttentionOptions) -> None:
         super().__init__(options)
-        self._kernel = _KERNELS[options.name]
+        self._name, self._kernel = options.name, _KERNELS[options.name]
         self._calls: dict[str, Counter[str]] = {}
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
@@ -42,28 +46,43 @@ class KernelAttention(Backend):
         for target in targets:
             checks = [partial(attention_obstacle, kernel, target.device, d) for d in HEAD_DIMS]
             for obstacle in filter(None, run_in_threads(checks)):
-                raise Unsupported(f"{kernel.name} {obstacle}")
+                raise Unsupported(f"{self._name} {obstacle}")
             # A step cache would not survive a call outside its pipeline.
             can_run = target.calls and not getattr(target.module, "is_cache_enabled", False)
             if can_run and target.method == "forward" and target.name not in self._calls:
-                self._calls[target.name] = _count_calls(kernel, target)
+                self._calls[target.name] = self._count_calls(target)
         dtypes = {weight.dtype for target in targets for weight in target.module.parameters()}
         could_take = torch.bfloat16 in (*dtypes, autocast_dtype("cuda"))
-        if not (
-            any(each["kernel"] for each in self._calls.values()) if self._calls else could_take
-        ):
+        taken = (each[self._ROUTES[0]] for each in self._calls.values())
+        if not (any(taken) if self._calls else could_take):
             raise Unsupported(
-                f"{kernel.name} takes none of this model's attention: it needs bfloat16, heads of "
-                "64 or 128, long sequences, and no mask but one of booleans over the keys"
+                f"{self._name} takes none of this model's attention: it needs bfloat16, heads of "
+                f"64 or 128, {self._LENGTH}, and no mask but one of booleans over the keys"
             )
 
     def settings(self) -> AbstractContextManager[object]:
-        return in_place_of_torchs(_ATTENTIONS[self._kernel.name])
+        return in_place_of_torchs(_ATTENTIONS[self._name])
 
     def compile(self, target: Target) -> Callable[..., Any]:
         if calls := self._calls.get(target.name):
             target.notes["attention_calls"] = dict(calls)
         return target.forward
+
+    def _route(self, query: Tensor, key: Tensor, is_taken: bool) -> str:
+        return "kernel" if is_taken else "torch"
+
+    def _count_calls(self, target: Target) -> Counter[str]:
+        """In the target's example calls, by where each goes."""
+        calls = Counter(dict.fromkeys(self._ROUTES, 0))
+
+        def counted(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            taken = _scale_and_mask_if_taken(self._kernel, query, key, *args, **kwargs)
+            calls[self._route(query, key, taken is not None)] += 1
+            return _ATTENTIONS[self._name](query, key, *args, **kwargs)
+
+        with in_place_of_torchs(counted):
+            run_examples(target)
+        return calls
 
 
 def _attention_by(kernel: AttentionKernel) -> Callable[..., Tensor]:
@@ -101,18 +120,3 @@ def _scale_and_mask_if_taken(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     is_taken = is_plain and not is_trained and is_supported(query, key, value, scale, mask)
     return (scale, mask) if is_taken and is_faster(kernel, query, key) else None
-
-
-def _count_calls(kernel: AttentionKernel, target: Target) -> Counter[str]:
-    """In the target's example calls, by where each goes."""
-    calls = Counter(kernel=0, torch=0)
-
-    def counted(*args: Any, **kwargs: Any) -> Tensor:
-        calls[
-            "torch" if _scale_and_mask_if_taken(kernel, *args, **kwargs) is None else "kernel"
-        ] += 1
-        return _ATTENTIONS[kernel.name](*args, **kwargs)
-
-    with in_place_of_torchs(counted):
-        run_examples(target)
-    return calls

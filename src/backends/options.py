@@ -95,6 +95,21 @@ class AttentionOptions(BackendOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SparseOptions(AttentionOptions):
+    density: float = 0.3
+    """The share of the blocks of keys that are computed exactly."""
+    dense_steps: int | None = None
+    """Unset, the first fifth of the steps."""
+    dense_layers: int = 2
+
+    def __post_init__(self) -> None:
+        if not 0 < self.density <= 1:
+            raise ValueError(f"density must be above 0 and at most 1, got {self.density}")
+        if min(self.dense_steps or 0, self.dense_layers) < 0:
+            raise ValueError("dense_steps and dense_layers must not be negative")
+
+
+@dataclass(frozen=True, kw_only=True)
 class DispatchOptions(AttentionOptions):
     lossy: bool | None = None
     """Unset, it is lossy unless it is a backend that is known to compute exact attention."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,23 +12,31 @@ from torch import Tensor
 from . import hopper
 from .key_mask import KeptKeys, gathered, kept_keys
 from .linear_8bit import FP8
-from .quantise_heads import quantise_keys, quantise_queries, quantise_values
+from .quantise_heads import quantise_heads
+from .sparse_attention import Plan, attend_sparsely, is_long, plan_for
+from .sparsity import KEY_BLOCK, Sparsity
 
 HEAD_DIMS = (64, 128)
 BASE_TWO = math.log(2)
 """The scale for queries that were multiplied by `scale / BASE_TWO`. It saves the kernel a step."""
+_FEWEST_FLOPS = 10**11
+"""Below this, the launch from Python takes longer than the kernel."""
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
     name: str
+    operands: torch.dtype
+    """Of its queries and keys."""
     operator: Any
     """Takes a query, a key, a value and a scale, as `scaled_dot_product_attention` would."""
     masked_operator: Any
-    """Also takes a mask of `[batch, keys]` or `[1, keys]`, which is true for those that count."""
+    """Also takes a mask as `kept_keys` does, for each sample or for all."""
     tolerance: float
     fewest_keys: int
     """With fewer, a tile's set-up and any casts cost more than the kernel gains on torch's."""
+    is_sparse: bool = False
+    """It leaves out blocks of a long call, while a `Plan` for that is in force."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
@@ -37,31 +45,67 @@ class AttentionKernel:
         output: Tensor = operator(query, key, value, scale, *more)
         return output
 
+    def made_sparse(self) -> "AttentionKernel":
+        plain, masked = _SPARSE_OPERATORS[self.operands]
+        name = f"sparse {self.name}"
+        return replace(self, name=name, operator=plain, masked_operator=masked, is_sparse=True)
 
-_FEWEST_FLOPS = 10**11
-"""Below this, the launch from Python takes longer than the kernel."""
 
-_Launch = Callable[[Tensor, Tensor, Tensor, Tensor, float, KeptKeys | None], None]
+def attend(
+    operands: torch.dtype,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    scale: float,
+    mask: Tensor | None = None,
+    plan: Plan | None = None,
+) -> Tensor:
+    """What the operators do."""
+    query, key, _ = inputs
+    if not is_supported(*inputs, scale, mask):
+        raise ValueError(f"our attention cannot take {query.dtype}{list(query.shape)} like this")
+    tensors = (*inputs, _output_for(query))
+    with torch.cuda.device(query.device):
+        kept = None if mask is None else kept_keys(mask.expand(len(key), *mask.shape[1:]))
+        run = functools.partial(_launch, operands, tensors, scale, kept)
+        if plan:
+            attend_sparsely(tensors, scale, kept, operands, plan, run)
+        else:
+            run(None)
+    return tensors[3]
 
 
-def _operators(function: _Launch) -> tuple[Any, Any]:
+def _launch(
+    operands: torch.dtype,
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor],
+    scale: float,
+    kept: KeptKeys | None,
+    sparsity: Sparsity | None,
+) -> None:
+    from .hopper import attention, fp8_attention
+
+    (query, key, value, out), counts = tensors, kept and kept.counts
+    if operands == FP8:
+        queries, keys, values = quantise_heads(query, key, value, FP8, scale, kept)
+        fp8_attention.attend(queries, keys, values, out, counts, sparsity)
+    elif operands == torch.int8:
+        queries, keys = quantise_heads(query, key, value, operands, scale, kept)
+        attention.attend(queries, keys, gathered(value, kept), out, scale, counts, sparsity)
+    else:
+        key, value = gathered(key, kept), gathered(value, kept)
+        attention.attend(query, key, value, out, scale, counts, sparsity)
+
+
+def _operators(name: str, operands: torch.dtype, is_sparse: bool = False) -> tuple[Any, Any]:
     """Without a mask and with one. Exports call the first by its very schema."""
-    name = function.__name__.removeprefix("_")
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any) -> Tensor:
-        if not is_supported(query, key, value, scale, mask):
-            raise ValueError(f"{name} cannot take {query.dtype}{list(query.shape)} like this")
-        out = _output_for(query)
-        with torch.cuda.device(query.device):
-            kept = None if mask is None else kept_keys(mask.expand(len(key), -1))
-            function(query, key, value, out, scale, kept)
-        return out
+    def run(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any) -> Tensor:
+        plan = plan_for(query, key) if is_sparse else None
+        return attend(operands, (query, key, value), scale, mask, plan)
 
     def plain(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return attend(query, key, value, scale, None)
+        return run(query, key, value, scale, None)
 
     def masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
-        return attend(query, key, value, scale, mask)
+        return run(query, key, value, scale, mask)
 
     def registered(own_name: str, call: Callable[..., Tensor]) -> Any:
         operator = torch.library.custom_op(f"bench_backends::{own_name}", call, mutates_args=())
@@ -77,35 +121,18 @@ def _output_for(query: Tensor, *_: object) -> Tensor:
     return out if out.stride(3) == 1 else query.new_empty(query.shape)
 
 
-def _fast_attention(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, kept: KeptKeys | None
-) -> None:
-    from .hopper.attention import attend
-
-    attend(query, gathered(key, kept), gathered(value, kept), out, scale, kept and kept.counts)
+def _kernel(name: str, operands: torch.dtype, tolerance: float, keys: int) -> AttentionKernel:
+    operators = _operators(name.replace("-", "_"), operands)
+    return AttentionKernel(name, operands, *operators, tolerance, fewest_keys=keys)
 
 
-def _int8_attention(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, kept: KeptKeys | None
-) -> None:
-    from .hopper.attention import attend_int8
-
-    queries, keys = quantise_queries(query, torch.int8, scale), quantise_keys(key, torch.int8, kept)
-    attend_int8(queries, keys, gathered(value, kept), out, kept and kept.counts)
-
-
-def _fp8_attention(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, kept: KeptKeys | None
-) -> None:
-    from .hopper.fp8_attention import attend
-
-    queries, keys = quantise_queries(query, FP8, scale), quantise_keys(key, FP8, kept)
-    attend(queries, keys, quantise_values(value, kept), out, kept and kept.counts)
-
-
-FAST_ATTENTION = AttentionKernel("fast-attention", *_operators(_fast_attention), 0.01, 2048)
-INT8_ATTENTION = AttentionKernel("int8-attention", *_operators(_int8_attention), 0.03, 4096)
-FP8_ATTENTION = AttentionKernel("fp8-attention", *_operators(_fp8_attention), 0.08, 2048)
+FAST_ATTENTION = _kernel("fast-attention", torch.bfloat16, 0.01, 2048)
+INT8_ATTENTION = _kernel("int8-attention", torch.int8, 0.03, 4096)
+FP8_ATTENTION = _kernel("fp8-attention", FP8, 0.08, 2048)
+_SPARSE_OPERATORS = {
+    each.operands: _operators(f"sparse_{each.name.replace('-', '_')}", each.operands, True)
+    for each in (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)
+}
 
 
 def is_supported(
@@ -117,15 +144,18 @@ def is_supported(
     is_matched = key.shape == value.shape and query.shape[:2] == key.shape[:2]
     is_matched = is_matched and query.shape[3] == key.shape[3] and query.shape[3] in HEAD_DIMS
     if mask is not None:
-        is_over_keys = mask.shape in ((1, key.shape[2]), (key.shape[0], key.shape[2]))
-        is_matched = is_matched and is_over_keys and mask.dtype == torch.bool and mask.is_cuda
+        row = {torch.bool: (key.shape[2],), torch.int32: ()}.get(mask.dtype, (-1,))
+        is_matched = is_matched and mask.shape in ((1, *row), (key.shape[0], *row)) and mask.is_cuda
     is_together = query.device == key.device == value.device
     return is_matched and is_together and scale > 0 and query.numel() > 0 and key.numel() > 0
 
 
 def is_faster(kernel: AttentionKernel, query: Tensor, key: Tensor) -> bool:
     keys = key.shape[2]
-    return keys >= kernel.fewest_keys and 4 * query.numel() * keys >= _FEWEST_FLOPS
+    is_enough = 4 * query.numel() * keys >= _FEWEST_FLOPS or (
+        kernel.is_sparse and is_long(query, key)
+    )
+    return keys >= kernel.fewest_keys and is_enough
 
 
 @functools.cache
@@ -138,13 +168,25 @@ def attention_obstacle(
         generator = torch.Generator(device).manual_seed(0)
         # More tiles than a GPU has programs.
         query, key, value = torch.randn(3, 2, 36, 600, head_dim, device=device, generator=generator)
-        query = query[:, :, :300] * head_dim**-0.5 / scale
-        query[1] = 128 * key[1, :, :300]  # large enough for a second pass
-        inputs = [each.bfloat16() for each in (query, key, value)]
-        query, key, value = (each.double() for each in inputs)
-        expected = (query @ key.mT * scale).softmax(-1) @ value
-        errors = map(hopper.relative_error, kernel.operator(*inputs, scale), expected)
-        return math.hypot(*errors), kernel.tolerance
+        query = query * head_dim**-0.5 / scale
+        query[1] = 128 * key[1]  # large enough for a second pass
+        cases: list[Any] = [(query[:, :, :300], key, value, None)]
+        if kernel.is_sparse:  # the mean stands in exactly for a block of equal keys
+            block = KEY_BLOCK[kernel.operands]
+            equal = key[:1, :, : 600 // block + 1].repeat_interleave(block, 2)[:, :, :600]
+            cases.append((query[:1], equal, value[:1], Plan(density=0.3)))
+        errors = []
+        for query, key, value, plan in cases:
+            inputs = query.bfloat16(), key.bfloat16(), value.bfloat16()
+            query, key, value = (each.double() for each in inputs)
+            expected = (query @ key.mT * scale).softmax(-1) @ value
+            got = (
+                attend(kernel.operands, inputs, scale, plan=plan)
+                if plan
+                else kernel(*inputs, scale)
+            )
+            errors.append(math.hypot(*map(hopper.relative_error, got, expected)))
+        return float(torch.tensor(errors).max()), kernel.tolerance
 
     return (
         hopper.obstacle(device, check) if head_dim in HEAD_DIMS else f"takes no heads of {head_dim}"

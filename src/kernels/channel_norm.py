@@ -7,7 +7,7 @@ from torch import Tensor
 from .launching import launch
 from .tiles import Pointer, load_float, own_rows, packed, require_shape, row_tiling
 
-_SMALLEST_LENGTH = tl.constexpr(1e-12)  # as in `functional.normalize`
+SMALLEST_LENGTH = tl.constexpr(1e-12)  # as in `functional.normalize`
 
 
 def channel_norm_silu(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -52,7 +52,7 @@ def _channel_norm_silu(
     tile = load_float(x + (sample * pixels + pixel) * CHANNELS + channel, inside)
     if bias is not None:
         tile += load_float(bias + channel, channel < CHANNELS)
-    length = tl.maximum(tl.sqrt(tl.sum(tile * tile, axis=1, keep_dims=True)), _SMALLEST_LENGTH)
+    length = tl.maximum(tl.sqrt(tl.sum(tile * tile, axis=1, keep_dims=True)), SMALLEST_LENGTH)
     tile *= CHANNELS**0.5 / length * load_float(weight + channel, channel < CHANNELS)
     tl.store(
         out + (sample * out_pixels + pixel) * CHANNELS + channel, tile * tl.sigmoid(tile), inside

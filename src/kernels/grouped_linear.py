@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .launching import launch
 from .low_rank import LowRank
+from .quantise import widened
 from .tiles import Pointer, load_float, require_shape, strided
 
 _TILE_BYTES = 16384
@@ -93,7 +94,7 @@ def _grouped_linear(
     weight += tl.multiple_of(tl.load(offsets + piece), ALIGNMENT) + row[:, None] * INPUTS + column
     bias += tl.load(offsets + pieces + piece) + row
 
-    products = load_float(weight, (row[:, None] < OUTPUTS) & (column < INPUTS))
+    products = widened(tl.load(weight, (row[:, None] < OUTPUTS) & (column < INPUTS), other=0))
     products *= load_float(x + sample * x_stride + column, column < INPUTS)
     sums = tl.sum(products, axis=1)
     if scales is not None:

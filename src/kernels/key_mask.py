@@ -4,7 +4,7 @@ Attention does not depend on the order of its keys. A kernel then needs only the
 sample, and never reads the others.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -18,36 +18,44 @@ _MASK_TILE = tl.constexpr(4096)
 _TOKEN_TILE = tl.constexpr(64)
 
 
-class KeptKeys(NamedTuple):
+class ListedKeys(NamedTuple):
     tokens: Pointer
     """`[batch, keys]`. A row starts with the numbers of the keys that count."""
     counts: Pointer
 
 
+class FirstKeys(NamedTuple):
+    """Nothing is moved, so the keys and values after these must be finite."""
+
+    counts: Pointer
+
+
+KeptKeys: TypeAlias = ListedKeys | FirstKeys
+"""A kernel's signature can only call it a tuple."""
+
+
 def kept_keys(mask: Tensor) -> KeptKeys:
-    """`mask` is `[batch, keys]`, and true for those that count."""
+    """`mask` is `[batch, keys]`, and true for those that count, or `[batch]` with their number."""
+    if mask.dim() == 1:
+        return FirstKeys(mask.contiguous())
     batch, keys = mask.shape
-    kept = KeptKeys(*(mask.new_empty(shape, dtype=torch.int32) for shape in (mask.shape, batch)))
+    kept = ListedKeys(*(mask.new_empty(shape, dtype=torch.int32) for shape in (mask.shape, batch)))
     launch(_kept_keys, (batch,), mask.contiguous(), kept, keys, num_warps=8)
     return kept
 
 
 def gathered(x: Tensor, kept: KeptKeys | None) -> Tensor:
     """Keys or values, as `[batch, heads, tokens, head_dim]`. Zeros follow those that count."""
-    if kept is None:
+    if not isinstance(kept, ListedKeys):
         return x
     batch, heads, tokens, head_dim = x.shape
     out, grid = x.new_empty(x.shape), (batch * heads, triton.cdiv(tokens, _TOKEN_TILE.value))
-    launch(_gathered, grid, heads_of(packed_heads(x)), kept, out, heads, tokens, HEAD_DIM=head_dim)
+    launch(_gathered, grid, heads_of(x), kept, out, heads, tokens, HEAD_DIM=head_dim)
     return out
 
 
-def packed_heads(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
-
-
 @triton.jit
-def count_of(kept: KeptKeys, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def count_of(kept: tl.tuple, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """For the sample of the head that this program has."""
     if kept is not None:
         tokens = tl.load(kept.counts + tl.program_id(0) // heads)
@@ -57,24 +65,39 @@ def count_of(kept: KeptKeys, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_tokens(
     x: Heads,
-    kept: KeptKeys,
+    kept: tl.tuple,
     heads: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Of the head that this program has. `token` numbers only those that count."""
+    inside = token < count_of(kept, heads, tokens)
+    token = place_of(token, kept, heads, tokens, inside)
+    return tl.load(token_pointers(x, heads, token, HEAD_DIM), inside[:, None], other=0.0)
+
+
+@triton.jit
+def place_of(
+    token: tl.tensor, kept: tl.tuple, heads: tl.tensor, tokens: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Among all tokens, those that do not count included."""
+    if kept is not None and len(kept) > 1:
+        sample = (tl.program_id(0) // heads).to(tl.int64)
+        token = tl.load(kept[0] + sample * tokens + token, inside, other=0)
+    return token
+
+
+@triton.jit
+def token_pointers(x: Heads, heads: tl.tensor, token: tl.tensor, HEAD_DIM: tl.constexpr) -> Pointer:
     pointer, batch_stride, head_stride, token_stride = x
-    head, inside = tl.program_id(0).to(tl.int64), token < count_of(kept, heads, tokens)
-    if kept is not None:
-        token = tl.load(kept.tokens + head // heads * tokens + token, inside, other=0)
-    pointer += head // heads * batch_stride + head % heads * head_stride
-    pointer += token.to(tl.int64)[:, None] * token_stride + tl.arange(0, HEAD_DIM)[None, :]
-    return tl.load(pointer, inside[:, None], other=0.0)
+    sample, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    pointer += sample.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    return pointer + token.to(tl.int64)[:, None] * token_stride + tl.arange(0, HEAD_DIM)[None, :]
 
 
 @triton.jit(do_not_specialize=["keys"])
-def _kept_keys(mask: Pointer, kept: KeptKeys, keys: tl.tensor) -> None:
+def _kept_keys(mask: Pointer, kept: ListedKeys, keys: tl.tensor) -> None:
     row, count = tl.program_id(0).to(tl.int64) * keys, 0
     for start in range(0, keys, _MASK_TILE):
         token = start + tl.arange(0, _MASK_TILE)
@@ -87,7 +110,7 @@ def _kept_keys(mask: Pointer, kept: KeptKeys, keys: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def _gathered(
     x: Heads,
-    kept: KeptKeys,
+    kept: tl.tuple,
     out: Pointer,
     heads: tl.tensor,
     tokens: tl.tensor,

@@ -23,6 +23,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> Non
         requested[kernel.run(*args, grid=grid, warmup=True, **kwargs)] = None
 
 
+def is_rehearsal() -> bool:
+    """Whether launches are being left out, by `compile_kernels_of`."""
+    return _requested.get() is not None
+
+
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, whichever holds the tensors."""
     return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from . import hopper
 from .architectures import thresholds_for
 from .head_norm import Norm, qk_norm_rope_, rows_a_token
+from .int8_linear import scaled_int8_linear
 from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
 from .low_rank import LowRank
 from .quantise import quantise_fp8, reserve_fp8
@@ -144,7 +145,10 @@ def _is_taken(x: Matrix, layer: Layer, out: Tensor | None = None) -> bool:
 def _by_library(x: Any, layer: Layer, out: Tensor | None = None) -> Tensor:
     weight, bias, dtype, low_rank = layer
     if isinstance(weight, Quantised):
-        out = scaled_linear(x, weight, bias, dtype, out)
+        if x.values.dtype == torch.int8 and x.values.is_cuda:
+            out = scaled_int8_linear(x, weight, bias, _empty(x, layer) if out is None else out)
+        else:
+            out = scaled_linear(x, weight, bias, dtype, out)
         return low_rank.add_to_(out) if low_rank else out
     if low_rank:  # first, so that the long product hides the reading of `out`
         thin = Layer(low_rank.right, bias, dtype)

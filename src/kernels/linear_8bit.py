@@ -65,12 +65,17 @@ def scaled_linear(
         operands = (x.values.contiguous(), weight.values.t(), x.scales, weight.scales.t(), bias)
         is_large = bool(x.values.shape[0] * weight.values.shape[0] >= _FEWEST_FAST_OUTPUTS)
         return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=is_large, out=out)
-    rows, values = x.values.shape[0], x.values
-    if values.is_cuda and rows < _FEWEST_INT8_ROWS:
-        values = functional.pad(values, (0, 0, 0, _FEWEST_INT8_ROWS - rows))
-    result = torch._int_mm(values, weight.values.t())[:rows] * x.scales * weight.scales.t()
+    result = int8_product(x.values, weight.values) * x.scales * weight.scales.t()
     result = (result if bias is None else result + bias).to(dtype)
     return result if out is None else out.copy_(result)
+
+
+def int8_product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, in int32."""
+    rows = x.shape[0]
+    if x.is_cuda and rows < _FEWEST_INT8_ROWS:
+        x = functional.pad(x, (0, 0, 0, _FEWEST_INT8_ROWS - rows))
+    return torch._int_mm(x, weight.t())[:rows]
 
 
 @functools.cache

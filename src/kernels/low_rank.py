@@ -15,8 +15,7 @@ from torch import Tensor
 
 from .launching import launch
 from .linear_8bit import Quantised, input_rotation
-from .quantise import times
-from .tiles import Pointer, load_float, require_shape, strided
+from .tiles import Pointer, load_float, require_shape, strided, times
 
 _TILE_ROWS = tl.constexpr(64)
 _TILE_RANK = tl.constexpr(32)

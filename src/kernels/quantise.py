@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .launching import launch
 from .linear_8bit import FP8, LARGEST, SMALLEST_SCALE, Quantised
-from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided
+from .tiles import Pointer, load_float, own_rows, require_shape, row_tiling, strided, times
 
 _LARGEST = tl.constexpr(LARGEST[FP8])
 _LARGEST_INT8 = tl.constexpr(LARGEST[torch.int8])
@@ -19,7 +19,7 @@ _GELU_LINEAR = tl.constexpr(-2 * math.sqrt(2 / math.pi) / math.log(2))
 _GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Added to a small float32, it leaves the nearest integer in the low bits."""
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_BITS_OF_ROUNDER = tl.constexpr(0x4B400000)
 _GROUPS_A_TILE = 64
 _TILES_A_PROGRAM = tl.constexpr(6)
 
@@ -134,17 +134,18 @@ def scales_of(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def times(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    if _IS_INTERPRETED:  # it would multiply the bits of a bfloat16
-        tile, matrix = tile.to(tl.float32), matrix.to(tl.float32)
-    return tl.dot(tile, matrix, input_precision="ieee")
-
-
-@triton.jit
 def narrowed(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.int8:
         tile = (tile + _ROUNDER).to(tl.int32, bitcast=True)
     return tile.to(dtype)
+
+
+@triton.jit
+def widened(tile: tl.tensor) -> tl.tensor:
+    """To float32. The GPU's own conversion of integers is slower than reading them."""
+    if tile.dtype == tl.int8:
+        tile = (tile.to(tl.int32) + _BITS_OF_ROUNDER).to(tl.float32, bitcast=True) - _ROUNDER
+    return tile.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])

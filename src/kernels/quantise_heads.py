@@ -1,4 +1,4 @@
-"""Queries, keys and values in 8 bits, as the attention kernels read them.
+"""Queries, keys and values in 8 bits, as the attention kernels read them, in one launch.
 
 Queries and keys are rotated alike, which spreads their outlier channels and leaves the logits
 alone. Keys also lose their mean, which a softmax does not see.
@@ -11,139 +11,162 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .key_mask import KeptKeys, count_of, load_tokens, packed_heads
+from .key_mask import KeptKeys, count_of, load_tokens
 from .launching import launch
 from .linear_8bit import FP8, LARGEST, Quantised, rotation_on
-from .quantise import narrowed, peak_of, scale_for, times
-from .tiles import Heads, Pointer, heads_of
-
-KEY_BLOCK = {torch.int8: 128, FP8: 256}
-"""How many keys, or values, share a scale. Each query has its own."""
+from .quantise import narrowed, peak_of, scale_for
+from .sparsity import KEY_BLOCK
+from .tiles import Heads, Pointer, heads_of, times
 
 _PEAK = {torch.int8: LARGEST[torch.int8], FP8: 22.0}
 """In fp8, the largest for which a logit cannot overflow float16."""
 _LARGEST_FP8 = tl.constexpr(LARGEST[FP8])
-_SAMPLED_KEYS = tl.constexpr(64)
+SAMPLED_KEYS = tl.constexpr(64)
 """Any vector may be subtracted from the keys, so the mean of a few will do."""
-_QUERY_BLOCK = 64
-_BLOCKS_A_PROGRAM = tl.constexpr(4)
+_TILING = {"ROWS": 64, "VALUE_ROWS": 128, "STAGES": 2, "num_warps": 4, "maxnreg": 168}
+"""Small, so that programs share a multiprocessor and overlap. A block is then read twice: for its
+scale, and again from the cache."""
 
 
-def quantise_queries(query: Tensor, dtype: torch.dtype, scale: float) -> Quantised:
-    """`[batch, heads, tokens, head_dim]`. Their scales include the softmax's, for a base of 2."""
-    factor = scale / math.log(2) / query.shape[3]
-    return _rotated(query, dtype, factor, _QUERY_BLOCK, None, is_key=False)
+def quantise_heads(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dtype: torch.dtype,
+    scale: float,
+    kept: KeptKeys | None = None,
+) -> list[Quantised]:
+    """All are `[batch, heads, tokens, head_dim]`. Values are left out, unless `dtype` is fp8.
 
+    Each query has its own scale, which includes the softmax's for a base of 2. Each block of values
+    is transposed, since the tensor cores cannot do that for fp8.
+    """
+    (batch, heads, queries, head_dim), keys, block = query.shape, key.shape[2], KEY_BLOCK[dtype]
+    blocks = triton.cdiv(keys, block)
 
-def quantise_keys(key: Tensor, dtype: torch.dtype, kept: KeptKeys | None = None) -> Quantised:
-    return _rotated(key, dtype, 1.0, KEY_BLOCK[dtype], kept, is_key=True)
+    def empty(rows: int, columns: int, scales: int) -> Quantised:
+        return Quantised(
+            query.new_empty(batch, heads, rows, columns, dtype=dtype),
+            query.new_empty(batch, heads, scales, dtype=torch.float32),
+        )
 
-
-def quantise_values(value: Tensor, kept: KeptKeys | None = None) -> Quantised:
-    """Each block is transposed, since the tensor cores cannot do that for fp8."""
-    (batch, heads, tokens, head_dim), block = value.shape, KEY_BLOCK[FP8]
-    blocks = triton.cdiv(tokens, block)
-    out = Quantised(
-        value.new_empty(batch, heads, blocks * head_dim, block, dtype=FP8),
-        value.new_empty(batch, heads, blocks, dtype=torch.float32),
-    )
-    sizes = {"BLOCK": block, "HEAD_DIM": head_dim, "num_warps": 8}
+    outs = [empty(queries, head_dim, queries), empty(keys, head_dim, blocks)]
+    if dtype == FP8:
+        outs.append(empty(blocks * head_dim, block, blocks))
     launch(
-        _quantise_values,
-        (batch * heads, blocks),
-        heads_of(packed_heads(value)),
+        _quantise_heads,
+        (batch * heads, triton.cdiv(queries, block) + blocks * (len(outs) - 1)),
+        *map(heads_of, (query, key, value)),
         kept,
-        *out,
+        rotation_on(query.device, query.dtype, head_dim),
+        tuple(outs),
+        scale / math.log(2) / head_dim,
         heads,
-        tokens,
-        **sizes,
-    )
-    return out
-
-
-def _rotated(
-    x: Tensor, dtype: torch.dtype, factor: float, block: int, kept: KeptKeys | None, is_key: bool
-) -> Quantised:
-    batch, heads, tokens, head_dim = x.shape
-    blocks = triton.cdiv(tokens, block)
-    out = Quantised(
-        x.new_empty(x.shape, dtype=dtype),
-        x.new_empty(batch, heads, blocks if is_key else tokens, dtype=torch.float32),
-    )
-    launch(
-        _quantise_rotated,
-        (batch * heads, triton.cdiv(blocks, _BLOCKS_A_PROGRAM.value)),
-        heads_of(packed_heads(x)),
-        kept,
-        rotation_on(x.device, x.dtype, head_dim),
-        *out,
-        factor,
-        heads,
-        tokens,
-        IS_KEY=is_key,
+        queries,
+        keys,
         PEAK=_PEAK[dtype],
         BLOCK=block,
         HEAD_DIM=head_dim,
-        num_warps=8 if is_key else 4,
+        **_TILING,
     )
-    return out
+    return outs
 
 
-@triton.jit(do_not_specialize=["heads", "tokens"])
-def _quantise_rotated(
-    x: Heads,
-    kept: KeptKeys,
+@triton.jit
+def sampled_keys(
+    key: Heads, kept: tl.tuple, heads: tl.tensor, keys: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Those whose mean is subtracted, in the head that this program has."""
+    spread = tl.arange(0, SAMPLED_KEYS) * count_of(kept, heads, keys) // SAMPLED_KEYS
+    return load_tokens(key, kept, heads, spread, keys, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["heads", "queries", "keys"])
+def _quantise_heads(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    kept: tl.tuple,
     rotation: Pointer,
-    out: Pointer,
-    scales: Pointer,
+    outs: tl.tuple,
     factor: tl.tensor,
     heads: tl.tensor,
-    tokens: tl.tensor,
-    IS_KEY: tl.constexpr,
+    queries: tl.tensor,
+    keys: tl.tensor,
     PEAK: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    VALUE_ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    head, feature = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
-    first, blocks = tl.program_id(1) * _BLOCKS_A_PROGRAM, tl.cdiv(tokens, BLOCK)
-    matrix = tl.load(rotation + feature[:, None] * HEAD_DIM + feature[None, :])
-    count = count_of(kept, heads, tokens)
-    if IS_KEY:
-        spread = tl.arange(0, _SAMPLED_KEYS) * count // _SAMPLED_KEYS
-        sampled = load_tokens(x, kept, heads, spread, tokens, HEAD_DIM)
-        mean = tl.sum(times(sampled, matrix), 0)[None, :] / _SAMPLED_KEYS
-    for block in tl.range(first, tl.minimum(first + _BLOCKS_A_PROGRAM, blocks), num_stages=2):
-        token = block * BLOCK + tl.arange(0, BLOCK)
-        row, inside = head * tokens + token[:, None], (token < tl.maximum(count, 1))[:, None]
-        tile = times(load_tokens(x, kept, heads, token, tokens, HEAD_DIM), matrix)
-        if IS_KEY:
-            tile -= mean
-            scale = scale_for(peak_of(tl.where(inside, peak_of(tile, 1)[:, None], 0)), PEAK)
-            tl.store(scales + head * blocks + block, scale * factor)
-        else:
-            scale = scale_for(peak_of(tile, 1)[:, None], PEAK)
-            tl.store(scales + row, scale * factor, inside)
-        tile = narrowed(tile * (1 / scale), out.dtype.element_ty)
-        tl.store(out + row * HEAD_DIM + feature[None, :], tile, inside)
+    """A program takes one block of one of the three. Keys take longest, and so come first."""
+    head, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    key_blocks, query_blocks = tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
+    if block < key_blocks:
+        matrix, count = _load_square(rotation, HEAD_DIM), count_of(kept, heads, keys)
+        centre = tl.sum(times(sampled_keys(key, kept, heads, keys, HEAD_DIM), matrix), 0)
+        centre, peaks = centre[None, :] / SAMPLED_KEYS, tl.zeros([ROWS], tl.float32)
+        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+            token = block * BLOCK + start + tl.arange(0, ROWS)
+            tile = times(load_tokens(key, kept, heads, token, keys, HEAD_DIM), matrix) - centre
+            own = tl.where(token < count, peak_of(tile, 1), 0.0)
+            peaks = tl.maximum(peaks, own, tl.PropagateNan.ALL)
+        scale = scale_for(peak_of(peaks), PEAK)
+        tl.store(outs[1].scales + head * key_blocks + block, scale)
+        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+            token = block * BLOCK + start + tl.arange(0, ROWS)
+            tile = times(load_tokens(key, kept, heads, token, keys, HEAD_DIM), matrix) - centre
+            inside = token[:, None] < tl.maximum(count, 1)
+            _store(outs[1][0], (head * keys + token) * HEAD_DIM, tile * (1 / scale), inside)
+    elif block < key_blocks + query_blocks:
+        matrix = _load_square(rotation, HEAD_DIM)
+        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+            token = (block - key_blocks) * BLOCK + start + tl.arange(0, ROWS)
+            tile = times(load_tokens(query, None, heads, token, queries, HEAD_DIM), matrix)
+            scales, row = scale_for(peak_of(tile, 1), PEAK), head * queries + token
+            tl.store(outs[0].scales + row, scales * factor, token < queries)
+            inside = token[:, None] < queries
+            _store(outs[0][0], row * HEAD_DIM, tile * (1 / scales)[:, None], inside)
+    elif len(outs) > 2:
+        block -= key_blocks + query_blocks
+        _values(value, kept, outs[2], block, heads, keys, BLOCK, HEAD_DIM, VALUE_ROWS)
 
 
-@triton.jit(do_not_specialize=["heads", "tokens"])
-def _quantise_values(
-    x: Heads,
-    kept: KeptKeys,
-    out: Pointer,
-    scales: Pointer,
+@triton.jit
+def _values(
+    value: Heads,
+    kept: tl.tuple,
+    out: Quantised,
+    block: tl.tensor,
     heads: tl.tensor,
-    tokens: tl.tensor,
+    keys: tl.tensor,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    slot, block = tl.arange(0, BLOCK), tl.program_id(1)
+    slot, peak = tl.arange(0, ROWS), 0.0
     # A thread has the logits of keys 0, 1, 8 and 9, and must give the weights of four in a row.
-    token = slot // 16 * 16 + slot % 4 // 2 * 8 + slot % 16 // 4 * 2 + slot % 2
-    tile = load_tokens(x, kept, heads, block * BLOCK + token, tokens, HEAD_DIM).T.to(tl.float32)
-    scale = scale_for(tl.max(tl.abs(tile)), _LARGEST_FP8)
-    index = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + block
-    tl.store(scales + index, scale)
-    rows = index * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    tl.store(out + rows[:, None] * BLOCK + slot[None, :], tile * (1 / scale))
+    token = block * BLOCK + slot // 16 * 16 + slot % 4 // 2 * 8 + slot % 16 // 4 * 2 + slot % 2
+    for start in range(0, BLOCK, ROWS):
+        tile = load_tokens(value, kept, heads, token + start, keys, HEAD_DIM)
+        peak = tl.maximum(peak, tl.max(tl.abs(tile.to(tl.float32))))
+    scale = scale_for(peak, _LARGEST_FP8)
+    index = tl.program_id(0).to(tl.int64) * tl.cdiv(keys, BLOCK) + block
+    tl.store(out.scales + index, scale)
+    rows = (index * HEAD_DIM + tl.arange(0, HEAD_DIM)) * BLOCK
+    for start in range(0, BLOCK, ROWS):
+        tile = load_tokens(value, kept, heads, token + start, keys, HEAD_DIM)
+        _store(out[0] + start, rows, tile.T.to(tl.float32) * (1 / scale), None)
+
+
+@triton.jit
+def _load_square(matrix: Pointer, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(matrix + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :])
+
+
+@triton.jit
+def _store(out: Pointer, rows: tl.tensor, tile: tl.tensor, inside: tl.tensor) -> None:
+    """`rows` are where each begins."""
+    out += rows[:, None] + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(out, narrowed(tile, out.dtype.element_ty), inside)

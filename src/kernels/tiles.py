@@ -15,6 +15,7 @@ TMA_ALIGNMENT = 16
 _TILE_ELEMENTS = 4096
 _ELEMENTS_A_WARP = 1024
 _MOST_WARPS = 8
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 IMAGE_TILE = {"TILE_PIXELS": 32, "TILE_CHANNELS": 128}
 """One shape for every width, so that a decoder's layers share their compiled kernels."""
@@ -30,7 +31,11 @@ class Heads(NamedTuple):
 
 
 def heads_of(x: Tensor) -> Heads:
-    """A stride that is never used is zero, so that its value causes no second compile."""
+    """It is copied only if a head has gaps.
+
+    A stride that is never used is zero, so that its value causes no second compile.
+    """
+    x = x if x.stride(3) == 1 else x.contiguous()
     steps = zip(x.shape[:3], x.stride(), strict=False)
     return Heads(x, *(step * (size > 1) for size, step in steps))
 
@@ -104,6 +109,13 @@ def own_pixels(
 @triton.jit
 def load_float(pointers: Pointer, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def times(tile: tl.tensor, matrix: tl.tensor, plus: tl.tensor = None) -> tl.tensor:
+    if _IS_INTERPRETED:  # it would multiply the bits of a bfloat16
+        tile, matrix = tile.to(tl.float32), matrix.to(tl.float32)
+    return tl.dot(tile, matrix, plus, input_precision="ieee")
 
 
 @triton.jit

@@ -26,7 +26,7 @@ class Subject:
         stack = (
             Stack.named(backend, Registry()).with_options(options, "options") if backend else None
         )
-        self._has_cache = bool(stack and stack.has_cache)
+        self._has_cache = bool(stack and stack.skips_work)
         self.tolerance = (stack.tolerance if stack else None) or 0.0
         if model is None and self._has_cache:
             from .denoising import small_denoiser  # diffusers takes seconds to import

@@ -72,14 +72,14 @@ class BlockGraphs:
         signature, tensors = split(arguments)
         shape = self._shapes.pop(signature, None) or self._new_shape(tensors)
         self._shapes[signature] = shape
-        if block not in shape.graphs:
-            fill_slots(shape.inputs, tensors)
+        fill_slots(shape.inputs, tensors)
+        if block in shape.graphs:
+            shape.graphs[block].graph.replay()
+        else:
             shape.graphs[block] = self._capture(
                 lambda: block(**signature.filled(shape.inputs)), shape.inputs
             )
-        graph, output, outputs = shape.graphs[block]
-        fill_slots(shape.inputs, tensors)
-        graph.replay()
+        _, output, outputs = shape.graphs[block]
         # Copies, since a cache may keep them.
         return output.filled([tensors[x] if isinstance(x, int) else x.clone() for x in outputs])
 
@@ -90,7 +90,10 @@ class BlockGraphs:
         return _Shape(self._inputs.like(tensors), {})
 
     def _capture(self, call: Callable[[], Any], inputs: list[Tensor]) -> _Graph:
-        """Without `torch.cuda.graph`, which would empty the allocator's cache for each block."""
+        """It also leaves the outputs of one real call, on which the GPU works during the capture.
+
+        `torch.cuda.graph` would wait for that, and empty the allocator's cache for each block.
+        """
         others = (each.graph for known in self._shapes.values() for each in known.graphs.values())
         pool = next((other.pool() for other in others), None)
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
@@ -105,6 +108,8 @@ class BlockGraphs:
 
             with torch.cuda.stream(caller):
                 slots = self._outputs.like(own(tensors))
+            torch.cuda.current_stream().wait_stream(caller)  # whose memory the slots may have been
+            fill_slots(slots, own(tensors))
             with own_cublas_workspace():
                 graph.capture_begin(pool, capture_error_mode=CAPTURE_MODE)
                 try:

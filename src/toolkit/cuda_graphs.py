@@ -2,9 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,8 @@ from ..core.errors import Unsupported
 from ..core.models.torch_private import clear_cublas_workspaces
 from .models import tensors_in
 from .signature import Signature, split, split_call
+
+T = TypeVar("T")
 
 MOST_SHAPES = 32
 _WARM_UP_CALLS = 2
@@ -25,7 +27,8 @@ _capturing = threading.RLock()
 def require_no_cache(name: str, module: Any, is_cached: bool) -> None:
     if is_cached or getattr(module, "is_cache_enabled", False):
         raise Unsupported(
-            f"a CUDA graph of {name} would freeze its step cache; set cuda_graphs = false"
+            f"a CUDA graph of {name} would freeze its step cache or sparse attention; "
+            "set cuda_graphs = false"
         )
 
 
@@ -64,10 +67,31 @@ def capture_stream() -> Iterator[torch.cuda.Stream]:
         caller.wait_stream(stream)
 
 
+def side_by_side(
+    work: Callable[..., T], arguments: Iterable[Sequence[Any]], gpu: torch.device | None
+) -> tuple[T, T]:
+    """A small call of `work` and a large one, which share no memory that either writes.
+
+    In a graph of ours on `gpu`, the first gets a branch, and fills the gaps in the second.
+    """
+    small, large = arguments
+    main = torch.cuda.current_stream(gpu) if gpu else None
+    if not main or main != _stream_for(main.device_index):
+        return work(*small), work(*large)
+    branch = _stream_for(main.device_index, is_branch=True)
+    branch.wait_stream(main)
+    try:
+        of_large = work(*large)  # first, or it might reuse memory that the branch still reads
+        with torch.cuda.stream(branch):
+            return work(*small), of_large
+    finally:
+        main.wait_stream(branch)
+
+
 @functools.cache
-def _stream_for(gpu: int) -> torch.cuda.Stream:
+def _stream_for(gpu: int, is_branch: bool = False) -> torch.cuda.Stream:
     """torch hands out 32 usual streams in turn, so one of those might be another thread's too."""
-    return torch.cuda.Stream(gpu, priority=-1)
+    return torch.cuda.Stream(gpu, priority=-2 if is_branch else -1)
 
 
 def drop_oldest(graphs: dict[Any, Any]) -> None:

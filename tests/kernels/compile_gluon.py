@@ -11,8 +11,10 @@ import triton
 from absent_card import compile_for, compiled
 
 from bench_backends.kernels import attention, hopper, linear
+from bench_backends.kernels.causal_conv import CausalConv
 from bench_backends.kernels.key_mask import kept_keys
 from bench_backends.kernels.linear_8bit import FP8, Quantised
+from bench_backends.kernels.sparsity import Sparsity
 
 SHAPES = [(1, 1, 1), (2, 24, 4608), (3, 5, 77)]
 
@@ -21,11 +23,22 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(function, head_dim, scale):
+def attend(operands, head_dim, scale, is_sparse=False):
     for shape in SHAPES:
-        function(*[empty(*shape, head_dim)] * 4, scale, None)
-        kept = kept_keys(empty(shape[0], shape[2], dtype=torch.bool))
-        function(*[empty(*shape, head_dim)] * 4, scale, kept)
+        table = kept_keys(empty(shape[0], shape[2], dtype=torch.bool))
+        sparsity = Sparsity(table, empty(*shape).float()) if is_sparse else None
+        for kept in None, table:
+            attention._launch(operands, [empty(*shape, head_dim)] * 4, scale, kept, sparsity)
+
+
+def convolve(outputs):
+    for batch, frames, size in SHAPES:
+        inputs = 32 * batch
+        x = empty(batch, frames, size, size, inputs).movedim(-1, 1)
+        weight = empty(outputs, inputs, 3, 3, 3)
+        conv = CausalConv(x, x[:, :, :2] if frames > 1 else None, weight, empty(outputs))
+        conv._on_hopper(conv._empty(), None, None)
+        conv._replace(residual=conv._empty())._on_hopper(None, conv.bias, conv._empty())
 
 
 def multiply(operands, epilogue, has_lora=False):
@@ -60,12 +73,16 @@ def described(binary):
 
 
 CASES = {
-    "bf16": partial(attend, attention._fast_attention, 128, 0.1),
-    "bf16, base two": partial(attend, attention._fast_attention, 128, attention.BASE_TWO),
-    "bf16, small heads": partial(attend, attention._fast_attention, 64, 0.1),
-    "int8": partial(attend, attention._int8_attention, 128, 0.1),
-    "fp8": partial(attend, attention._fp8_attention, 128, 0.1),
-    "fp8, small heads": partial(attend, attention._fp8_attention, 64, 0.1),
+    "bf16": partial(attend, torch.bfloat16, 128, 0.1),
+    "bf16, base two": partial(attend, torch.bfloat16, 128, attention.BASE_TWO),
+    "bf16, small heads": partial(attend, torch.bfloat16, 64, 0.1),
+    "int8": partial(attend, torch.int8, 128, 0.1),
+    "fp8": partial(attend, FP8, 128, 0.1),
+    "fp8, small heads": partial(attend, FP8, 64, 0.1),
+    "sparse bf16": partial(attend, torch.bfloat16, 128, attention.BASE_TWO, True),
+    "sparse int8, small heads": partial(attend, torch.int8, 64, 0.1, True),
+    "sparse fp8": partial(attend, FP8, 128, 0.1, True),
+    "convolution": partial(convolve, 96),
     "bf16 qkv": partial(multiply, torch.bfloat16, "qkv"),
     "fp8 gelu": partial(multiply, FP8, "gelu"),
     "fp8 swiglu": partial(multiply, FP8, "swiglu"),

@@ -3,6 +3,7 @@
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -21,12 +22,8 @@ from bench_backends.kernels.attention import (
 )
 from bench_backends.kernels.key_mask import gathered, kept_keys
 from bench_backends.kernels.linear_8bit import FP8
-from bench_backends.kernels.quantise_heads import (
-    KEY_BLOCK,
-    quantise_keys,
-    quantise_queries,
-    quantise_values,
-)
+from bench_backends.kernels.quantise_heads import quantise_heads
+from bench_backends.kernels.sparsity import KEY_BLOCK
 from bench_backends.toolkit.attention import in_place_of_torchs, torch_attention
 
 on_hopper = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
@@ -49,7 +46,7 @@ def worst_row(got, expected):
 
 def dequantised(query, key, dtype, scale):
     """What the kernel is given, for a scale of `BASE_TWO`."""
-    queries, keys = quantise_queries(query, dtype, scale), quantise_keys(key, dtype)
+    queries, keys, *_ = quantise_heads(query, key, key, dtype, scale)
     key_scales = keys.scales.repeat_interleave(KEY_BLOCK[dtype], dim=2)[..., : key.shape[2], None]
     return queries.values.double() * queries.scales[..., None], keys.values.double() * key_scales
 
@@ -122,6 +119,14 @@ class TestKernels:
             alone = kernel(query[n, None], key[n, None][:, :, kept], value[n, None][:, :, kept])
             assert torch.equal(got[n, None], alone)
         assert not got[5].any()
+
+    def test_a_count_of_the_first_keys(self, kernel):
+        query, key, value = kernel.inputs(3, 4, 200, 640)
+        counts = torch.tensor([640, 1, 300], dtype=torch.int32, device="cuda")
+        got = kernel.kernel(query, key, value, kernel.scale, counts)
+        for n, count in enumerate(counts.tolist()):
+            alone = kernel(query[n, None], key[n, None, :, :count], value[n, None, :, :count])
+            assert torch.equal(got[n, None], alone)
 
     def test_views_among_values_that_must_not_be_read(self, kernel):
         size = kernel.head_dim
@@ -204,7 +209,7 @@ def test_int8_logits_stand_an_outlier_channel_and_an_offset(device):
 
 def test_values_are_transposed_in_the_order_of_a_thread(device):
     value = torch.randint(1, 8, (1, 2, 300, 64), device=device).half()
-    values, scales = quantise_values(value)
+    values, scales = quantise_heads(value, value, value, FP8, 1)[2]
     assert scales.tolist() == [[[7 / 448] * 2] * 2]
     by_key = (values.float() / 64).view(2, 2, 64, 16, 4, 2, 2).permute(0, 1, 3, 5, 4, 6, 2)
     assert torch.equal(by_key.reshape(1, 2, 512, 64), functional.pad(value, (0, 0, 0, 212)))
@@ -223,8 +228,10 @@ def test_masked_keys_are_quantised_as_if_they_were_not_there(device):
         assert torch.equal(
             gathered(spoilt, kept)[n], functional.pad(alone[0], (0, 0, 0, 4200 - count))
         )
-        for quantise in (partial(quantise_keys, dtype=torch.int8), quantise_values):
-            for got, expected in zip(quantise(spoilt, kept=kept), quantise(alone), strict=True):
+        for dtype, which in (torch.int8, 1), (FP8, 2):
+            masked = quantise_heads(key[:, :, :1], spoilt, spoilt, dtype, 1, kept)[which]
+            plain = quantise_heads(alone[:, :, :1], alone, alone, dtype, 1)[which]
+            for got, expected in zip(masked, plain, strict=True):
                 assert torch.equal(got[n, :, : expected.shape[2]].float(), expected[0].float())
 
 
@@ -273,7 +280,7 @@ class TestStages:
 
     def test_a_wrong_kernel_or_a_changed_gluon_is_found_out(self, monkeypatch):
         check = partial(attention.attention_obstacle.__wrapped__, device=torch.device("cuda", 0))
-        wrong = attention.AttentionKernel("wrong", lambda query, *_: query, None, 0.08, 1)
+        wrong = replace(FP8_ATTENTION, operator=lambda query, *_: query)
         assert "off torch's result" in check(wrong, head_dim=64)
         monkeypatch.setitem(sys.modules, "bench_backends.kernels.hopper.attention", None)
         assert "does not work with this Triton" in check(FAST_ATTENTION, head_dim=64)

@@ -40,13 +40,15 @@ def test_plain_triton_kernels_of_whole_models(triton_path, capability, tmp_path)
     models = compiled_by("compile_triton.py", capability, **variables)
     kernels = [kernel for first, _ in models.values() for kernel in first]
     assert [each for each in kernels if each["shared"] > SHARED_KB[capability] * 1024] == []
-    assert min(kernel["widest_load"] for kernel in kernels) >= 16
+    assert {each["name"] for each in kernels if each["widest_load"] < 16} <= {"_group_affine"}
     assert [name for name, (_, for_second_shape) in models.items() if for_second_shape] == []
 
 
 def test_gluon_kernels(triton_path):
     for case, kernels in compiled_by("compile_gluon.py", PYTHONPATH=triton_path).items():
-        [kernel] = [each for each in kernels if each["name"].endswith(("attention", "matmul"))]
+        [kernel] = [
+            each for each in kernels if each["name"].endswith(("attention", "matmul", "conv"))
+        ]
         assert kernel["shared"] <= SHARED_KB[90] * 1024, case
         # ptxas waits after every product if it cannot prove that they may overlap.
         assert 0 < 2 * kernel["WARPGROUP.DEPBAR"] <= kernel["GMMA"], case

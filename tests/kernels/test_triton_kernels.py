@@ -15,6 +15,7 @@ from bench_backends.kernels.group_norm import group_norm_silu
 from bench_backends.kernels.grouped_linear import GroupedLinear
 from bench_backends.kernels.head_norm import qk_norm_rope_, rotary_table
 from bench_backends.kernels.image_sum import with_bias
+from bench_backends.kernels.int8_linear import scaled_int8_linear
 from bench_backends.kernels.launching import compile_kernels_of
 from bench_backends.kernels.linear_8bit import FP8, quantise_rows, rotated, rotation_on
 from bench_backends.kernels.quantise import quantise_fp8, quantise_int8, reserve_fp8
@@ -301,6 +302,17 @@ def test_bias_and_residual(device, dtype, layout, shape):
     expected = x.double() + bias[:, None, None]
     assert_near(with_bias(x.clone(), bias), expected, LIMITS[dtype])
     assert_near(with_bias(x, bias, residual), expected + residual, LIMITS[dtype])
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_scales_of_an_int8_product(device, has_bias):
+    x, weight = (quantise_rows(torch.randn(rows, 32).to(device), torch.int8) for rows in (19, 272))
+    bias, whole = torch.randn(272).to(device) if has_bias else None, torch.zeros(20, 280).to(device)
+    expected = (x.values.double() * x.scales) @ (weight.values.double() * weight.scales).T
+    scaled_int8_linear(x, weight, bias, whole[:19, 4:-4])
+    assert_near(whole[:19, 4:-4], expected + (bias if has_bias else 0), LIMITS[torch.float32])
+    whole[:19, 4:-4] = 0
+    assert not whole.any()
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from ...toolkit.block_graphs import BlockGraphs
 from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.stream import DeferredResidual
+from .chain import Chain, ChainRunner, PaddedGraphs
 from .streaming import Streaming
 
 
@@ -20,7 +21,11 @@ class Binding(NamedTuple):
     kernels: Kernels
     blocks: Mapping[nn.Module, Callable[..., Any]]
     streaming: Streaming | None
+    chains: Mapping[nn.Module, Chain]
+    """By block, where the model has any."""
     block_graphs: BlockGraphs | None = None
+    padded_graphs: PaddedGraphs | None = None
+    """In their place while only the library's code runs between the blocks."""
     whole_graph: CudaGraphed | None = None
 
     @contextmanager
@@ -37,6 +42,7 @@ class Call(NamedTuple):
     binding: Binding
     graphs: BlockGraphs | None = None
     residual: DeferredResidual | None = None
+    chains: ChainRunner | None = None
 
     @staticmethod
     def of(block: nn.Module) -> "Call | None":
@@ -52,6 +58,8 @@ class Call(NamedTuple):
 
     def run_block(self, block: nn.Module, inputs: dict[str, Any], is_followed: bool) -> Any:
         fused, streaming = self.binding.blocks[block], self.binding.streaming
+        if self.chains and block in self.binding.chains:
+            return self.chains.run(self.binding.chains[block], fused, inputs)
         with streaming.around_block(block) if streaming else nullcontext():
             if self.graphs:
                 return self.graphs.run(fused, inputs)

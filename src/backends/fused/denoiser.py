@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -39,6 +40,7 @@ from ...toolkit.quantised.checkpoints import dequantise_
 from ..kernel_notes import note_unused
 from .arguments import refusal, without_lora_scale
 from .binding import Binding, Call
+from .chain import ChainRunner, PaddedGraphs, chains_of
 from .model import Function, FusedModel
 from .obstacles import (
     attention_backend_of,
@@ -97,10 +99,7 @@ class FusedDenoiser(FusedModel):
             self._require_own_dtype(binding.kernels.dtype, inputs[0].dtype)
             is_stock = self._is_stock and not has_hooks
             run: Function = functools.partial(Call(binding, binding.block_graphs).run, own_forward)
-            is_padded = is_stock and binding.block_graphs and binding.kernels.takes_masks
-            if is_padded and self._family.padded:
-                kwargs = self._family.padded(kwargs)
-            if is_stock and not binding.block_graphs:
+            if is_stock and (binding.chains or binding.padded_graphs or not binding.block_graphs):
                 run = self._in_one_step
             elif is_stock and binding.whole_graph and all(each.is_cuda for each in inputs):
                 run = binding.whole_graph
@@ -121,8 +120,10 @@ class FusedDenoiser(FusedModel):
         is_controlled = any(given[n] is not None for n in given if n.endswith("block_samples"))
         can_defer = self._is_plain and self._family.defers_sums and not is_controlled
         residual = DeferredResidual() if can_defer else None
-        with binding.kernels.step():
-            output = Call(binding, residual=residual).run(forward, *args, **kwargs)
+        graphs = None if self._is_plain else binding.padded_graphs or binding.block_graphs
+        call = Call(binding, graphs, residual, None if is_controlled else ChainRunner(graphs))
+        with nullcontext() if graphs else binding.kernels.step():
+            output = call.run(forward, *args, **kwargs)
         if residual:
             residual.require_none_left()
         return output
@@ -134,9 +135,10 @@ class FusedDenoiser(FusedModel):
 
         def rehearse() -> None:
             """With the first LoRA come the kernels for any other, and for none."""
+            given = call.graphs.pad(inputs) if isinstance(call.graphs, PaddedGraphs) else inputs
             for has_loras in {False, kernels.has_loras}:
                 with kernels.pretending(has_loras):
-                    self._rehearse(fused, inputs)
+                    self._rehearse(fused, given)
 
         self._prepare((type(block), kernels.dtype, kernels.has_loras), rehearse)
         return call.run_block(block, inputs, block in self._followed)
@@ -182,8 +184,10 @@ class FusedDenoiser(FusedModel):
             matrix_of=streaming.matrix_of if streaming else matrix_of,
             has_weights_there=self._place == self._device,
         )
-        is_streaming = self._placement and self._placement.streamed
-        return Binding(kernels, self._built(kernels), streaming if is_streaming else None)
+        blocks, handed_on = self._built(kernels), self._family.chains.get(type(self._model))
+        if self._placement and self._placement.streamed:
+            return Binding(kernels, blocks, streaming, {})
+        return Binding(kernels, blocks, None, chains_of(self._model, blocks, handed_on))
 
     def _with_graphs(self, binding: Binding) -> Binding:
         """A model that is offloaded as a whole would have to capture them for each generation."""
@@ -194,6 +198,9 @@ class FusedDenoiser(FusedModel):
         note_unused(target, binding.kernels.obstacles())
         target.notes["cuda_graphs"] = graphs
         is_whole = graphs and self._is_plain and not binding.streaming
+        pad, handed_on = self._family.padded, self._family.chains.get(type(self._model))
+        if graphs and pad and handed_on and binding.kernels.takes_masks:
+            binding = binding._replace(padded_graphs=PaddedGraphs(self._name, pad, handed_on))
         return binding._replace(
             block_graphs=BlockGraphs(self._name) if graphs else None,
             whole_graph=CudaGraphed(target, self._in_one_step) if is_whole else None,

@@ -15,6 +15,7 @@ from ...toolkit.fused import Family, Kernels
 from ...toolkit.hooks import install_under_hooks
 from ...toolkit.models import Snapshot, is_within, tensors_in
 from ...toolkit.quantised.checkpoints import compute_dtype
+from ..kernel_notes import note_unused
 from ..options import FusedOptions
 from .arguments import Arguments, refusal
 from .obstacles import hook_obstacle, shared_weight, weight_obstacle
@@ -32,7 +33,10 @@ class FusedModel:
         self._name, self._model, self._device = target.name, target.module, target.device
         self._family, self._options = family, options
         self._reference = ReferenceModel(self._model)
-        self._blocks = self._blocks_among(dict(self._model.named_modules(remove_duplicate=False)))
+        layers = dict(self._model.named_modules(remove_duplicate=False))
+        optional = {k: layers[k] for k in layers if isinstance(layers[k], (*family.optional,))}
+        self._left_out = {k: why for k, v in optional.items() if (why := self._obstacle_of(k, v))}
+        self._blocks = self._blocks_among(layers)
         model = self._snapshot()
         self._layers = {k: layer for k, layer in model.layers.items() if is_within(k, self._blocks)}
         self._check(model)
@@ -46,8 +50,10 @@ class FusedModel:
     def fuse(self, target: Target, room: Room | None) -> Function:
         """A denoiser gets a `room` if it is to place its weights."""
         self._check(self._snapshot())  # an earlier stage may have changed it
-        self._fused = self._built(Kernels("model", self._dtype, self._device))
+        self._fused = self._built(kernels := Kernels("model", self._dtype, self._device))
         self._install(self._fused)
+        target.notes.update({path: f"not fused: {why}" for path, why in self._left_out.items()})
+        note_unused(target, kernels.obstacles())
         # Dropout is never applied.
         target.follows |= {"weights", "training", "storage", "autocast"}
         return target.forward
@@ -67,6 +73,15 @@ class FusedModel:
             raise refusal(self._name, obstacle)
         if model:
             self._require_stock_blocks(model, "is not as diffusers builds it")
+
+    def _obstacle_of(self, path: str, block: nn.Module) -> str | None:
+        """For an optional block."""
+        return (
+            self._reference.find_modification(Snapshot(self._model), [path])
+            or hook_obstacle(self._model, {path: block})
+            or weight_obstacle(dict(self._model.named_modules()))
+            or self._family.optional[type(block)](block)
+        )
 
     def _weight_obstacle(self) -> str | None:
         return weight_obstacle(self._layers)
@@ -126,4 +141,5 @@ class FusedModel:
     def _blocks_among(self, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
         """Subclasses too, so that they are refused rather than left eager."""
         kinds = tuple(self._family.blocks)
-        return {path: layer for path, layer in layers.items() if path and isinstance(layer, kinds)}
+        found = {k: layer for k, layer in layers.items() if k and isinstance(layer, kinds)}
+        return {path: block for path, block in found.items() if path not in self._left_out}

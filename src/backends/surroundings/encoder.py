@@ -188,6 +188,9 @@ class Encoder:
         if index >= max(1, run.reach.depth):
             return run.nans
         kwargs = {name: None if isinstance(v, Cache) else v for name, v in kwargs.items()}
+        if run.has_graphs and self._graphs.calls:
+            args = tuple(map(_with_packed_rows, args))
+            kwargs = {name: _with_packed_rows(value) for name, value in kwargs.items()}
         if run.outputs is not None:
             output = copied(run.outputs[key])
         elif run.has_graphs and run.is_shape_usual and layer in self._graphs.calls:
@@ -261,6 +264,12 @@ def _at_length(encode: Function, given: dict[str, Any], length: int, filler: int
         return states.where(is_token[..., None].to(states.device), math.nan)
 
     return map_tensors(restored, output)
+
+
+def _with_packed_rows(value: Any) -> Any:
+    """T5's position bias has gaps in them, for which torch would attend in float32."""
+    has_gaps = isinstance(value, Tensor) and value.dim() == 4 and value.stride(3) > 1
+    return value.contiguous() if has_gaps else value
 
 
 def _nans(like: Tensor, *shape: int) -> Tensor:

@@ -17,20 +17,15 @@ def execution_device_override(kind: type) -> dict[str, Any]:
 
 
 def _execution_device(pipeline: Any) -> torch.device:
-    """Anything but one device and no hooks, such as offloading has, is left to diffusers."""
+    """Anything but one GPU and models without hooks, as under offloading, is left to diffusers."""
     models = [each for each in vars(pipeline).values() if isinstance(each, nn.Module)]
     devices = {getattr(next(model.parameters(), None), "device", None) for model in models}
-    device = devices.pop() if len(devices) == 1 and not _has_hooks(models) else None
-    found: torch.device = device or DiffusionPipeline._execution_device.fget(pipeline)
+    device: torch.device | None = devices.pop() if len(devices) == 1 else None
+    if device and device.type == "cuda" and not any(map(_has_hooks, models)):
+        return device
+    found: torch.device = DiffusionPipeline._execution_device.fget(pipeline)
     return found
 
 
-def _has_hooks(models: list[nn.Module]) -> bool:
-    """Without `modules()`, which makes a name for each."""
-    waiting: list[Any] = [*models]
-    while waiting:
-        attributes = vars(layer := waiting.pop())
-        if "_hf_hook" in attributes or ("_diffusers_hook" in attributes and hooks_of(layer)):
-            return True
-        waiting += (child for child in attributes["_modules"].values() if child is not None)
-    return False
+def _has_hooks(model: nn.Module) -> bool:
+    return "_hf_hook" in vars(model) or bool(hooks_of(model))

@@ -1,5 +1,6 @@
 """Make pictures and frames on the GPU, with the very pixels that diffusers makes on the host."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from ...toolkit.models import is_observer
 
 _STEPS = ("postprocess", "postprocess_video", "pt_to_numpy", "numpy_to_pil")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _PIECE_VALUES = 2**24
 """Pinned memory is never given back to the system, so a video passes through it in pieces."""
 
@@ -53,9 +55,8 @@ def _postprocess(
         return own(output_type, *args, **kwargs)
     values = own("pt", *args, **kwargs).permute(0, 2, 3, 1)
     if output_type == "np":
-        return _on_host(values, torch.float32)
-    pixels = _on_host(values, torch.uint8)
-    return [Image.fromarray(each[..., 0] if each.shape[2] == 1 else each) for each in pixels]
+        return _array_of(values)
+    return _pictures_of(values) if values.shape[3] in _MODES else own("pil", *args, **kwargs)
 
 
 def _postprocess_video(
@@ -66,7 +67,7 @@ def _postprocess_video(
     if not (output_type == "np" and _has_dimensions(video, 5) and _is_stock(processor)):
         return own(output_type, *args, **kwargs)
     frames = own("pt", *args, **kwargs)
-    values = _on_host(frames.flatten(0, 1).permute(0, 2, 3, 1), torch.float32)
+    values = _array_of(frames.flatten(0, 1).permute(0, 2, 3, 1))
     return values.reshape(*frames.shape[:2], *values.shape[1:])
 
 
@@ -74,14 +75,28 @@ def _has_dimensions(value: Any, count: int) -> bool:
     return isinstance(value, Tensor) and value.dim() == count and value.numel() > 0
 
 
-def _on_host(frames: Tensor, dtype: torch.dtype) -> np.ndarray[Any, Any]:
-    """From values between 0 and 1, in an array of its own."""
-    array = np.empty(frames.shape, str(dtype).removeprefix("torch."))
-    count = max(1, _PIECE_VALUES // frames[0].numel())
-    for piece, place in zip(frames.split(count), torch.from_numpy(array).split(count), strict=True):
-        piece = piece.to(torch.float32, memory_format=torch.contiguous_format)
-        piece = (piece * 255).round_().to(dtype) if dtype == torch.uint8 else piece
-        place.copy_(
-            torch.empty_like(place, pin_memory=True).copy_(piece) if piece.is_cuda else piece
-        )
+def _array_of(frames: Tensor) -> np.ndarray[Any, Any]:
+    """It is filled first, so that its pages are mapped while the GPU is still decoding."""
+    array = np.empty(frames.shape, np.float32)
+    places = torch.from_numpy(array).zero_()
+    for place, frame in zip(places, _on_host(frames, torch.float32), strict=True):
+        place.copy_(frame)
     return array
+
+
+def _pictures_of(frames: Tensor) -> list[Image.Image]:
+    count, height, width, channels = frames.shape
+    pictures = [Image.new(_MODES[channels], (width, height)) for _ in range(count)]  # likewise
+    for picture, frame in zip(pictures, _on_host(frames, torch.uint8), strict=True):
+        picture.frombytes(frame.numpy())
+    return pictures
+
+
+def _on_host(frames: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """From values between 0 and 1."""
+    for piece in frames.split(max(1, _PIECE_VALUES // frames[0].numel())):
+        piece = piece.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+        piece = (piece * 255).round_().to(dtype) if dtype == torch.uint8 else piece
+        if piece.is_cuda:
+            piece = torch.empty(piece.shape, dtype=dtype, pin_memory=True).copy_(piece)
+        yield from piece

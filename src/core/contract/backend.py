@@ -63,7 +63,10 @@ class Target:
     is_traced: bool = False
     """Dynamo traces the live model. It then traces again, in place of a refusal of any change."""
     is_cached: bool = False
-    """A cache keeps state between its calls, in Python. A graph of all of it would freeze that."""
+    """An earlier stage decides in Python what each call skips. A graph of it would freeze that."""
+    skipped_flops: Callable[[], float] | None = None
+    """For a stage that leaves out a part of some calls: how much, in all calls so far. A call in
+    which that does not grow is held to the limit of a single call."""
     on_change: list[Callable[[], None]] = field(default_factory=list)
     """Called after a change other than to the weights' values. They may raise `Unsupported`."""
     lock: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -165,7 +168,7 @@ class Backend:
             target.install(self.compile(target))
 
     def wrap(self, target: Target) -> Callable[..., Any]:
-        """For a cache that answers whole calls: a function to stand around `target.forward`.
+        """A function to stand around `target.forward`, as for a cache that answers whole calls.
 
         It comes after every stage's `compile`, so no compiler traces it, or captures it in a graph.
         """

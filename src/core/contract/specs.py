@@ -73,8 +73,10 @@ class BackendSpec(RunnableSpec):
     """The names of stages whose work it does itself. `tune` does not stack it with them."""
     wraps_calls: bool = False
     """A cache that only defines `wrap`. A conflict with the kind `cache` does not apply to it."""
+    skips_work: bool = False
+    """Like any cache, it is judged by its final pictures. It sets its targets' `skipped_flops`."""
     calibrated: tuple[str, ...] = ()
-    """If it does, the options that its `calibrate` fits to one model and one number of steps."""
+    """If it wraps calls, the options that its `calibrate` fits to one model and its steps."""
     devices: tuple[str, ...] = ("cpu", "cuda")
     takes_host_models: bool = False
     """`optimize` may give it a model that is not yet on the GPU, which is the targets' `device`."""

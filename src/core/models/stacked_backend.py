@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +37,8 @@ class StackedBackend:
         self.claimed: set[str] = set()
         """The targets that the pipeline stage compiles, and no later stage gets."""
         self.under_cache: set[str] = set()
+        self.skipped_flops: dict[str, Callable[[], float]] = {}
+        """By target, where a stage such as sparse attention leaves out a part of its calls."""
         self.after_cache: Callable[[], None] = lambda: None
         """Called once a cache is in the model, and before any compiler."""
         self.has_taken_over = False
@@ -43,7 +46,7 @@ class StackedBackend:
         self.computed: Counter[str] = Counter()
         """For each target that a cache stands around, the calls that it has let through."""
         self.check_steps: Callable[[Steps], None] = lambda steps: None
-        """Called before each call of the denoiser, if there is a cache."""
+        """Called before each call of the denoiser, if a stage skips work."""
 
     @classmethod
     def from_factories(cls, factory_refs: Mapping[Kind, FactoryRef]) -> Self:
@@ -122,12 +125,13 @@ class StackedBackend:
                     guard_regions(target, module, edits[part].regions, policies[part], self.patches)
                 call = guarded(target, module, edits[part], policies[part], entries)(call)
             # Only a denoiser: other parts may run before the pipeline has settled its steps.
-            if "cache" in self.stages and type(module) is type(parts[0].module(pipeline)):
+            skips_work = "cache" in self.stages or part.name in self.skipped_flops
+            if skips_work and type(module) is type(parts[0].module(pipeline)):
                 call = self._counting_steps(pipeline, target, call)
             self.patches.assign(part.name, module, attribute, call)
-        for part, target in taken.items():
+        for (part, target), stage in product(taken.items(), self.stages.values()):
             if part.name not in self.claimed:
-                self._wrap(replace(_as_it_is_now(pipeline, part, target), calls=[]))
+                self._wrap(stage, replace(_as_it_is_now(pipeline, part, target), calls=[]))
         return refused
 
     def _gets(self, stage: Backend, name: str) -> bool:
@@ -142,21 +146,22 @@ class StackedBackend:
                 )
                 self.has_taken_over = True
 
-    def _wrap(self, target: Target) -> None:
+    def _wrap(self, stage: Backend, target: Target) -> None:
         """Outside the guard too, so that a skipped call costs nothing."""
-        if not (cache := self.stages.get("cache")):
-            return
 
         @functools.wraps(target.forward, updated=())
         def counted(*args: Any, **kwargs: Any) -> Any:
             self.computed[target.name] += 1
             return target.forward(*args, **kwargs)
 
-        if (wrapped := cache.wrap(replace(target, forward=counted))) is not counted:
+        is_cache = stage is self.stages.get("cache")
+        given = replace(target, forward=counted) if is_cache else target
+        if (wrapped := stage.wrap(given)) is not given.forward:
             attribute = attribute_of(target.module, target.method)
             self.patches.assign(target.name, target.module, attribute, wrapped)
-            self.under_cache.add(target.name)
-            self.computed[target.name] = 0
+            if is_cache:
+                self.under_cache.add(target.name)
+                self.computed[target.name] = 0
 
     def _apply_stage(
         self, stage: Backend, pipeline: Any, originals: Mapping[Part, Target]
@@ -165,7 +170,7 @@ class StackedBackend:
         parts = [part for part in originals if self._gets(stage, part.name)]
         targets = {part: _as_it_is_now(pipeline, part, originals[part]) for part in parts}
         for target in targets.values():
-            target.is_cached = target.name in self.under_cache
+            target.is_cached = target.name in {*self.under_cache, *self.skipped_flops}
             if stage is self.compiler or target.name in self.claimed:
                 self.layers[target.name] = LayerCounter(target.module)
         with self.patches.recording(pipeline) as patches, outside_generations():
@@ -173,6 +178,8 @@ class StackedBackend:
         is_cache, policies = stage is self.stages.get("cache"), {}
         for part, target in targets.items():
             originals[part].graphs += target.graphs
+            if target.skipped_flops:
+                self.skipped_flops[part.name] = target.skipped_flops
             module = part.module(pipeline)
             if not callable(compiled := getattr(module, attribute_of(module, part.method))):
                 raise BenchError(f"compile() returned {compiled!r} for {part.name}, not a callable")

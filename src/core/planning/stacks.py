@@ -140,8 +140,8 @@ class Stack:
         return self.specs[0].baseline
 
     @property
-    def has_cache(self) -> bool:
-        return any(spec.kind == "cache" for spec in self.specs)
+    def skips_work(self) -> bool:
+        return any(spec.kind == "cache" or spec.skips_work for spec in self.specs)
 
     @property
     def devices(self) -> list[str]:
@@ -165,9 +165,9 @@ class Stack:
 
     @property
     def tolerance(self) -> float | None:
-        """The stages' errors are independent, so they add in quadrature. Any cache is lossy."""
+        """The stages' errors are independent, so they add in quadrature. Skipping is lossy."""
         declared = [each for each in self._declared("tolerance") if each is not None]
-        return math.hypot(*declared) if declared or self.has_cache else None
+        return math.hypot(*declared) if declared or self.skips_work else None
 
     @cached_property
     def compile_cost(self) -> float:

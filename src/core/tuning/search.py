@@ -41,6 +41,7 @@ class Stage:
     name: str
     kind: Kind
     is_lossy: bool = False
+    skips_work: bool = False
     compile_cost: float = 0
     strengths: int = 1
     alternatives: int = 0

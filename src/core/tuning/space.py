@@ -106,6 +106,7 @@ class Space:
             name=name,
             kind=self._spec(name).kind,
             is_lossy=stack.tolerance is not None,
+            skips_work=stack.skips_work,
             compile_cost=stack.compile_cost,
             strengths=len(self._strengths(name)),
             alternatives=len(self._alternatives(name)),

@@ -116,7 +116,7 @@ class _Tuner:
         if self._tuning.max_memory_gib and not eager.peak_memory_bytes:
             raise BenchError("memory cannot be measured on this machine; leave max_memory out")
         if eager.model.get("random_weights") or not eager.pipeline:
-            self._search.stages = {k: stage for k, stage in stages.items() if stage.kind != "cache"}
+            self._search.stages = {k: stage for k, stage in stages.items() if not stage.skips_work}
         names = ", ".join(self._search.stages) or "nothing, since no stage can run here"
         self._session.on_progress(Progress(message=f"Searching {names}."))
 

@@ -107,6 +107,7 @@ class Findings:
     checked: Counter[str] = field(default_factory=Counter)
     laps: dict[str, dict[int, Lap]] = field(default_factory=lambda: defaultdict(dict))
     outside_s: float = 0
+    skipped_flops: float = 0
     raised: dict[str, Exception] = field(default_factory=dict)
 
 
@@ -170,6 +171,8 @@ class _Follower:
         if not is_wanted and generation.can_skip(call):
             return generation.answer(call)
         before, results = copied(call.inputs), []
+        skipped_flops = generation.skipped_flops.get(name, float)
+        skipped_before = skipped_flops()
         try:
             lap = self._stopwatch.lap(lambda: results.append(call.proceed()))
         except Exception as error:
@@ -182,7 +185,11 @@ class _Follower:
         self.findings.laps[name][call.index] = lap
         self.findings.checked[name] += 1
         outputs = outputs_of(output, before, call.inputs)
-        if fault := self._check_outputs(name, expected, outputs, slack=2 * input_error):
+        self.findings.skipped_flops += (skipped := skipped_flops() - skipped_before)
+        is_free = skipped > 0 or self._limits.is_free(name, expected)
+        if fault := self._check_outputs(
+            name, expected, outputs, None if is_free else 2 * input_error
+        ):
             self._reject(f"{name} {fault}, {where}")
             if generation.can_skip(call):  # an output of the wrong form would crash the pipeline
                 return generation.answer(call)
@@ -203,8 +210,9 @@ class _Follower:
         return min(error, self._input_limit)
 
     def _check_outputs(
-        self, name: str, expected: RecordedCall, outputs: dict[str, Any], slack: float
+        self, name: str, expected: RecordedCall, outputs: dict[str, Any], slack: float | None
     ) -> str | None:
+        """With no `slack`, a stage may have skipped work, and any finite values will do."""
         layout = layout_of(outputs)
         for key in sorted(layout.keys() | expected.layout.keys()):
             got, wanted = (each.get(key, "nothing") for each in (layout, expected.layout))
@@ -221,7 +229,7 @@ class _Follower:
         return next(iter(faults), None)
 
     def _check_output(
-        self, name: str, expected: RecordedCall, key: str, output: Tensor, slack: float
+        self, name: str, expected: RecordedCall, key: str, output: Tensor, slack: float | None
     ) -> str | None:
         exact = expected.reference.get(key, expected.outputs[key])
         if not is_inexact(output):
@@ -229,8 +237,9 @@ class _Follower:
             wrong = int(((values != expected.outputs[key]) & (values != exact)).sum())
             return f"differs from eager in {wrong} of {values.numel()} values" if wrong else None
         error = distance(expected.as_stored(output), exact)
-        if self._limits.is_free(name, expected) and math.isfinite(error.overall):
+        if slack is None and math.isfinite(error.overall):
             return None
+        slack = slack or 0
         overall, local, peak = self._limits.of(name, expected, key)
         overall += slack
         local += _LOCAL_FACTOR * slack

@@ -91,7 +91,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
 
     outcome.measured, step = result.figures, result.figures.targets[workload.step]
     outcome.measured.error = step.error
-    if not baseline.main.under_cache:
+    if not baseline.main.thinned:
         outcome.flops = step.flops
         if workload.is_pipeline:
             outcome.pipeline_flops = baseline.main.record.total_flops()
@@ -161,7 +161,12 @@ def _measure_backend(
     outcome.needs_example = compilation.needs_example
     outcome.skipped_share = compilation.skipped_share
     if compilation.skipped_share == 0:
-        outcome.warnings.append("its cache skipped nothing; try more steps, or a higher threshold")
+        is_cache = "cache" in compilation.backend.stages
+        outcome.warnings.append(
+            "its cache skipped nothing; try more steps, or a higher threshold"
+            if is_cache
+            else "it skipped nothing; try more steps, or a lower density"
+        )
     _describe_targets(baseline, result.figures)
     _add_errors(result.figures, before, after)
     for name, target in result.figures.targets.items():
@@ -206,7 +211,7 @@ def _describe_targets(baseline: Baseline, figures: Figures) -> None:
     record = baseline.main.record
     for name, target in figures.targets.items():
         first = record.calls[name][0]
-        target.flops = None if name in baseline.main.under_cache else record.flops_of(name, first)
+        target.flops = None if name in baseline.main.thinned else record.flops_of(name, first)
         target.calls_per_generation = len(record.calls[name])
         target.inputs = first.arguments
 

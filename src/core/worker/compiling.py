@@ -24,7 +24,7 @@ from .fresh import FreshCalls
 from .intercept import TargetCall
 from .measuring import Measurement
 from .record import RecordedCall, same
-from .skipping import skipped_share
+from .skipping import share_of_flops, skipped_share
 from .timing import Lap, Stopwatch, start_up_s
 
 RECOMPILE_LIMIT = "a function reached Dynamo's recompile limit, past which it would run eagerly"
@@ -81,6 +81,9 @@ class Compilation:
         self.is_in_first_call = False
         if computed := self.backend.computed:
             self.skipped_share = 1 - computed.total() / sum(len(calls[name]) for name in computed)
+        if generation.skipped_flops:
+            share = share_of_flops(generation, findings.skipped_flops)
+            self.skipped_share = min(1, (self.skipped_share or 0) + share)
         for name, error in findings.raised.items():
             self._leave_eager(name, error, originals[name])
         self._held.clear()
@@ -170,6 +173,7 @@ class Compilation:
         with autocast_of(self._first_recording, device):
             self.left_eager = backend.apply(pipeline, self._chosen, targets, optional, spare)
         self._generation.under_cache |= backend.under_cache
+        self._generation.skipped_flops |= backend.skipped_flops
         if "cache" in backend.stages and not backend.under_cache:
             self.skipped_share = 0
         was_read = any(each.was_read for each in calls.values())
@@ -228,7 +232,7 @@ class Compilation:
 
         def steady_s(index: int) -> float:
             times = [calls[index] for calls in runs if index < len(calls)]
-            if name in self._generation.under_cache:  # it may skip other calls in each generation
+            if name in self._generation.thinned:  # it may skip other calls in each generation
                 times = [max(calls) for calls in runs]
             return max(median(times) if times else 0, least_ms) / 1000
 

@@ -29,17 +29,24 @@ class Generation:
         self.workload, self.generate, self.parts = workload, generate, parts
         self.under_cache: set[str] = set()
         """The targets that a cache stage was put on."""
+        self.skipped_flops: dict[str, Callable[[], float]] = {}
+        """By target, where a stage leaves out a part of some calls."""
         self._templates = {} if templates is None else templates
 
     def variant(self, generate: Callable[[], Any]) -> "Generation":
         """It shares this one's list of parts, and knows the same of their caches."""
         other = Generation(self.workload, generate, self.parts, self._templates)
-        other.under_cache = self.under_cache
+        other.under_cache, other.skipped_flops = self.under_cache, self.skipped_flops
         return other
+
+    @property
+    def thinned(self) -> set[str]:
+        """The targets in which a stage skips work."""
+        return {*self.under_cache, *self.skipped_flops}
 
     def skips_work(self, name: str) -> bool:
         """Under the workload's own cache or a stage's. A repeated call would only hit it."""
-        return name in self.under_cache or self.record.skips_work(name)
+        return name in self.thinned or self.record.skips_work(name)
 
     def run(self, handler: Handler) -> Any:
         with intercepting(self.workload.pipeline, self.parts, handler):

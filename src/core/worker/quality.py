@@ -116,10 +116,14 @@ class QualityCheck:
             else:
                 scorer.add(sample, run.media(workload), outcome)
         scorer.report(outcome, folder)
-        if "cache" in self._baseline.meter.job.stages:
+        if _skips_work(self._baseline):
             again = run_free(self._baseline.main, workload.generate).media(workload)
             if again.likeness_db(own) < _REPEATS_ITSELF_DB:
                 outcome.reject("inaccurate", "its result depends on earlier generations")
+
+
+def _skips_work(baseline: Baseline) -> bool:
+    return "cache" in baseline.meter.job.stages or bool(baseline.main.skipped_flops)
 
 
 class _Judged(NamedTuple):
@@ -146,7 +150,7 @@ class _Scorer:
         if workload.has_random_weights:
             return
         is_video = original.pixels is not None and len(original.pixels) > 1
-        takes_defaults = "cache" in job.stages and not self._limits
+        takes_defaults = _skips_work(baseline) and not self._limits
         for name, metric in self._metrics.items():
             if takes_defaults and metric.limits_for_caches:
                 self._limits[name] = metric.limits_for_caches[is_video]

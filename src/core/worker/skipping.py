@@ -1,4 +1,4 @@
-"""How much of a generation's work a cache stage skips."""
+"""How much of a generation's work a stage skips."""
 
 from collections import defaultdict
 from typing import Any
@@ -16,8 +16,7 @@ def skipped_share(generation: Generation) -> float:
     Call it before a compiler hides the layers.
     """
     workload = generation.workload
-    if not workload.is_pipeline:
-        raise Unsupported("a cache needs a whole generation, and this workload is one step")
+    _require_a_pipeline(generation, "a cache")
     parts = [part for part in generation.parts if part.name in generation.under_cache]
     counters = {part.name: LayerCounter(part.module(workload.pipeline)) for part in parts}
     runs: dict[object, list[int]] = defaultdict(list)
@@ -32,3 +31,18 @@ def skipped_share(generation: Generation) -> float:
     generation.run(handle)
     full = sum(max(each) * len(each) for each in runs.values())
     return 1 - sum(map(sum, runs.values())) / full if full else 0.0
+
+
+def share_of_flops(generation: Generation, skipped: float) -> float:
+    """Of those of the targets in which a stage leaves out a part of some calls."""
+    _require_a_pipeline(generation, "a stage that skips work")
+    record = generation.record
+    calls = ((name, call) for name in generation.skipped_flops for call in record.calls[name])
+    if not (full := sum(record.flops_of(name, call) or 0 for name, call in calls)):
+        raise Unsupported("what this stage skips cannot be told, since there is no FLOP count")
+    return skipped / full
+
+
+def _require_a_pipeline(generation: Generation, stage: str) -> None:
+    if not generation.workload.is_pipeline:
+        raise Unsupported(f"{stage} needs a whole generation, and this workload is one step")

@@ -21,20 +21,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..launching import launch
 from ..linear_8bit import Quantised
-from ..quantise_heads import KEY_BLOCK
+from ..sparsity import KEY_BLOCK, ROWS, Sparsity, tile_rows
 from ..tiles import Heads, heads_of
 from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
-    ROWS,
     UNSPECIALISED,
     Place,
     Progress,
     Rings,
     Sources,
     Work,
-    by_row,
-    last_block_of,
+    block_at,
+    block_scales,
     load_query_scales,
     load_tile,
     masked,
@@ -45,6 +44,7 @@ from .attention_tiles import (
     store_rows,
     work_for,
 )
+from .epilogues import by_row
 from .pipeline import barriers, make_tma_descriptor, mma_layout, release, take
 
 _KEYS = gl.constexpr(KEY_BLOCK[torch.int8])
@@ -67,32 +67,23 @@ class OverflowFlags(NamedTuple):
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, key_counts: Tensor | None
-) -> None:
-    """All are `[batch, heads, tokens, head_dim]`, and `scale` is positive."""
-    common = None if scale == math.log(2) else scale / math.log(2)
-    _launch(query, key, value, out, _Scales(common, None, None), key_counts)
-
-
-def attend_int8(
-    query: Quantised, key: Quantised, value: Tensor, out: Tensor, key_counts: Tensor | None
-) -> None:
-    _launch(
-        query.values, key.values, value, out, _Scales(None, query.scales, key.scales), key_counts
-    )
-
-
-def _launch(
-    query: Tensor,
-    key: Tensor,
+    query: Tensor | Quantised,
+    key: Tensor | Quantised,
     value: Tensor,
     out: Tensor,
-    scales: _Scales,
+    scale: float,
     key_counts: Tensor | None,
+    sparsity: Sparsity | None,
 ) -> None:
+    """All are `[batch, heads, tokens, head_dim]`. `scale` is positive, and part of int8's own."""
+    scales = _Scales(None if scale == math.log(2) else scale / math.log(2), None, None)
+    if isinstance(query, Quantised) and isinstance(key, Quantised):
+        scales, query, key = _Scales(None, query.scales, key.scales), query.values, key.values
+    assert isinstance(query, Tensor)
+    assert isinstance(key, Tensor)
     head_dim = query.shape[3]
-    groups = 2 if head_dim == 128 else 3  # small heads leave registers for a third
-    work = work_for(query, key, groups, key_counts)
+    groups = tile_rows(query.dtype, head_dim) // ROWS.value
+    work = work_for(query, key, key_counts, sparsity)
     launch(
         _attention,
         (min(programs_on(out.device), work.tiles),),
@@ -123,10 +114,11 @@ def _attention(
     tiles: gl.tensor,
     key_counts: gl.tensor,
     is_masked: gl.tensor,
+    sparsity: Sparsity,
     GROUPS: gl.constexpr,
 ) -> None:
     sources = Sources(query, key, value)
-    work = Work(heads, queries, keys, tiles, key_counts, is_masked)
+    work = Work(heads, queries, keys, tiles, key_counts, is_masked, sparsity)
     rings = rings_for(sources, GROUPS, 2 if key.block_type.nbytes > 2**14 else 3)  # as measured
     overflow = OverflowFlags(must_repeat, barriers(1, GROUPS).index(0))
     if GROUPS == 2:
@@ -185,35 +177,34 @@ def _consume(
     done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         place = place_of(tile, rings, work, GROUP)
-        out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=False)
-        store_rows(out * (1 / sums)[:, None], output, place, work)
+        out, sums = _attend_rows(rings, work, output, scales, place, done, GROUP, False)
         is_in_range = (sums > _SMALLEST_SUM) & (sums < _LARGEST_SUM)  # NaN fails each of these
         is_in_range &= gl.sum(gl.abs(out), 1) < LARGEST_FLOAT
         flag = gl.max(gl.where(is_in_range, 0, 1), 0)
         gl.store(overflow.must_repeat + GROUPS * tile + GROUP, flag)
-        done = past_tile(done, place, _KEYS)
+        done = past_tile(done, place)
     mbarrier.arrive(overflow.written)
     mbarrier.wait(overflow.written, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         if _must_repeat(tile, rings, overflow):
             place = place_of(tile, rings, work, GROUP)
-            out, sums = _attend_rows(rings, work, scales, place, done, GROUP, RUNNING_MAXIMUM=True)
-            store_rows(out * (1 / sums)[:, None], output, place, work)
-            done = past_tile(done, place, _KEYS)
+            _attend_rows(rings, work, output, scales, place, done, GROUP, True)
+            done = past_tile(done, place)
 
 
 @gluon.jit
 def _attend_rows(
     rings: Rings,
     work: Work,
+    output: Heads,
     scales: _Scales,
     place: Place,
     done: Progress,
     GROUP: gl.constexpr,
     RUNNING_MAXIMUM: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Weighted values and the sums of their weights. One block's exponentials are computed while
-    the tensor cores weigh the values of the block before."""
+    """Stores them, and returns the weighted values and the sums of their weights. One block's
+    exponentials are computed while the tensor cores weigh the values of the block before."""
     queries, keys, values = rings
     HEAD_DIM: gl.constexpr = queries.buffers.shape[4]
     IS_INT8: gl.constexpr = scales.key is not None
@@ -222,21 +213,21 @@ def _attend_rows(
     p_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     zeros = gl.zeros([ROWS, _KEYS], gl.int32 if IS_INT8 else gl.float32, logit_layout)
     out = gl.zeros([ROWS, HEAD_DIM], gl.float32, out_layout)
-    blocks = gl.cdiv(place.keys, _KEYS)
-    first_iteration, last_iteration = done.blocks, done.blocks + blocks - 1
+    first_iteration, last_iteration = done.blocks, done.blocks + place.blocks - 1
+    first_block = block_at(0, place, work, _KEYS)
     query_turn = queries.buffers.shape[0] * done.tiles + GROUP
     scale = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, logit_layout))
     if IS_INT8:
         query_scales = load_query_scales(scales.query, place, work, logit_layout)
-        key_scales = last_block_of(scales.key, place, work, _KEYS)
-        scale = query_scales * gl.load(key_scales)
+        key_scales = block_scales(scales.key, place, work, _KEYS)
+        scale = query_scales * gl.load(key_scales + first_block)
     elif scales.common is not None:
         scale *= scales.common
 
     query = take(queries, query_turn)  # in registers, it would spill
     key = take(keys, first_iteration).permute((1, 0))
     next_logits = warpgroup_mma(query, key, zeros, use_acc=False, is_async=True)
-    logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), place)
+    logits = masked(warpgroup_mma_wait(0, [next_logits]).to(gl.float32), place, first_block)
     release(keys, first_iteration)
     row_max = gl.zeros_like(scale)
     if RUNNING_MAXIMUM or IS_INT8 or scales.common is not None:
@@ -246,8 +237,8 @@ def _attend_rows(
 
     for iteration in range(first_iteration, last_iteration):
         if IS_INT8:
-            key_scales -= 1
-            scale = query_scales * gl.load(key_scales)
+            block = block_at(iteration + 1 - first_iteration, place, work, _KEYS)
+            scale = query_scales * gl.load(key_scales + block)
         key, value = take(keys, iteration + 1).permute((1, 0)), take(values, iteration)
         rounded = gl.convert_layout(p.to(gl.bfloat16), p_layout)
         if RUNNING_MAXIMUM:
@@ -276,7 +267,10 @@ def _attend_rows(
         0, [warpgroup_mma(rounded, take(values, last_iteration), out, is_async=True)]
     )
     release(values, last_iteration)
-    return out, gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, out_layout))
+    totals = gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, out_layout))
+    log_sums = gl.convert_layout(row_max, totals.type.layout) + gl.log2(totals)
+    store_rows(out * (1 / totals)[:, None], log_sums, output, place, work)
+    return out, totals
 
 
 @gluon.jit

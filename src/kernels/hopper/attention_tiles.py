@@ -1,7 +1,8 @@
 """What the attention kernels share: who takes which queries, and how keys and values reach them.
 
 A program takes tiles of queries one after another, and each of its warpgroups takes `ROWS` of a
-tile. The keys come in blocks, last first, so that only the first block to come needs a mask.
+tile. The keys come in blocks, last first, so that only the first block to come needs a mask. A tile
+takes all blocks, or those that a table lists for it.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..sparsity import ROWS, Sparsity, tile_rows
 from ..tiles import Heads
+from .epilogues import sector_layout
 from .pipeline import Ring, fill, ring_for
 
-ROWS = gl.constexpr(64)
 LARGEST_FLOAT = gl.constexpr(3.4028234663852886e38)
 
 
@@ -40,6 +42,7 @@ class Work(NamedTuple):
     key_counts: gl.tensor
     """For each sample, how many of the first keys count. It is read only if `is_masked`."""
     is_masked: gl.tensor
+    sparsity: Sparsity | None
 
 
 class Place(NamedTuple):
@@ -47,6 +50,9 @@ class Place(NamedTuple):
     head: gl.tensor
     first_query: gl.tensor
     keys: gl.tensor
+    blocks: gl.tensor
+    """How many it takes."""
+    tile: gl.tensor
 
 
 class Progress(NamedTuple):
@@ -56,15 +62,17 @@ class Progress(NamedTuple):
     blocks: gl.tensor
 
 
-UNSPECIALISED = [name for name in Work._fields if name != "key_counts"]
+UNSPECIALISED = [name for name in Work._fields if name not in ("key_counts", "sparsity")]
 """The arguments on whose values a kernel is not specialised, so that it compiles once."""
 
 
-def work_for(query: Tensor, key: Tensor, groups: int, key_counts: Tensor | None) -> Work:
-    batch, heads, queries, _ = query.shape
-    tiles = batch * heads * -(-queries // (groups * ROWS.value))
+def work_for(
+    query: Tensor, key: Tensor, key_counts: Tensor | None, sparsity: Sparsity | None
+) -> Work:
+    batch, heads, queries, head_dim = query.shape
+    tiles = batch * heads * -(-queries // tile_rows(query.dtype, head_dim))
     counts = query.new_empty(batch, dtype=torch.int32) if key_counts is None else key_counts
-    return Work(heads, queries, key.shape[2], tiles, counts, int(key_counts is not None))
+    return Work(heads, queries, key.shape[2], tiles, counts, int(key_counts is not None), sparsity)
 
 
 @gluon.jit
@@ -82,13 +90,27 @@ def place_of(tile: gl.tensor, rings: Rings, work: Work, GROUP: gl.constexpr) -> 
     first_query = tile % per_head * TILE_ROWS + GROUP * ROWS
     batch = tile // per_head // heads
     keys = gl.load(work.key_counts + batch, work.is_masked != 0, other=work.keys)
-    # With none, the first is a zero, and so the output is, as torch's would be.
-    return Place(batch, tile // per_head % heads, first_query, gl.maximum(keys, 1))
+    keys = gl.maximum(keys, 1)  # with none, the first is a zero, and so the output is, as torch's
+    if work.sparsity is None:
+        blocks = gl.cdiv(keys, rings.key.buffers.shape[3])
+    else:
+        blocks = gl.load(work.sparsity.chosen.counts + tile)
+    return Place(batch, tile // per_head % heads, first_query, keys, blocks, tile)
 
 
 @gluon.jit
-def past_tile(done: Progress, place: Place, KEYS: gl.constexpr) -> Progress:
-    return Progress(done.tiles + 1, done.blocks + gl.cdiv(place.keys, KEYS))
+def block_at(count: gl.tensor, place: Place, work: Work, KEYS: gl.constexpr) -> gl.tensor:
+    """The number of the block that comes after `count` others."""
+    block = place.blocks - 1 - count
+    if work.sparsity is not None:
+        row = place.tile.to(gl.int64) * gl.cdiv(work.keys, KEYS)
+        block = gl.load(work.sparsity.chosen.tokens + row + block)
+    return block
+
+
+@gluon.jit
+def past_tile(done: Progress, place: Place) -> Progress:
+    return Progress(done.tiles + 1, done.blocks + place.blocks)
 
 
 @gluon.jit
@@ -97,39 +119,46 @@ def load_tile(
 ) -> Progress:
     GROUPS: gl.constexpr = rings.query.buffers.shape[0]
     query, key, value = sources
-    batch, head, row, keys = place_of(tile, rings, work, 0)
+    place = place_of(tile, rings, work, 0)
+    batch, head, row = place[:3]
     for group in gl.static_range(GROUPS):
         fill(rings.query, GROUPS * done.tiles + group, query, (batch, head, row + group * ROWS, 0))
-    blocks = gl.cdiv(keys, key.block_type.shape[2])
-    for count in range(blocks):
-        iteration, block = done.blocks + count, blocks - 1 - count
+    for count in range(place.blocks):
+        iteration, block = (
+            done.blocks + count,
+            block_at(count, place, work, key.block_type.shape[2]),
+        )
         fill(rings.key, iteration, key, (batch, head, block * key.block_type.shape[2], 0))
         fill(rings.value, iteration, value, (batch, head, block * value.block_type.shape[2], 0))
-    return Progress(done.tiles + 1, done.blocks + blocks)
+    after: Progress = past_tile(done, place)
+    return after
 
 
 @gluon.jit
 def load_query_scales(
     scales: gl.tensor, place: Place, work: Work, layout: gl.constexpr
 ) -> gl.tensor:
-    batch, head, first_query, _ = place
-    rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    scales += (batch * work.heads + head).to(gl.int64) * work.queries
-    return gl.load(scales + rows, rows < work.queries, other=1.0)
+    rows = place.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    return gl.load(
+        _of_head(scales, place, work, work.queries) + rows, rows < work.queries, other=1.0
+    )
 
 
 @gluon.jit
-def last_block_of(scales: gl.tensor, place: Place, work: Work, KEYS: gl.constexpr) -> gl.tensor:
-    """Where its scale is, among those of all heads."""
-    first = (place.batch * work.heads + place.head) * gl.cdiv(work.keys, KEYS)
-    return scales + first + gl.cdiv(place.keys, KEYS) - 1
+def block_scales(scales: gl.tensor, place: Place, work: Work, KEYS: gl.constexpr) -> gl.tensor:
+    """Where those of this head begin."""
+    return _of_head(scales, place, work, gl.cdiv(work.keys, KEYS))
 
 
 @gluon.jit
-def masked(logits: gl.tensor, place: Place) -> gl.tensor:
-    """Those of the last block of keys."""
+def _of_head(pointer: gl.tensor, place: Place, work: Work, length: gl.tensor) -> gl.tensor:
+    return pointer + (place.batch * work.heads + place.head).to(gl.int64) * length
+
+
+@gluon.jit
+def masked(logits: gl.tensor, place: Place, block: gl.tensor) -> gl.tensor:
     KEYS: gl.constexpr = logits.shape[1]
-    is_key = gl.arange(0, KEYS, gl.SliceLayout(0, logits.type.layout)) <= (place.keys - 1) % KEYS
+    is_key = gl.arange(0, KEYS, gl.SliceLayout(0, logits.type.layout)) < place.keys - block * KEYS
     return gl.where(is_key[None, :], logits, -float("inf")).to(logits.dtype)
 
 
@@ -142,26 +171,18 @@ def rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
-
-
-@gluon.constexpr_function
-def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
-    """A product's, after one swap between neighbours, so that stores fill whole 32-byte sectors."""
-    further = [[0, step] for step in (16, 32, 64) if step < columns]
-    threads = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    registers, warps = [[0, 1], [0, 2], [8, 0], *further], [[16, 0], [32, 0]]
-    return gl.DistributedLinearLayout(registers, threads, warps, [], [64, columns])
-
-
-@gluon.jit
-def store_rows(out: gl.tensor, output: Heads, place: Place, work: Work) -> None:
-    out = gl.convert_layout(out.to(gl.bfloat16), _sector_layout(out.shape[1]))
+def store_rows(
+    out: gl.tensor, log_sums: gl.tensor, output: Heads, place: Place, work: Work
+) -> None:
+    out = gl.convert_layout(out.to(gl.bfloat16), sector_layout(out.shape[1]))
     pointer, batch_stride, head_stride, token_stride = output
-    batch, head, first_query, _ = place
+    batch, head, first_query = place[:3]
     rows = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
     columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))
     pointer += batch.to(gl.int64) * batch_stride + head.to(gl.int64) * head_stride
     pointer += rows.to(gl.int64)[:, None] * token_stride + columns[None, :]
     gl.store(pointer, out, (rows < work.queries)[:, None])
+    if work.sparsity is not None:
+        own = first_query + gl.arange(0, ROWS, log_sums.type.layout)
+        of_head = _of_head(work.sparsity.log_sums, place, work, work.queries)
+        gl.store(of_head + own, log_sums, own < work.queries)

@@ -1,4 +1,4 @@
-"""What the matmul does to half a tile of products, in registers, before it stores them."""
+"""What kernels do to a tile of products, in registers, before they store it."""
 
 import math
 
@@ -38,6 +38,20 @@ def load_halves(
 @gluon.jit
 def by_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@gluon.jit
+def by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.constexpr_function
+def sector_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A product's, after one swap between neighbours, so that stores fill whole 32-byte sectors."""
+    further = [[0, step] for step in (16, 32, 64) if step < columns]
+    threads = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    registers, warps = [[0, 1], [0, 2], [8, 0], *further], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, threads, warps, [], [64, columns])
 
 
 @gluon.jit

@@ -24,20 +24,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..launching import launch
 from ..linear_8bit import FP8, Quantised
-from ..quantise_heads import KEY_BLOCK
+from ..sparsity import KEY_BLOCK, ROWS, Sparsity, tile_rows
 from ..tiles import Heads, heads_of
 from . import programs_on
 from .attention_tiles import (
     LARGEST_FLOAT,
-    ROWS,
     UNSPECIALISED,
     Place,
     Progress,
     Rings,
     Sources,
     Work,
-    by_row,
-    last_block_of,
+    block_at,
+    block_scales,
     load_query_scales,
     load_tile,
     masked,
@@ -48,13 +47,16 @@ from .attention_tiles import (
     store_rows,
     work_for,
 )
+from .epilogues import by_row
 from .pipeline import make_tma_descriptor, mma_layout, release, take
 
-_GROUPS = gl.constexpr(2)
+_GROUPS = gl.constexpr(tile_rows(FP8, 128) // ROWS.value)
 _KEYS = gl.constexpr(KEY_BLOCK[FP8])
 _SUM_COLUMNS = gl.constexpr(8)
 _CODE_OF_PEAK = gl.constexpr(1024 + 122)
 """From 1024 on, float16 counts in ones, and its low byte is the count. 127 would be NaN."""
+_OCTAVES_OF_PEAK = gl.constexpr((122 - 56) / 8 + 0.057)
+"""Of its weight. 56 is the code of 1, and codes between two powers are 0.057 high on average."""
 _LARGEST_OFFSET = gl.constexpr(4096)
 """Rounding it moves a code by 2 at most. It binds at logits whose fp8 error is above 1 anyway."""
 _OCTAVES_OF_UNIT = gl.constexpr(32)
@@ -68,11 +70,16 @@ class _Scales(NamedTuple):
 
 
 def attend(
-    query: Quantised, key: Quantised, value: Quantised, out: Tensor, key_counts: Tensor | None
+    query: Quantised,
+    key: Quantised,
+    value: Quantised,
+    out: Tensor,
+    key_counts: Tensor | None,
+    sparsity: Sparsity | None,
 ) -> None:
     """They are as `quantise_heads.py` makes them."""
     head_dim = out.shape[3]
-    work = work_for(query.values, key.values, _GROUPS.value, key_counts)
+    work = work_for(query.values, key.values, key_counts, sparsity)
     launch(
         _fp8_attention,
         (min(programs_on(out.device), work.tiles),),
@@ -100,9 +107,10 @@ def _fp8_attention(
     tiles: gl.tensor,
     key_counts: gl.tensor,
     is_masked: gl.tensor,
+    sparsity: Sparsity,
 ) -> None:
     sources = Sources(query, key, value)
-    work = Work(heads, queries, keys, tiles, key_counts, is_masked)
+    work = Work(heads, queries, keys, tiles, key_counts, is_masked, sparsity)
     rings, ones = rings_for(sources, _GROUPS, 3), _ones()
     gl.warp_specialize(
         [
@@ -144,9 +152,9 @@ def _consume(
     done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         place = place_of(tile, rings, work, GROUP)
-        out = _attend_rows(rings, work, scales, ones.permute((1, 0)), place, done, GROUP)
-        store_rows(out, output, place, work)
-        done = past_tile(done, place, _KEYS)
+        out, log_sums = _attend_rows(rings, work, scales, ones.permute((1, 0)), place, done, GROUP)
+        store_rows(out, log_sums, output, place, work)
+        done = past_tile(done, place)
 
 
 @gluon.jit
@@ -158,7 +166,7 @@ def _attend_rows(
     place: Place,
     done: Progress,
     GROUP: gl.constexpr,
-) -> gl.tensor:
+) -> tuple[gl.tensor, gl.tensor]:
     """`sums` is in units of `2**unit`, and `out` in those times the latest values' scale."""
     queries, keys, values = rings
     HEAD_DIM: gl.constexpr = queries.buffers.shape[4]
@@ -170,21 +178,20 @@ def _attend_rows(
     sums = gl.zeros([ROWS, _SUM_COLUMNS], gl.float32, sum_layout)
     row_max = gl.full([ROWS], -LARGEST_FLOAT, gl.float32, gl.SliceLayout(1, logit_layout))
     unit, value_scale = row_max, 1.0
-    blocks = gl.cdiv(place.keys, _KEYS)
     query_scales = load_query_scales(scales.query, place, work, logit_layout)
-    key_scales = last_block_of(scales.key, place, work, _KEYS)
-    value_scales = last_block_of(scales.value, place, work, _KEYS)
+    key_scales = block_scales(scales.key, place, work, _KEYS)
+    value_scales = block_scales(scales.value, place, work, _KEYS)
 
     query = take(queries, _GROUPS * done.tiles + GROUP)
     for IS_WHOLE in gl.static_range(2):  # LLVM would turn an `if` into a mask on every block
-        for count in range(IS_WHOLE, blocks if IS_WHOLE else 1):
-            iteration = done.blocks + count
-            scale, new_scale = gl.load(key_scales - count), gl.load(value_scales - count)
+        for count in range(IS_WHOLE, place.blocks if IS_WHOLE else 1):
+            iteration, block = done.blocks + count, block_at(count, place, work, _KEYS)
+            scale, new_scale = gl.load(key_scales + block), gl.load(value_scales + block)
             key = take(keys, iteration).permute((1, 0))
             logits = _wait(warpgroup_mma(query, key, zeros, use_acc=False, is_async=True))
             release(keys, iteration)
             if not IS_WHOLE:
-                logits = masked(logits, place)
+                logits = masked(logits, place, block)
             p, row_max, new_unit = _probabilities(logits, query_scales * scale, row_max, out_layout)
             value = take(values, iteration).permute((1, 0))
             share = warpgroup_mma(p, value, gl.zeros_like(out), use_acc=False, is_async=True)
@@ -197,7 +204,9 @@ def _attend_rows(
             unit, value_scale = new_unit, new_scale
             release(values, iteration)
     release(queries, _GROUPS * done.tiles + GROUP)
-    return out * by_row(value_scale / gl.max(sums, 1), out)
+    totals = gl.max(sums, 1)
+    log_sums = gl.convert_layout(unit, totals.type.layout) + gl.log2(totals) - _OCTAVES_OF_PEAK
+    return out * by_row(value_scale / totals, out), log_sums
 
 
 @gluon.jit

@@ -34,7 +34,7 @@ def make_tma_descriptor(x: Tensor, rows: int, columns: int, layers: int = 1) -> 
     strides = [*(step if size > 1 else TMA_ALIGNMENT for size, step in steps), 1]
     size = x.element_size()
     layout = _shared_layout(min(128, columns * size), 8 * size, rank=x.dim())
-    block = [1, layers, rows, columns][-x.dim() :]
+    block = [1, 1, layers, rows, columns][-x.dim() :]
     return TensorDescriptor(x, list(x.shape), strides, block, layout)
 
 

@@ -48,8 +48,10 @@ class Attention:
     def __init__(self, precision: str, head_dim: int, choice: AttentionChoice) -> None:
         chosen, backend, self._parallel_config = choice
         self._head_dim, self._backend = head_dim, backend
-        of_stage = getattr(chosen, "kernel", None)
-        self.kernels: tuple[AttentionKernel, ...] = (of_stage,) if of_stage else _KERNELS[precision]
+        self.kernels: tuple[AttentionKernel, ...] = _KERNELS[precision]
+        if of_stage := getattr(chosen, "kernel", None):
+            made_sparse = tuple(each.made_sparse() for each in self.kernels)
+            self.kernels = made_sparse if of_stage.is_sparse else (of_stage,)
         # A user's replacement gets every call too. Neither gets a scale, which it might ignore.
         self._is_foreign = bool(backend) or not is_torchs_or_ours(chosen)
         self.query_factor = 1.0 if self._is_foreign else head_dim**-0.5 / BASE_TWO
@@ -60,7 +62,7 @@ class Attention:
         """Others may wait for the GPU, or launch past the capture as SageAttention does."""
         name = self._backend.value if self._backend else ""
         is_known = not self._is_foreign or bool(re.fullmatch(_CAPTURABLE_BACKENDS, name))
-        return is_known and not self._parallel_config
+        return is_known and not self._parallel_config and not self.kernels[0].is_sparse
 
     def obstacle(
         self,
@@ -89,13 +91,13 @@ class Attention:
         has_all_keys: bool = False,
     ) -> Tensor:
         """From rows, which are not copied, to rows. `mask` is `[batch, keys]`, and true for those
-        that count. `is_scaled` says that the queries have their `query_factor`, and
+        that count, or in int32 the number of first ones that do. `is_scaled` says that the queries
+        have their `query_factor`, and
         `has_all_keys` that there is nothing to fetch from other GPUs."""
         heads = query.shape[1] // self._head_dim
         shapes = [(x, (len(x) // batch, batch, heads, self._head_dim)) for x in (query, key, value)]
         q, k, v = (x.view(shape).permute(1, 2, 0, 3) for x, shape in shapes)
         attend = self._among_gpus if self._parallel_config and not has_all_keys else self._attended
-        mask = None if mask is None else mask[:, None, None, :]
         attended = attend(q, k, v, mask, BASE_TWO if is_scaled else self._head_dim**-0.5)
         return attended.permute(2, 0, 1, 3).reshape(query.shape)
 
@@ -106,8 +108,9 @@ class Attention:
         outer = attention_of_this_thread()
 
         def own_heads(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+            over_keys = None if (own := options["attn_mask"]) is None else own.flatten(1)
             with in_place_of_torchs(outer):
-                return self._attended(query, key, value, options["attn_mask"], scale)
+                return self._attended(query, key, value, over_keys, scale)
 
         with in_place_of_torchs(outer if self._backend else own_heads):
             return self._by_diffusers(query, key, value, mask, self._parallel_config)
@@ -117,22 +120,35 @@ class Attention:
     ) -> Tensor:
         by_token = (each.transpose(1, 2) for each in (query, key, value))
         split = {"parallel_config": parallel_config} if parallel_config else {}
-        attended: Tensor = dispatch_attention_fn(*by_token, mask, backend=self._backend, **split)
+        attended: Tensor = dispatch_attention_fn(
+            *by_token, _for_torch(mask, key), backend=self._backend, **split
+        )
         return attended.transpose(1, 2)
 
     def _attended(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
-        over_keys = None if mask is None else mask.flatten(1)
-        for kernel in self.kernels if is_supported(query, key, value, scale, over_keys) else ():
-            is_worth_it = is_faster(kernel, query, key)
+        # In a short call, torch would be slow with a mask, and cuDNN would plan for each length.
+        is_any_length = mask is not None or query.shape == key.shape
+        for kernel in self.kernels if is_supported(query, key, value, scale, mask) else ():
+            is_worth_it = is_faster(kernel, query, key) or (
+                is_any_length and kernel is self.kernels[-1]
+            )
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
-                return kernel(query, key, value, scale, over_keys)
+                return kernel(query, key, value, scale, mask)
         query, key, value = map(_within_int32, (query, key, value))
         if self._backend:
             return self._by_diffusers(query, key, value, mask, None)
         options: dict[str, Any] = {} if self._is_foreign else {"scale": scale}
-        return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, **options)
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask=_for_torch(mask, key), **options
+        )
+
+
+def _for_torch(mask: Tensor | None, key: Tensor) -> Tensor | None:
+    if mask is not None and mask.dim() == 1:
+        mask = torch.arange(key.shape[2], device=mask.device) < mask[:, None]
+    return None if mask is None else mask[:, None, None, :]
 
 
 def _within_int32(heads: Tensor) -> Tensor:

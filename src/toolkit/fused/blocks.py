@@ -1,5 +1,6 @@
 """The parts that several families' blocks have in common."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +8,13 @@ from torch import Tensor
 
 from ...core.errors import Unsupported
 from ...kernels.linear import Matrix, QKNorms
+from ..cuda_graphs import side_by_side
 from .dense import Activation, Dense
 from .family import Kernels
 from .stream import Stream
+
+_FEW_ROWS = 2048
+"""Up to these, 8-bit matmuls leave enough of the GPU idle for the text's to run beside them."""
 
 
 class Mlp(NamedTuple):
@@ -101,26 +106,40 @@ class JointBlock:
     ) -> tuple[Tensor, Tensor]:
         """A modulation has a shift, a scale and a gate for attention, and then for the MLP."""
         batch, tokens, _ = states[1].shape
-        text, image = Stream(states[0].expand(batch, -1, -1)), Stream(states[1])
-        parts = [each.chunk(6, dim=-1) for each in modulations]
-        sides = list(zip(self._sides, (text, image), parts, strict=True))
-        rows = [text.tokens * batch, tokens * batch]
+        rows = [states[0].shape[1] * batch, tokens * batch]
         qkv = self._sides[1].qkv.empty(sum(rows))
-        for (side, stream, (shift, scale, *_)), rotary, out in zip(
-            sides, rotaries, qkv.split(rows), strict=True
-        ):
-            x = stream.normed(side.norm1, side.qkv, scale=scale, shift=shift)
-            norms = QKNorms(side.norm_q, side.norm_k, rotary, self._attend.query_factor)
-            side.qkv.write_qkv(x, norms, out)
+        has_gaps = self._sides[1].qkv.operands and rows[1] <= _FEW_ROWS and qkv.is_cuda
+        gpu = qkv.device if has_gaps else None
+        both = zip(self._sides, states, modulations, rotaries, qkv.split(rows), strict=True)
+        streams = side_by_side(partial(self._project, batch), both, gpu)
 
         if text_mask is not None:
             text_mask = torch.cat([text_mask, text_mask.new_ones(batch, tokens)], dim=1)
         query, key, value = qkv.chunk(3, dim=1)
         attended = self._attend(query, key, value, batch, text_mask, is_scaled=True).split(rows)
-        for (side, stream, (_, _, gate, shift, scale, mlp_gate)), own in zip(
-            sides, attended, strict=True
-        ):
-            stream.add(side.out(own), gate)
-            x = stream.normed(side.norm2, side.mlp.up, scale=scale, shift=shift)
-            stream.add(side.mlp(x), mlp_gate)
-        return text.result(), image.result()
+        sides = zip(self._sides, streams, modulations, attended, strict=True)
+        return side_by_side(self._finish, sides, gpu)
+
+    def _project(
+        self,
+        batch: int,
+        side: _Side,
+        states: Tensor,
+        modulation: Tensor,
+        rotary: Tensor | None,
+        out: Tensor,
+    ) -> Stream:
+        stream, (shift, scale, *_) = Stream(states.expand(batch, -1, -1)), modulation.chunk(6, -1)
+        x = stream.normed(side.norm1, side.qkv, scale=scale, shift=shift)
+        side.qkv.write_qkv(
+            x, QKNorms(side.norm_q, side.norm_k, rotary, self._attend.query_factor), out
+        )
+        return stream
+
+    @staticmethod
+    def _finish(side: _Side, stream: Stream, modulation: Tensor, attended: Tensor) -> Tensor:
+        _, _, gate, shift, scale, mlp_gate = modulation.chunk(6, dim=-1)
+        stream.add(side.out(attended), gate)
+        x = stream.normed(side.norm2, side.mlp.up, scale=scale, shift=shift)
+        stream.add(side.mlp(x), mlp_gate)
+        return stream.result()

@@ -1,6 +1,6 @@
 """What a family says about itself, and what it is given."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.errors import Unsupported
+from ...kernels.causal_conv import HOPPER_OUTPUTS, conv_obstacle
 from ...kernels.head_norm import rotary_table
 from ...kernels.launching import run_in_threads
 from ...kernels.linear import matmul_obstacle
@@ -48,13 +49,19 @@ class Family:
     """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
     straight to the next, unless they get a ControlNet's samples. Blocks must use their input and
     result only through a `Stream`."""
+    chains: Mapping[type, Sequence[str]] = field(default_factory=dict)
+    """By a model that is not plain, the arguments that a block's results become in the next, if
+    all others stay the same. Each list of blocks then runs as one, with deferred sums."""
     padded: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """Gives the keyword arguments of the model's call one of few shapes, by padding under a mask.
+    """Gives the arguments of a block in `chains` one of few shapes, by more tokens under a mask.
     It is used where a new shape would need new CUDA graphs, and a mask costs next to nothing."""
     sensitive: Sequence[str] = ()
     """Layers that 8 bits would harm, as the option `skip` names them."""
     obstacle: Callable[[Any], str | None] = lambda model: None
     """What in a model's configuration the blocks do not implement."""
+    optional: Mapping[type[nn.Module], Callable[[Any], str | None]] = field(default_factory=dict)
+    """Those of `blocks` that `method` never runs, such as an encoder, each with what in a block it
+    does not implement. One that cannot be fused is left as it is, and named in the notes."""
     pipelines: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)
     """By the name of a pipeline's class, a change to it that speeds up its loop."""
 
@@ -79,6 +86,7 @@ class Kernels:
         self._attention = attention or AttentionChoice.of_this_thread()
         self._attentions: dict[int, Attention] = {}
         self._matmuls: list[Matmul] = []
+        self._conv_outputs: set[int] = set()
         self._derived_from: list[Tensor] = []
         self._write_counts: list[int] = []
         self._lora_scale = 1.0
@@ -115,6 +123,10 @@ class Kernels:
         if head_dim not in self._attentions:
             self._attentions[head_dim] = Attention(self._precision, head_dim, self._attention)
         return self._attentions[head_dim]
+
+    def check_convolutions(self, layers: Iterable[Any]) -> None:
+        """A decoder's causal ones, so that `obstacles` names the kernels for them."""
+        self._conv_outputs |= {each.out_channels for each in layers} & {*HOPPER_OUTPUTS}
 
     def rotary(self, *angles: Tensor) -> Tensor:
         """From complex numbers, or from cosines and sines. Their last dimension is a head's."""
@@ -177,9 +189,13 @@ class Kernels:
         denses = (each for each in self._matmuls if isinstance(each, Dense))
         operands = next(filter(None, (each.operands for each in denses)), self.dtype)
         check = partial(matmul_obstacle, self._device, operands, self.dtype)
-        checks["matmul"] = partial(check, False)
+        if self._matmuls:
+            checks["matmul"] = partial(check, False)
         if self.has_loras:
             checks["LoRA matmul"] = partial(check, True)
+        for outputs in sorted(self._conv_outputs):
+            name = f"convolution with {outputs} outputs"
+            checks[name] = partial(conv_obstacle, self._device, self.dtype, outputs)
         return dict(zip(checks, run_in_threads(checks.values()), strict=True))
 
     def _matrix(self, linears: Sequence[nn.Module]) -> Tensor:

@@ -10,7 +10,8 @@ from PIL import Image
 
 import tiny_pipelines
 from bench_backends import optimize
-from bench_backends.backends.fused.families import image_vae, qwen_image
+from bench_backends.backends.fused import chain, denoiser
+from bench_backends.backends.fused.families import image_vae, qwen_image, z_image
 from bench_backends.toolkit.block_graphs import BlockGraphs
 from bench_backends.toolkit.quantised import QuantisedWeight
 from fused_checks import assert_fuses, error, flux_latents, seeded, small_denoiser
@@ -83,13 +84,20 @@ def test_guided_generation_at_full_width(build, family, backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", LIMITS)
-def test_a_new_length_of_qwen_images_prompt_needs_no_new_graph(build, monkeypatch, backend):
-    workload = build("qwen-image", torch.bfloat16, "cuda", depth=1, text_encoders=False)
-    pipeline, texts = workload.pipeline, torch.randn(1, 100, 3584).to("cuda", torch.bfloat16)
+@pytest.mark.parametrize(
+    ("family", "width", "guidance"),
+    [("qwen-image", 3584, {"true_cfg_scale": 1.0}), ("z-image", 2560, {"guidance_scale": 0.0})],
+)
+def test_a_new_length_of_the_prompt_needs_no_new_graph(
+    build, monkeypatch, backend, family, width, guidance
+):
+    workload = build(family, torch.bfloat16, "cuda", depth=2, text_encoders=False)
+    pipeline, texts = workload.pipeline, torch.randn(1, 100, width).to("cuda", torch.bfloat16)
 
     def generate(length):
-        call = {"num_inference_steps": 2, "true_cfg_scale": 1.0, "output_type": "latent"}
-        return pipeline(prompt_embeds=texts[:, :length], **call, generator=torch.manual_seed(0))[0]
+        call = {"num_inference_steps": 2, "output_type": "latent", **guidance}
+        text = [texts[0, :length]] if family == "z-image" else texts[:, :length]
+        return pipeline(prompt_embeds=text, **call, generator=torch.manual_seed(0))[0]
 
     expected = {length: generate(length) for length in (100, 7, 33)}
     optimize(pipeline, backend, targets=["transformer"])
@@ -101,14 +109,29 @@ def test_a_new_length_of_qwen_images_prompt_needs_no_new_graph(build, monkeypatc
     assert {"_attention", "_fp8_attention"} & {event.key for event in profile.key_averages()}
 
 
-def test_padding_qwen_images_prompt_changes_nothing(device):
-    model, call = small_denoiser("qwen-image", device=device)
-    text = torch.randn(2, 3, 4, device=device)
-    for mask in (None, torch.tensor([[1, 0, 1], [1, 1, 0]], device=device)):
-        given = {"encoder_hidden_states": text, "encoder_hidden_states_mask": mask}
-        padded = qwen_image.FAMILY.padded(given)
-        assert padded["encoder_hidden_states"].shape[1] == 128
-        assert error(call(model, **padded), call(model, **given)) < 1e-6
+@pytest.mark.parametrize("family", [qwen_image, z_image])
+def test_padding_a_blocks_tokens_changes_nothing(device, monkeypatch, family):
+    """Without the graphs themselves, which need a GPU."""
+    lengths, [handed_on] = set(), family.FAMILY.chains.values()
+    graphs = chain.PaddedGraphs("model", family.FAMILY.padded, handed_on)
+
+    def run(_, block, arguments):
+        lengths.add(arguments[handed_on[0]].shape[1])
+        return block(**arguments)
+
+    monkeypatch.setattr(BlockGraphs, "run", run)
+    monkeypatch.setattr(denoiser, "ChainRunner", lambda _: chain.ChainRunner(graphs))
+    model, call = small_denoiser("z-image" if family is z_image else "qwen-image", device=device)
+    more = {}
+    if family is z_image:  # of two lengths
+        more = {
+            "x": [torch.randn(4, 1, 2, 2, device=device)] * 2,
+            "t": torch.ones(2, device=device),
+        }
+        more["cap_feats"] = [torch.randn(length, 4, device=device) for length in (3, 40)]
+    expected = call(model, **more)
+    assert 0 < error(call(optimize(model, "fused"), **more), expected) < 2e-5
+    assert lengths == {128}
 
 
 WAN = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "num_layers": 2}
@@ -196,6 +219,36 @@ def test_video_decoder(device, kind, frames):
     optimize(pipeline, "fused", targets=["vae.decode"])
     for _ in range(2 if device == "cuda" else 1):
         assert 0 < error(vae.decode(latents).sample, expected) < (1e-5 if device == "cpu" else 3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "frames"), [(d.AutoencoderKLWan, 4), (d.AutoencoderKLQwenImage, 1)]
+)
+def test_video_decoder_at_full_width(kind, frames):
+    vae, latents = seeded(kind(), "cuda"), torch.randn(2, 16, frames, 9, 21, device="cuda")
+    exact = vae.decode(latents).sample
+    eagers = error(vae.bfloat16().decode(latents.bfloat16()).sample, exact)
+    pipeline = d.WanPipeline(None, None, vae, None, d.WanTransformer3DModel(**WAN).cuda())
+    optimize(pipeline, "fused", targets=["vae.decode"])
+    with torch.profiler.profile() as profile:
+        assert error(vae.decode(latents.bfloat16()).sample, exact) < 1.1 * eagers
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert ("_causal_conv" in {event.key for event in profile.key_averages()}) == is_hopper
+
+
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_an_image_encoder_is_fused_if_it_is_as_diffusers_builds_it(build, device, is_stock):
+    pipeline = build("flux-tiny", device=device, depth=1).pipeline
+    vae = pipeline.vae = seeded(tiny_pipelines.vae(latent_channels=16), device)
+    if not is_stock:
+        vae.encoder.conv_norm_out.register_forward_hook(lambda *call: -call[2])
+    picture = torch.randn(2, 3, 10, 7, device=device)
+    expected = vae.encode(picture).latent_dist.parameters
+    optimize(pipeline, "fused", targets=["vae.decode"])
+    off = error(vae.encode(picture).latent_dist.parameters, expected)
+    assert 0 < off < (2e-5 if device == "cpu" else 3e-3) if is_stock else off == 0
+    assert "forward" in vars(vae.decoder)
 
 
 def test_flux2_with_a_reference_image_and_its_decoder(build, device):

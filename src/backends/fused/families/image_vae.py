@@ -1,4 +1,4 @@
-"""AutoencoderKL's decoder. diffusers' own code still calls it, so tiling and slicing work."""
+"""AutoencoderKL's two halves. diffusers' own code still calls them, so tiling and slicing work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from diffusers.models.autoencoders.vae import Decoder
+from diffusers.models.autoencoders.vae import Decoder, Encoder
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,16 +24,25 @@ _KEY_ALIGNMENT = 16
 """With any other number, the rows of logits are unaligned, and need other kernels."""
 
 
-def _fused(decoder: Any, _: Kernels) -> Callable[..., Tensor]:
-    to_channels_last(decoder)
-    return partial(decode, decoder)
+def _fused(half: Any, _: Kernels) -> Callable[..., Tensor]:
+    to_channels_last(half)
+    return partial(decode if isinstance(half, Decoder) else encode, half)
+
+
+def encode(encoder: Any, sample: Tensor) -> Tensor:
+    x = with_bias(*_convolve(encoder.conv_in, sample))
+    for block in encoder.down_blocks:
+        for resnet in block.resnets:
+            x = _resnet(resnet, x)
+        for downsampler in block.downsamplers or ():
+            x = with_bias(*_convolve(downsampler.conv, functional.pad(x, (0, 1, 0, 1))))
+    x = group_norm_silu(_middle(encoder.mid_block, x), encoder.conv_norm_out)
+    moments: Tensor = encoder.conv_out(x)
+    return moments.contiguous()
 
 
 def decode(decoder: Any, sample: Tensor) -> Tensor:
-    x = decoder.conv_in(sample)
-    for resnet, attention in zip_longest(decoder.mid_block.resnets, decoder.mid_block.attentions):
-        x = _resnet(resnet, x)
-        x = x if attention is None else attended(attention, x)
+    x = _middle(decoder.mid_block, decoder.conv_in(sample))
     for block in decoder.up_blocks:
         for resnet in block.resnets:
             x = _resnet(resnet, x)
@@ -41,6 +50,13 @@ def decode(decoder: Any, sample: Tensor) -> Tensor:
             x = upsample(upsampler.conv, x)
     image: Tensor = decoder.conv_out(group_norm_silu(x, decoder.conv_norm_out))
     return image
+
+
+def _middle(block: Any, x: Tensor) -> Tensor:
+    for resnet, attention in zip_longest(block.resnets, block.attentions):
+        x = _resnet(resnet, x)
+        x = x if attention is None else attended(attention, x)
+    return x
 
 
 def attended(attention: Any, x: Tensor) -> Tensor:
@@ -73,7 +89,7 @@ def _resnet(block: Any, x: Tensor) -> Tensor:
 def _convolve(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """The result without its bias, and the bias: torch would add it in a slow pass of its own."""
     conv: Any = without_adapter(layer)
-    return functional.conv2d(x, conv.weight, padding=conv.padding), conv.bias
+    return functional.conv2d(x, conv.weight, None, conv.stride, conv.padding), conv.bias
 
 
 def upsample(layer: Any, x: Tensor) -> Tensor:
@@ -95,4 +111,15 @@ def _obstacle(model: Any) -> str | None:
     return f"the decoder block {min(others)}" if others else None
 
 
-FAMILY = Family(blocks={Decoder: _fused}, method="decode", cuda_graphs=False, obstacle=_obstacle)
+def _encoder_obstacle(encoder: Any) -> str | None:
+    others = {type(each).__name__ for each in encoder.down_blocks} - {"DownEncoderBlock2D"}
+    return f"the block {min(others)}" if others else None
+
+
+FAMILY = Family(
+    blocks={Decoder: _fused, Encoder: _fused},
+    optional={Encoder: _encoder_obstacle},
+    method="decode",
+    cuda_graphs=False,
+    obstacle=_obstacle,
+)

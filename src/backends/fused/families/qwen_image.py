@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
+from diffusers.models.transformers.transformer_qwenimage import (
+    QwenImageTransformer2DModel,
+    QwenImageTransformerBlock,
+)
 from torch import Tensor
-from torch.nn import functional
 
 from ....toolkit.fused import Family, JointBlock, Kernels, Mlp
-
-_TEXT_STEP = 128  # the rows of a matmul's tile
+from ....toolkit.fused.stream import to_whole_tiles
 
 
 class Block:
@@ -40,19 +41,21 @@ class Block:
 
 def _padded(arguments: dict[str, Any]) -> dict[str, Any]:
     """Each prompt has a length of its own."""
-    text, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_hidden_states_mask")
-    if text is None or arguments.get("txt_seq_lens"):
-        return arguments
-    mask = text.new_ones(text.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
-    more = -text.shape[1] % _TEXT_STEP
+    text, mask = arguments["encoder_hidden_states"], arguments.get("encoder_hidden_states_mask")
+    mask = text.new_ones(text.shape[:2], dtype=torch.bool) if mask is None else mask
+    of_image, of_text = arguments["image_rotary_emb"]
     return arguments | {
-        "encoder_hidden_states": functional.pad(text, (0, 0, 0, more)),
-        "encoder_hidden_states_mask": functional.pad(mask, (0, more)),
+        "encoder_hidden_states": to_whole_tiles(text, dim=1),
+        "encoder_hidden_states_mask": to_whole_tiles(mask, dim=1),
+        "image_rotary_emb": (of_image, to_whole_tiles(of_text, dim=0)),
     }
 
 
 # The model's own forward takes its rotary embedding from a cache that may drop it, so no graph can
 # hold that.
 FAMILY = Family(
-    blocks={QwenImageTransformerBlock: Block}, padded=_padded, sensitive=("img_mod", "txt_mod")
+    blocks={QwenImageTransformerBlock: Block},
+    chains={QwenImageTransformer2DModel: ("encoder_hidden_states", "hidden_states")},
+    padded=_padded,
+    sensitive=("img_mod", "txt_mod"),
 )

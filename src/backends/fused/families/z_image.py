@@ -2,10 +2,15 @@
 
 from typing import Any
 
-from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock
+import torch
+from diffusers.models.transformers.transformer_z_image import (
+    ZImageTransformer2DModel,
+    ZImageTransformerBlock,
+)
 from torch import Tensor
 
 from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, to_rows
+from ....toolkit.fused.stream import to_whole_tiles
 
 
 class Block:
@@ -40,8 +45,18 @@ class Block:
         return stream.result()
 
 
+def _padded(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each sample's own tokens come first, so their number will do for a mask."""
+    x, mask = arguments["x"], arguments.get("attn_mask")
+    counts = x.new_full([len(x)], x.shape[1], dtype=torch.int32) if mask is None else mask.sum(1)
+    padded = {name: to_whole_tiles(arguments[name], dim=1) for name in ("x", "freqs_cis")}
+    return arguments | padded | {"attn_mask": counts.int()}
+
+
 FAMILY = Family(
     blocks={ZImageTransformerBlock: Block},
+    chains={ZImageTransformer2DModel: ("x",)},
+    padded=_padded,
     sensitive=("adaLN_modulation",),
     obstacle=lambda model: None if model.config.qk_norm else "qk_norm = False",
 )

@@ -1,0 +1,114 @@
+"""The stage `sparse-attention`: which steps are sparse, and which tokens are text."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import Call, Target, Unsupported
+from ..kernels.sparse_attention import FEWEST_TOKENS, Plan, current_plan, is_long
+from ..toolkit.generations import current_generation
+from ..toolkit.models import tensors_in
+from ..toolkit.schedule import takes_a_timestep, timestep_reader
+from .attention_kernels import KernelAttention
+from .options import SparseOptions
+
+_DENSE_SHARE = 5
+"""SGLang keeps the first 10 of 50 steps dense."""
+
+
+class SparseAttention(KernelAttention):
+    options: SparseOptions
+    _ROUTES = ("sparse", "short", "cross", "other")
+    _LENGTH = f"self-attention among {FEWEST_TOKENS:,} tokens or more"
+
+    def __init__(self, options: SparseOptions) -> None:
+        super().__init__(options)
+        self._skipped_flops: dict[str, Tensor | float] = {}
+
+    def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        self._pipeline = pipeline
+        has_schedule = hasattr(getattr(pipeline, "scheduler", None), "timesteps")
+        if self.options.dense_steps != 0 and not has_schedule:
+            raise Unsupported(
+                "sparse-attention needs a pipeline with a scheduler, to keep the first steps "
+                "dense; for a model alone, set dense_steps = 0"
+            )
+        if not any(map(self._is_denoiser, targets)):
+            raise Unsupported("sparse-attention needs a target that takes a timestep")
+        super().check(pipeline, targets)
+
+    def compile(self, target: Target) -> Callable[..., Any]:
+        if self._is_denoiser(target):
+            skipped, name = self._skipped_flops, target.name
+            skipped[name] = 0
+            target.skipped_flops = lambda: float(skipped[name])
+        return super().compile(target)
+
+    def wrap(self, target: Target) -> Callable[..., Any]:
+        if target.name not in self._skipped_flops:
+            return target.forward
+        model = _model_of(target)
+        first, read_timestep = _first_parameter(model), timestep_reader(model)
+
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            if self._is_dense_step(read_timestep(Call(args, kwargs))):
+                return target.forward(*args, **kwargs)
+            text = functools.partial(text_tokens, model, args[0] if args else kwargs.get(first))
+            plan = Plan(self.options.density, self.options.dense_layers, text)
+            token = current_plan.set(plan)
+            try:
+                return target.forward(*args, **kwargs)
+            finally:
+                current_plan.reset(token)
+                if plan.skipped_flops is not None:
+                    with target.lock():
+                        before = self._skipped_flops[target.name]
+                        self._skipped_flops[target.name] = before + plan.skipped_flops.double()
+
+        # Under a user's own torch.compile too, the plan is made anew for each call.
+        return functools.wraps(target.forward, updated=())(torch.compiler.disable(planned))
+
+    def _is_denoiser(self, target: Target) -> bool:
+        needs_no_step = self.options.dense_steps == 0 and not hasattr(self._pipeline, "components")
+        return target.method == "forward" and (needs_no_step or takes_a_timestep(_model_of(target)))
+
+    def _is_dense_step(self, timestep: Any) -> bool:
+        """So is a call whose step cannot be told."""
+        if (count := self.options.dense_steps) == 0:
+            return False
+        schedule = current_generation(self._pipeline, timestep).schedule
+        count = math.ceil(len(schedule.source) / _DENSE_SHARE) if count is None else count
+        return schedule.index is None or schedule.index < count
+
+    def _route(self, query: Tensor, key: Tensor, is_taken: bool) -> str:
+        if query.is_nested or query.dim() != 4:
+            return "other"
+        if not is_long(query, key):
+            return "short" if query.shape[2] == key.shape[2] else "cross"
+        return "sparse" if is_taken else "other"
+
+
+def text_tokens(model: nn.Module, latents: Any, query: Tensor) -> int:
+    """Those that the latents do not account for, in patches of any power of two."""
+    channels = getattr(getattr(model, "config", None), "in_channels", None)
+    if not isinstance(channels, int):
+        return 0
+    batch, _, tokens, _ = query.shape
+    patches = sum(each.numel() for each in tensors_in(latents)) // channels // batch
+    while patches > tokens:
+        patches //= 2
+    return tokens - patches if 4 * (tokens - patches) <= tokens else 0
+
+
+def _model_of(target: Target) -> nn.Module:
+    model: nn.Module = getattr(target.module, "_orig_mod", target.module)
+    return model
+
+
+def _first_parameter(model: nn.Module) -> str:
+    return [*inspect.signature(type(model).forward).parameters, ""][1]
