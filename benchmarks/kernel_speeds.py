@@ -17,13 +17,21 @@ import torch
 import triton
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import conv3d, gelu, scaled_dot_product_attention
 
 from bench_backends.kernels import linear
-from bench_backends.kernels.attention import BASE_TWO, FAST_ATTENTION, FP8_ATTENTION, INT8_ATTENTION
+from bench_backends.kernels.attention import (
+    BASE_TWO,
+    FAST_ATTENTION,
+    FP8_ATTENTION,
+    INT8_ATTENTION,
+    attend,
+)
+from bench_backends.kernels.causal_conv import CausalConv
 from bench_backends.kernels.head_norm import qk_norm_rope_
 from bench_backends.kernels.linear_8bit import FP8, largest_row_norm, quantise_rows, scaled_linear
 from bench_backends.kernels.quantise import quantise_fp8
+from bench_backends.kernels.sparse_attention import FEWEST_TOKENS, Plan
 
 Calls = dict[str, Callable[[], object]]
 Race = tuple[str, Calls, Calls]
@@ -37,6 +45,7 @@ ATTENTIONS = {  # batch, heads, tokens, head size
     "Wan 1.3B": (1, 12, 32760, 128),
     "SD 3.5 Large": (2, 38, 4429, 64),
 }
+DENSITY = 0.3
 TOKENS, WIDTH = 4608, 3072  # of FLUX.1
 
 
@@ -113,6 +122,23 @@ def cudnn_fp8_attention(*inputs: Tensor) -> Callable[[], None]:
     return call
 
 
+def sparse_attention(
+    operands: torch.dtype, q: Tensor, k: Tensor, v: Tensor, scale: float
+) -> Tensor:
+    return attend(operands, (q, k, v), scale, plan=Plan(DENSITY))
+
+
+def convolutions() -> Iterator[Race]:
+    """Ours also adds the bias and a residual, and writes the sum and its norm's SiLU."""
+    for channels, height, width in (96, 480, 832), (192, 240, 416):
+        x, residual, out = (random(1, n, height, width, channels).movedim(-1, 1) for n in (6, 4, 4))
+        weight = (random(channels, 3, 3, 3, channels) / 50).movedim(-1, 1)
+        conv = CausalConv(x, x[:, :, :2], weight, random(channels), residual)
+        theirs: Calls = {"cuDNN": partial(conv3d, x, weight, padding=(0, 1, 1))}
+        ours: Calls = {"convolution": partial(conv.activate, conv.bias, out, needs_total=True)}
+        yield f"Wan's decoder, {channels} channels, 4 frames of {width}x{height}", theirs, ours
+
+
 def attentions() -> Iterator[Race]:
     for model, (batch, heads, tokens, head_dim) in ATTENTIONS.items():
         inputs = [random(batch, tokens, heads, head_dim).transpose(1, 2) for _ in range(3)]
@@ -124,6 +150,9 @@ def attentions() -> Iterator[Race]:
         ours: Calls = {each.name: partial(each.operator, *inputs, scale) for each in kernels}
         scaled = (inputs[0] * (scale / BASE_TWO), *inputs[1:], BASE_TWO)
         ours["fast-attention, queries scaled"] = partial(FAST_ATTENTION.operator, *scaled)
+        for each in (FAST_ATTENTION, FP8_ATTENTION) if tokens >= FEWEST_TOKENS else ():
+            sparse = partial(sparse_attention, each.operands, *inputs, scale)
+            ours[f"sparse-attention in {'fp8' if each.operands == FP8 else 'bfloat16'}"] = sparse
         yield f"Attention of {model}, {tokens:,} tokens, heads of {head_dim}", theirs, ours
 
 
@@ -167,7 +196,7 @@ def matmuls(name: str, operands: torch.dtype) -> Iterator[Race]:
 
 
 def measured() -> dict[str, Any]:
-    races = [attentions()]
+    races = [attentions(), convolutions()]
     races += map(matmuls, ("bfloat16", "fp8", "int8"), (torch.bfloat16, FP8, torch.int8))
     found = []
     for work, theirs, ours in (race for group in races for race in group):

@@ -15,7 +15,7 @@ from .key_mask import KeptKeys, count_of, load_tokens
 from .launching import launch
 from .linear_8bit import FP8, LARGEST, Quantised, rotation_on
 from .quantise import narrowed, peak_of, scale_for
-from .sparsity import KEY_BLOCK
+from .sparsity import KEY_BLOCK, ROWS
 from .tiles import Heads, Pointer, heads_of, times
 
 _PEAK = {torch.int8: LARGEST[torch.int8], FP8: 22.0}
@@ -23,9 +23,6 @@ _PEAK = {torch.int8: LARGEST[torch.int8], FP8: 22.0}
 _LARGEST_FP8 = tl.constexpr(LARGEST[FP8])
 SAMPLED_KEYS = tl.constexpr(64)
 """Any vector may be subtracted from the keys, so the mean of a few will do."""
-_TILING = {"ROWS": 64, "VALUE_ROWS": 128, "STAGES": 2, "num_warps": 4, "maxnreg": 168}
-"""Small, so that programs share a multiprocessor and overlap. A block is then read twice: for its
-scale, and again from the cache."""
 
 
 def quantise_heads(
@@ -67,7 +64,7 @@ def quantise_heads(
         PEAK=_PEAK[dtype],
         BLOCK=block,
         HEAD_DIM=head_dim,
-        **_TILING,
+        maxnreg=168,  # for three programs on a multiprocessor
     )
     return outs
 
@@ -96,32 +93,33 @@ def _quantise_heads(
     PEAK: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    VALUE_ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    """A program takes one block of one of the three. Keys take longest, and so come first."""
+    """A program takes one block of one of the three. Keys take longest, and so come first.
+
+    Its tiles are small, so that programs share a multiprocessor and overlap. A block is therefore
+    read twice: for its scale, and again from the cache.
+    """
     head, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     key_blocks, query_blocks = tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
     if block < key_blocks:
         matrix, count = _load_square(rotation, HEAD_DIM), count_of(kept, heads, keys)
         centre = tl.sum(times(sampled_keys(key, kept, heads, keys, HEAD_DIM), matrix), 0)
         centre, peaks = centre[None, :] / SAMPLED_KEYS, tl.zeros([ROWS], tl.float32)
-        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+        for start in tl.range(0, BLOCK, ROWS, num_stages=2):
             token = block * BLOCK + start + tl.arange(0, ROWS)
             tile = times(load_tokens(key, kept, heads, token, keys, HEAD_DIM), matrix) - centre
             own = tl.where(token < count, peak_of(tile, 1), 0.0)
             peaks = tl.maximum(peaks, own, tl.PropagateNan.ALL)
         scale = scale_for(peak_of(peaks), PEAK)
         tl.store(outs[1].scales + head * key_blocks + block, scale)
-        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+        for start in tl.range(0, BLOCK, ROWS, num_stages=2):
             token = block * BLOCK + start + tl.arange(0, ROWS)
             tile = times(load_tokens(key, kept, heads, token, keys, HEAD_DIM), matrix) - centre
             inside = token[:, None] < tl.maximum(count, 1)
             _store(outs[1][0], (head * keys + token) * HEAD_DIM, tile * (1 / scale), inside)
     elif block < key_blocks + query_blocks:
         matrix = _load_square(rotation, HEAD_DIM)
-        for start in tl.range(0, BLOCK, ROWS, num_stages=STAGES):
+        for start in tl.range(0, BLOCK, ROWS, num_stages=2):
             token = (block - key_blocks) * BLOCK + start + tl.arange(0, ROWS)
             tile = times(load_tokens(query, None, heads, token, queries, HEAD_DIM), matrix)
             scales, row = scale_for(peak_of(tile, 1), PEAK), head * queries + token
@@ -130,7 +128,7 @@ def _quantise_heads(
             _store(outs[0][0], row * HEAD_DIM, tile * (1 / scales)[:, None], inside)
     elif len(outs) > 2:
         block -= key_blocks + query_blocks
-        _values(value, kept, outs[2], block, heads, keys, BLOCK, HEAD_DIM, VALUE_ROWS)
+        _values(value, kept, outs[2], block, heads, keys, BLOCK, HEAD_DIM)
 
 
 @triton.jit
@@ -143,7 +141,6 @@ def _values(
     keys: tl.tensor,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     slot, peak = tl.arange(0, ROWS), 0.0
     # A thread has the logits of keys 0, 1, 8 and 9, and must give the weights of four in a row.

@@ -26,7 +26,7 @@ _NEIGHBOURS = tl.constexpr(64)
 """Tokens before and after a tile's own, which it always takes."""
 _BLOCKS_A_WARP = 512
 _HIGHEST = tl.constexpr(2**31 - 1)
-_POOLED_TILING = {"STEP": 64, "num_stages": 2}
+_POOLED_KEYS = tl.constexpr(64)
 
 
 @dataclass
@@ -93,7 +93,8 @@ def attend_sparsely(
         heads,
         tokens,
         **sizes,
-        **_POOLED_TILING,
+        num_stages=1,  # so that three programs fit a multiprocessor
+        maxnreg=168,
     )
 
 
@@ -221,7 +222,6 @@ def _add_pooled(
     TILE_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     """An online softmax that carries on from the kernel's result, whose weight is 1 at first."""
     head, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS
@@ -232,8 +232,8 @@ def _add_pooled(
     out = load_tokens(output, None, heads, token, tokens, HEAD_DIM).to(tl.float32)
     row_max = tl.load(log_sums + head * tokens + token, token < tokens, other=0.0)
     sums = tl.full([ROWS], 1.0, tl.float32)
-    for start in range(0, blocks, STEP):
-        block = start + tl.arange(0, STEP)
+    for start in range(0, blocks, _POOLED_KEYS):
+        block = start + tl.arange(0, _POOLED_KEYS)
         place, inside = (head * blocks + block[:, None]) * HEAD_DIM + feature, block < blocks
         sizes = tl.minimum(count - block * BLOCK, BLOCK)
         is_pooled = (tl.load(is_chosen + block, inside, other=1) == 0) & (sizes > 0)

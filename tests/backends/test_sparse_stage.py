@@ -11,6 +11,7 @@ from bench_backends.backends.options import SparseOptions
 from bench_backends.backends.sparse_attention import text_tokens
 from bench_backends.kernels import attention
 from fused_checks import error, seeded
+from support import PLANTED, planted_environment
 
 CALL = {"height": 272, "width": 496, "num_frames": 61, "output_type": "latent"}
 """8,432 tokens."""
@@ -40,6 +41,29 @@ def test_text_is_what_the_latents_leave_over(channels, latents, batch, tokens, t
 def test_options_out_of_range_are_refused(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         SparseOptions(name="sparse-attention", **wrong)
+
+
+@pytest.mark.slow
+def test_only_the_calls_that_skip_work_are_left_to_the_final_pictures(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(PLANTED)
+    monkeypatch.setenv("PYTHONPATH", planted_environment()["PYTHONPATH"])
+    options = {"steps": 4, "depth": 1, "height": 32, "width": 32}
+    run = bb.compare(
+        ["thins", "thinsunsaid"],
+        "flux-tiny",
+        workload_options=options,
+        targets=["transformer"],
+        device="cpu",
+        samples=2,
+        out=tmp_path,
+    )
+    eager, thins, unsaid = run
+    assert (thins.status, thins.lossy, thins.flops) == ("ok", True, None)
+    assert round(thins.skipped_share * 4 * eager.flops / 10**4, 6) in (1, 2, 3)
+    assert thins.step.timer == "generation"
+    assert thins.skips_on_noise
+    assert unsaid.status == "inaccurate"
+    assert "above the limit" in unsaid.reason
 
 
 @pytest.mark.gpu

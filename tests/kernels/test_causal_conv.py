@@ -54,6 +54,7 @@ def test_by_the_library(device, frames, known):
         (torch.bfloat16, 96, (3, 1, 9, 65), 1),
         (torch.bfloat16, 96, (2, 2, 17, 64), 0),
         (torch.bfloat16, 192, (2, 4, 61, 200), 2),
+        (torch.bfloat16, 96, (1, 3, 200, 330), 2),  # several tiles for each program
         (torch.float16, 96, (1, 4, 30, 130), 1),
     ],
 )

@@ -32,9 +32,10 @@ def test_serving(device):
 def test_whole_requests(device):
     options = {"depth": 1, "height": 16, "width": 16, "steps": 1, "batch": 2}
     script = [sys.executable, ROOT / "benchmarks/whole_requests.py", "--workload=z-image-tiny"]
-    script += ["--backends=eager,int8-linear", "--rounds=1", "--calls=1", f"--device={device}"]
+    script += ["--backends=eager,int8-linear", "--rounds=1", "--calls=1", "--new-lengths"]
+    script += [f"--device={device}"]
     output = subprocess.check_output([*script, "--options", json.dumps(options)], text=True)
     eager, other = map(json.loads, output.splitlines())
-    assert (eager["speedup"], other["backend"]) == (1, "int8-linear")
+    assert (eager["request_speedup"], other["backend"]) == (1, "int8-linear")
     ratio = eager["new_length_ms"] / other["new_length_ms"]
     assert other["new_length_speedup"] == pytest.approx(ratio, rel=0.01)

@@ -29,7 +29,6 @@ _PIXELS = gl.constexpr(64)
 _DEPTH = gl.constexpr(32)
 _GROUPS = gl.constexpr(2)
 _STAGES = gl.constexpr(3)
-_IN_REGISTERS = [False]
 
 
 class _Size(NamedTuple):
@@ -43,7 +42,7 @@ class _Size(NamedTuple):
 
 
 class _Video(NamedTuple):
-    """With no stride, it is left out. So one binary serves every layer of a width."""
+    """One with no pixels is left out, so that one binary serves every layer of a width."""
 
     pointer: gl.tensor
     pixels_a_sample: gl.tensor
@@ -82,7 +81,6 @@ def convolve(
         *_Size(tiles, frames, height, width, inputs, 0 if past is None else past.shape[1]),
         OUTPUTS=outputs,
         LINES=lines,
-        IN_REGISTERS=_IN_REGISTERS[0],
         num_warps=4,
         maxnreg=168,
     )
@@ -108,7 +106,6 @@ def _causal_conv(
     known: gl.tensor,
     OUTPUTS: gl.constexpr,
     LINES: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     size = _Size(tiles, frames, height, width, inputs, known)
     residual, total = _Video(videos[0], of_residual), _Video(videos[1], of_total)
@@ -118,8 +115,8 @@ def _causal_conv(
     taps = [_buffers(each, 3) for each in weights]  # on the ring's barriers
     gl.warp_specialize(
         [
-            (_consume, (ring, taps, size, epilogue, OUTPUTS, LINES, gl.constexpr(0), IN_REGISTERS)),
-            (_consume, (ring, taps, size, epilogue, OUTPUTS, LINES, gl.constexpr(1), IN_REGISTERS)),
+            (_consume, (ring, taps, size, epilogue, OUTPUTS, LINES, gl.constexpr(0))),
+            (_consume, (ring, taps, size, epilogue, OUTPUTS, LINES, gl.constexpr(1))),
             (_produce, (ring, taps, size, x, past, weights, LINES)),
         ],
         [4, 1],
@@ -221,7 +218,6 @@ def _consume(
     OUTPUTS: gl.constexpr,
     LINES: gl.constexpr,
     GROUP: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = len(taps)
     done = 0
@@ -234,8 +230,8 @@ def _consume(
             for part in gl.static_range(PARTS):
                 sums += (_start(epilogue, place, size, taps, part, OUTPUTS),)
         steps = _frames_read(frame, size) * 3 * (size.inputs // _DEPTH)
-        for iteration in range(done, done + steps):
-            sums = _plus_products(sums, ring, taps, iteration, LINES, GROUP, IN_REGISTERS)
+        for step in range(steps):  # Triton 3.6 would drop a `done` that only bounds the loop
+            sums = _plus_products(sums, ring, taps, done + step, LINES, GROUP)
         done += steps
         for line in gl.static_range(LINES):
             place = (sample, frame, row + line, column)
@@ -250,7 +246,6 @@ def _plus_products(
     iteration: gl.tensor,
     LINES: gl.constexpr,
     GROUP: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> gl.tuple:
     PARTS: gl.constexpr = len(taps)
     slot, phase = iteration % _STAGES, iteration // _STAGES
@@ -258,27 +253,14 @@ def _plus_products(
     for line in gl.static_range(LINES + 2):
         pixels = ring.buffers.index(slot * (_GROUPS * LINES + 2) + GROUP * LINES + line)
         pixels = pixels.reshape([_PIXELS, _DEPTH])
-        if IN_REGISTERS:
-            pixels = pixels.load(
-                gl.DotOperandLayout(0, mma_layout(4, taps[0].shape[1], taps[0].dtype), 2)
-            )
         new: gl.tuple = ()
         for index in gl.static_range(LINES * PARTS):
             total = sums[index]
             if line - index // PARTS >= 0 and line - index // PARTS < 3:
                 weights = taps[index % PARTS].index(3 * slot + line - index // PARTS)
-                own = pixels
-                if IN_REGISTERS:
-                    own = gl.convert_layout(
-                        pixels,
-                        gl.DotOperandLayout(0, mma_layout(4, weights.shape[0], weights.dtype), 2),
-                        assert_trivial=True,
-                    )
-                total = warpgroup_mma(own, weights.permute((1, 0)), total, is_async=True)
+                total = warpgroup_mma(pixels, weights.permute((1, 0)), total, is_async=True)
             new += (total,)
         sums = new
-        if IN_REGISTERS:
-            sums = warpgroup_mma_wait(0, sums)
     sums = warpgroup_mma_wait(0, sums)
     mbarrier.arrive(ring.free.index(slot))
     return sums

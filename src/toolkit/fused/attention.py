@@ -128,12 +128,9 @@ class Attention:
     def _attended(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
-        # In a short call, torch would be slow with a mask, and cuDNN would plan for each length.
-        is_any_length = mask is not None or query.shape == key.shape
+        last_resort = None if mask is None else self.kernels[-1]  # torch is slow with a mask
         for kernel in self.kernels if is_supported(query, key, value, scale, mask) else ():
-            is_worth_it = is_faster(kernel, query, key) or (
-                is_any_length and kernel is self.kernels[-1]
-            )
+            is_worth_it = kernel is last_resort or is_faster(kernel, query, key)
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
                 return kernel(query, key, value, scale, mask)
         query, key, value = map(_within_int32, (query, key, value))

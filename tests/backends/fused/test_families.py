@@ -229,7 +229,8 @@ def test_video_decoder_at_full_width(kind, frames):
     vae, latents = seeded(kind(), "cuda"), torch.randn(2, 16, frames, 9, 21, device="cuda")
     exact = vae.decode(latents).sample
     eagers = error(vae.bfloat16().decode(latents.bfloat16()).sample, exact)
-    pipeline = d.WanPipeline(None, None, vae, None, d.WanTransformer3DModel(**WAN).cuda())
+    pipeline = d.WanPipeline(None, None, None, None, d.WanTransformer3DModel(**WAN).cuda())
+    pipeline.vae = vae
     optimize(pipeline, "fused", targets=["vae.decode"])
     with torch.profiler.profile() as profile:
         assert error(vae.decode(latents.bfloat16()).sample, exact) < 1.1 * eagers

@@ -86,6 +86,10 @@ def bench_register_backends():
         BackendSpec(name="unimportable", factory="planted_bench.absent:Backend"),
         BackendSpec(name="idle-cache", factory=factory("Honest"), kind="cache"),
         BackendSpec(name="noisy-cache", factory=factory("Wrong"), kind="cache", tolerance=0.2),
+        *(
+            BackendSpec(name=name.lower(), factory=factory(name), kind="attention", skips_work=True)
+            for name in ("Thins", "ThinsUnsaid")
+        ),
         BackendSpec(name="needy", factory=factory("Honest"), requires=("no_such_module",)),
         *HURRYING,
     ]

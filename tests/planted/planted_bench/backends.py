@@ -283,3 +283,27 @@ class FailsHalfWay(Backend):
     def compile(self, target):
         target.module.proj_out.forward = torch.zeros_like
         raise RuntimeError("half-way")
+
+
+class Thins(Backend):
+    """Far off wherever the timestep is low, and it says that it left out work there."""
+
+    flops, skipped = 10**4, 0
+
+    def compile(self, target):
+        target.skipped_flops = lambda: self.skipped
+        return target.forward
+
+    def wrap(self, target):
+        def call(*args, **kwargs):
+            [output] = target.forward(*args, **kwargs)
+            if kwargs["timestep"].max() > 0.8:
+                return (output,)
+            self.skipped += self.flops
+            return (1.5 * output,)
+
+        return call
+
+
+class ThinsUnsaid(Thins):
+    flops = 0
