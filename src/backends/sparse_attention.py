@@ -52,33 +52,46 @@ class SparseAttention(KernelAttention):
     def wrap(self, target: Target) -> Callable[..., Any]:
         if target.name not in self._skipped_flops:
             return target.forward
-        model = _model_of(target)
+        model, options = _model_of(target), self.options
         first, read_timestep = _first_parameter(model), timestep_reader(model)
 
+        def count_text(latents: Any, query: Tensor) -> int:
+            count = target.notes["text_tokens"] = text_tokens(model, latents, query)
+            return count
+
+        # Only these two are hidden from a user's own torch.compile, and not the model.
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def begin(args: Any, kwargs: dict[str, Any]) -> None:
+            text = functools.partial(count_text, args[0] if args else kwargs.get(first))
+            is_dense = self._is_dense_step(read_timestep(Call(args, kwargs)))
+            current_plan.set(
+                None if is_dense else Plan(options.density, options.dense_layers, text)
+            )
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def end() -> None:
+            plan = current_plan.get()
+            current_plan.set(None)
+            if plan and plan.skipped_flops is not None:
+                with target.lock():
+                    before = self._skipped_flops[target.name]
+                    self._skipped_flops[target.name] = before + plan.skipped_flops.double()
+
+        @functools.wraps(target.forward, updated=())
         def planned(*args: Any, **kwargs: Any) -> Any:
-            if self._is_dense_step(read_timestep(Call(args, kwargs))):
-                return target.forward(*args, **kwargs)
-            text = functools.partial(text_tokens, model, args[0] if args else kwargs.get(first))
-            plan = Plan(self.options.density, self.options.dense_layers, text)
-            token = current_plan.set(plan)
+            begin(args, kwargs)
             try:
                 return target.forward(*args, **kwargs)
             finally:
-                current_plan.reset(token)
-                if plan.skipped_flops is not None:
-                    with target.lock():
-                        before = self._skipped_flops[target.name]
-                        self._skipped_flops[target.name] = before + plan.skipped_flops.double()
+                end()
 
-        # Under a user's own torch.compile too, the plan is made anew for each call.
-        return functools.wraps(target.forward, updated=())(torch.compiler.disable(planned))
+        return planned
 
     def _is_denoiser(self, target: Target) -> bool:
         needs_no_step = self.options.dense_steps == 0 and not hasattr(self._pipeline, "components")
         return target.method == "forward" and (needs_no_step or takes_a_timestep(_model_of(target)))
 
     def _is_dense_step(self, timestep: Any) -> bool:
-        """So is a call whose step cannot be told."""
         if (count := self.options.dense_steps) == 0:
             return False
         schedule = current_generation(self._pipeline, timestep).schedule
@@ -94,7 +107,10 @@ class SparseAttention(KernelAttention):
 
 
 def text_tokens(model: nn.Module, latents: Any, query: Tensor) -> int:
-    """Those that the latents do not account for, in patches of any power of two."""
+    """Those that the latents do not account for, in patches of any power of two.
+
+    More than a quarter of the tokens means that the guess is wrong.
+    """
     channels = getattr(getattr(model, "config", None), "in_channels", None)
     if not isinstance(channels, int):
         return 0

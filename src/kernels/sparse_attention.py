@@ -75,7 +75,8 @@ def attend_sparsely(
     sizes = {"TILE_ROWS": tile_rows(operands, head_dim), "BLOCK": block, "HEAD_DIM": head_dim}
     # The kernel's sums are of keys without their centre, where it has them in 8 bits.
     keys = _pooled(key, kept, block, key.dtype, is_centred=operands.itemsize == 1)
-    scores = _pooled(query, None, sizes["TILE_ROWS"], torch.float32) @ keys.float().mT
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _pooled(query, None, sizes["TILE_ROWS"], torch.float32) @ keys.float().mT
     is_chosen, table = _choose(scores, kept, plan, query, sizes)
     log_sums = query.new_empty(batch, heads, tokens, dtype=torch.float32)
     attend(Sparsity(table, log_sums))
@@ -162,6 +163,7 @@ def _choose_blocks(
     last = place_of(tl.minimum(block * BLOCK + BLOCK, count) - 1, kept, heads, tokens, exists)
     is_forced = (last >= start - _NEIGHBOURS) & (first < end + _NEIGHBOURS)
     is_forced |= (first < text) | (last >= tokens - text)
+    wanted = tl.cdiv(wanted * tl.cdiv(count, BLOCK), blocks)  # of those that a mask leaves
     if start < text or tl.minimum(end, tokens) > tokens - text:
         wanted = blocks
 

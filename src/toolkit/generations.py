@@ -30,7 +30,7 @@ __all__ = [
 _LOCAL = "<generation>"
 _POLL_S = 0.005
 _SHARED_SCHEDULER = (
-    "two threads are generating with one scheduler, so a cache cannot tell their steps apart; "
+    "two threads are generating with one scheduler, so their steps cannot be told apart; "
     "give each a copy.copy of the pipeline, with a scheduler of its own"
 )
 
@@ -168,8 +168,9 @@ def _in_own_loop(pipeline: Any, timestep: Any) -> Generation:
     if not generation.schedule.advance_in_order(timestep):
         del loops[id(scheduler)]
         raise Unsupported(
-            "under a cache, a loop of your own must call set_timesteps on the pipeline's scheduler "
-            "before each generation, and then give the denoiser those timesteps in order"
+            "under a cache or sparse attention, a loop of your own must call set_timesteps on the "
+            "pipeline's scheduler before each generation, and then give the denoiser those "
+            "timesteps in order"
         )
     was_cut_off = before and before.has_lost_scheduler and not before.schedule.is_finished
     if was_cut_off and (generation is before or generation.schedule.index):

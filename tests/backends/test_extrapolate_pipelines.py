@@ -151,3 +151,13 @@ def test_pndm_computes_its_warm_up_and_skips_from_there(build, steps):
     (exact, _), (half, calls) = run(), run(keep=0.5)
     assert calls == 3 + (steps - 2) // 2
     assert half.dist(exact) < 0.1 * exact.norm()
+
+
+@pytest.mark.slow
+def test_under_the_users_own_compile(build):
+    workload, graphs = build("flux-tiny", **SMALL), []
+    optimize(workload.pipeline, CACHE)
+    expected = draw(workload)
+    workload.pipeline.transformer.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(draw(workload), expected)
+    assert any("scaled_dot_product_attention" in graph.code for graph in graphs)

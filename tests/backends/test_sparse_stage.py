@@ -49,7 +49,7 @@ def test_only_the_calls_that_skip_work_are_left_to_the_final_pictures(monkeypatc
     monkeypatch.setenv("PYTHONPATH", planted_environment()["PYTHONPATH"])
     options = {"steps": 4, "depth": 1, "height": 32, "width": 32}
     run = bb.compare(
-        ["thins", "thinsunsaid"],
+        ["thins", "thinsunsaid", "thins-as-if-lossless"],
         "flux-tiny",
         workload_options=options,
         targets=["transformer"],
@@ -57,13 +57,14 @@ def test_only_the_calls_that_skip_work_are_left_to_the_final_pictures(monkeypatc
         samples=2,
         out=tmp_path,
     )
-    eager, thins, unsaid = run
+    eager, thins, unsaid, undeclared = run
     assert (thins.status, thins.lossy, thins.flops) == ("ok", True, None)
     assert round(thins.skipped_share * 4 * eager.flops / 10**4, 6) in (1, 2, 3)
     assert thins.step.timer == "generation"
     assert thins.skips_on_noise
     assert unsaid.status == "inaccurate"
     assert "above the limit" in unsaid.reason
+    assert (undeclared.status, "skips_work" in undeclared.reason) == ("failed", True)
 
 
 @pytest.mark.gpu
@@ -124,6 +125,14 @@ class TestOnHopper:
         assert torch.equal(self.generate(pipeline), first)
         assert [is_sparse for _, is_sparse in calls] == [False] * 12 + [False, False, True] * 8
         assert {each for each, _ in calls} == {operands}
+
+    def test_under_the_users_own_compile(self, pipeline, calls):
+        graphs = []
+        bb.optimize(pipeline, "sparse-attention", targets=["transformer"])
+        pipeline.transformer.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        self.generate(pipeline)
+        assert any("sparse_fast_attention" in graph.code for graph in graphs)
+        assert [is_sparse for _, is_sparse in calls] == [False] * 12 + [False, False, True] * 8
 
     def test_under_a_cache_and_after_restore(self, pipeline, calls):
         expected = self.generate(pipeline)

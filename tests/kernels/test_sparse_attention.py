@@ -95,7 +95,9 @@ class Method:
             blocks = (places if mask is None else places[mask[n]]).split(self.block)
             is_chosen, wanted = tables[n, :, :, : len(blocks)], math.ceil(density * tables.shape[3])
             assert not tables[n, :, :, len(blocks) :].any()
-            self.assert_best(is_chosen, query, key, blocks, min(wanted, len(blocks)), text)
+            self.assert_best(
+                is_chosen, query, key, blocks, -(-wanted * len(blocks) // tables.shape[3]), text
+            )
 
             sizes = query.new_tensor([*map(len, blocks)])
             pooled = query @ means(key, self.block).mT * self.scale + sizes.log()
@@ -149,6 +151,13 @@ def test_the_text_is_exact_and_masked_keys_are_not_read(method):
     spoilt = [x.where(mask[:, None, :, None], torch.nan) for x in (key, value)]
     _, tables = method.assert_right([query, *spoilt], 0.2, text=140, mask=mask)
     assert not tables[0, 0, 4, :-2].all()
+
+
+def test_under_autocast(method):
+    inputs = method.inputs(1, 1, 700)
+    with torch.autocast(method.device, torch.bfloat16):
+        got, _ = method(inputs, Plan(0.7))
+    assert torch.equal(got, method(inputs, Plan(0.7))[0])
 
 
 def test_planted_blocks_are_found(method):

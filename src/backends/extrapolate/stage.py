@@ -45,14 +45,15 @@ class Extrapolate(Backend):
     def wrap(self, target: Target) -> Callable[..., Any]:
         if target.name not in self._timestep_readers:
             return target.forward
-        answer = torch.compiler.disable(self._answer)  # under a user's own torch.compile
+        # A user's own torch.compile gets the model, and none of this.
+        answer, apply = map(torch.compiler.disable, (self._answer, lambda f, output: f(output)))
 
-        @functools.wraps(target.forward, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             guess, finish = answer(target.name, Call(args, kwargs))
-            return finish(target.forward(*args, **kwargs)) if finish else guess
+            return apply(finish, target.forward(*args, **kwargs)) if finish else guess
 
-        return call
+        untraced = torch.compiler.disable(call, recursive=False)
+        return functools.wraps(target.forward, updated=())(untraced)
 
     def calibrate(
         self, strengths: Sequence[Mapping[str, Any]], judge: Callable[[Backend], float]

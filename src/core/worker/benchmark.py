@@ -165,7 +165,7 @@ def _measure_backend(
         outcome.warnings.append(
             "its cache skipped nothing; try more steps, or a higher threshold"
             if is_cache
-            else "it skipped nothing; try more steps, or a lower density"
+            else "it skipped nothing; its options may keep every step or layer whole"
         )
     _describe_targets(baseline, result.figures)
     _add_errors(result.figures, before, after)

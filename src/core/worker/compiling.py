@@ -173,6 +173,8 @@ class Compilation:
         with autocast_of(self._first_recording, device):
             self.left_eager = backend.apply(pipeline, self._chosen, targets, optional, spare)
         self._generation.under_cache |= backend.under_cache
+        if backend.skipped_flops and self._job.tolerance is None:
+            raise BenchError("it sets skipped_flops, so its spec must say skips_work = True")
         self._generation.skipped_flops |= backend.skipped_flops
         if "cache" in backend.stages and not backend.under_cache:
             self.skipped_share = 0

@@ -28,6 +28,8 @@ _KERNELS = {
     "int8": (replace(INT8_ATTENTION, fewest_keys=8192), FAST_ATTENTION),
 }
 _CAPTURABLE_BACKENDS = r"_?native\w*|_?flash(_3)?(_hub)?"
+_FEWEST_MASKED_KEYS = 1024
+"""From these on, any of our kernels beats torch's with a mask."""
 _LARGEST_OFFSET = torch.iinfo(torch.int32).max
 
 
@@ -128,7 +130,8 @@ class Attention:
     def _attended(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
-        last_resort = None if mask is None else self.kernels[-1]  # torch is slow with a mask
+        is_slow_in_torch = mask is not None and key.shape[2] >= _FEWEST_MASKED_KEYS
+        last_resort = self.kernels[-1] if is_slow_in_torch else None
         for kernel in self.kernels if is_supported(query, key, value, scale, mask) else ():
             is_worth_it = kernel is last_resort or is_faster(kernel, query, key)
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):

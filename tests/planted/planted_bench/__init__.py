@@ -90,6 +90,7 @@ def bench_register_backends():
             BackendSpec(name=name.lower(), factory=factory(name), kind="attention", skips_work=True)
             for name in ("Thins", "ThinsUnsaid")
         ),
+        BackendSpec(name="thins-as-if-lossless", factory=factory("Thins"), kind="attention"),
         BackendSpec(name="needy", factory=factory("Honest"), requires=("no_such_module",)),
         *HURRYING,
     ]
