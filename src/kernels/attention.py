@@ -80,18 +80,19 @@ def _launch(
     kept: KeptKeys | None,
     sparsity: Sparsity | None,
 ) -> None:
-    from .hopper import attention, fp8_attention
+    from .hopper.attention import attend as attend_bfloat16
+    from .hopper.fp8_attention import attend as attend_fp8
 
     (query, key, value, out), counts = tensors, kept and kept.counts
     if operands == FP8:
         queries, keys, values = quantise_heads(query, key, value, FP8, scale, kept)
-        fp8_attention.attend(queries, keys, values, out, counts, sparsity)
+        attend_fp8(queries, keys, values, out, counts, sparsity)
     elif operands == torch.int8:
         queries, keys = quantise_heads(query, key, value, operands, scale, kept)
-        attention.attend(queries, keys, gathered(value, kept), out, scale, counts, sparsity)
+        attend_bfloat16(queries, keys, gathered(value, kept), out, scale, counts, sparsity)
     else:
         key, value = gathered(key, kept), gathered(value, kept)
-        attention.attend(query, key, value, out, scale, counts, sparsity)
+        attend_bfloat16(query, key, value, out, scale, counts, sparsity)
 
 
 def _operators(name: str, operands: torch.dtype, is_sparse: bool = False) -> tuple[Any, Any]:

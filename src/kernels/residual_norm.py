@@ -43,7 +43,8 @@ def residual_norm(
     The rows of `gate`, `scale` and `shift` repeat down `x`: there is one for each sample, or for
     each row. A float16 total stops at the largest finite value, which FLUX relies on. The columns
     of `skip` follow those of the total into the norm, and then `x` comes back for the total,
-    unless a contiguous `total` is given to write it to.
+    unless a contiguous `total` is given to write it to. The norm then reads that as it was rounded,
+    so that it makes no difference whether an earlier launch computed the sum.
     """
     rows, own_width = x.shape
     width = own_width + (0 if skip is None else skip.shape[1])
@@ -57,6 +58,7 @@ def residual_norm(
         require_shape("a norm's weight", getattr(each, "weight", None), width)
 
     require_shape("total", total, rows, own_width)
+    is_rounded = int(total is not None)
     if total is None and update is not None and skip is None:
         total = x.new_empty(rows, width)
     out: Any = (None, None)
@@ -78,6 +80,7 @@ def residual_norm(
         *out,
         rows,
         batch,
+        is_rounded,
         CENTRED=isinstance(norm, nn.LayerNorm),
         OWN_WIDTH=own_width,
         WIDTH=width,
@@ -88,7 +91,7 @@ def residual_norm(
     return total, total if norm is None else out if fp8 else out[0]
 
 
-@triton.jit(do_not_specialize=["rows", "batch"])
+@triton.jit(do_not_specialize=["rows", "batch", "is_rounded"])
 def _residual_norm(
     x: Pointer,
     x_stride: tl.tensor,
@@ -113,6 +116,7 @@ def _residual_norm(
     out_scales: Pointer,
     rows: tl.tensor,
     batch: tl.tensor,
+    is_rounded: tl.tensor,
     CENTRED: tl.constexpr,
     OWN_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -137,6 +141,7 @@ def _residual_norm(
             tile = tl.clamp(tile, -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL)
     if total is not None:
         tl.store(total + row * OWN_WIDTH + column, tile, is_own)
+        tile = tl.where(is_rounded != 0, tile.to(total.dtype.element_ty).to(tl.float32), tile)
     if skip is not None:
         in_skip = inside & (column >= OWN_WIDTH)
         tile += load_float(skip + row * skip_stride + (column - OWN_WIDTH), in_skip)

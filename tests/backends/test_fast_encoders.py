@@ -291,7 +291,7 @@ def test_the_execution_device_is_diffusers_own(twins, device):
     pipeline, _ = twins("z-image")
     own = d.ZImagePipeline._execution_device.fget
     assert pipeline._execution_device == own(pipeline) == torch.empty(0, device=device).device
-    apply_group_offloading(pipeline.vae, device, device, "block_level", num_blocks_per_group=1)
+    apply_group_offloading(pipeline.vae, device, "cpu", "block_level", num_blocks_per_group=1)
     for hook in hooks_named(pipeline.vae, "group_offloading"):
         hook.config.onload_device = torch.device("meta")
     assert pipeline._execution_device == own(pipeline) == torch.device("meta")

@@ -39,7 +39,8 @@ def test_flux_kontext(flux):
     pipeline = d.FluxKontextPipeline(**flux.components)
     call = {"image": torch.rand(1, 3, 32, 32), "max_area": 32 * 48, "_auto_resize": False}
     expected = flux_latents(pipeline, **call)
-    assert 0 < error(flux_latents(optimize(pipeline, "fused"), **call), expected) < 2e-5
+    limit = 2e-4 if expected.is_cuda else 2e-5  # cuDNN runs the encoder in TF32
+    assert 0 < error(flux_latents(optimize(pipeline, "fused"), **call), expected) < limit
 
 
 @pytest.mark.parametrize("is_on_first", [True, False])

@@ -44,8 +44,7 @@ def queries_of(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_streamed_blocks_give_what_resident_ones_give(device, family, backend):
     model, twin, call = twins(family, backend, device)
-    # Between the graphs of HunyuanDiT's blocks, sums would be rounded once more.
-    got = call(bb.optimize(model, backend, offload=True, cuda_graphs=family != "hunyuan"))
+    got = call(bb.optimize(model, backend, offload=True))
     assert 0 < error(got, call(twin)) < BACKENDS[backend][1]
     assert torch.equal(got, call(bb.optimize(twin, backend, cuda_graphs=False)))
     assert {each.device.type for each in queries_of(model)} == {"cpu"}
