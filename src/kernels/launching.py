@@ -1,9 +1,9 @@
 """Launch kernels, or find out which ones some work needs and compile those side by side."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -47,9 +47,8 @@ def compile_kernels_of(work: Callable[[], object]) -> None:
             work()
 
     gpu = torch.cuda.current_device()
-    pool = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(gpu,))
-    with warnings.catch_warnings(), pool:  # Triton's threads leave warning filters behind
-        copy_context().run(request_kernels)  # and, if interrupted, its mode switched on
+    with compiling_threads(initializer=torch.cuda.set_device, initargs=(gpu,)) as pool:
+        copy_context().run(request_kernels)  # if interrupted, Triton leaves its mode switched on
         new = [
             k.result(ignore_errors=True) for k in requested if isinstance(k, triton.FutureKernel)
         ]
@@ -59,5 +58,12 @@ def compile_kernels_of(work: Callable[[], object]) -> None:
 
 def run_in_threads(calls: Iterable[Callable[[], T]]) -> list[T]:
     """For calls that each compile a kernel."""
-    with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+    with compiling_threads() as pool:
         return list(pool.map(lambda call: call(), calls))
+
+
+@contextmanager
+def compiling_threads(**options: Any) -> Iterator[ThreadPoolExecutor]:
+    """Triton's compiles would leave warning filters behind in them."""
+    with warnings.catch_warnings(), ThreadPoolExecutor(**options) as pool:
+        yield pool

@@ -143,10 +143,7 @@ def cases(capability):
             yield f"{type(block).__name__}, {precision}", runs
     decode = partial(image_vae.decode, AutoencoderKL(**FLUX_VAE.config).decoder.bfloat16())
     yield "image", [partial(decode, empty(b, 16, h, w)) for b, h, w in ((1, 128, 128), (3, 63, 35))]
-    decoder = video_vae.Decoder(
-        AutoencoderKLWan().decoder.bfloat16(),
-        Kernels("model", torch.bfloat16, torch.device("meta")),
-    )
+    decoder = video_vae.Decoder(AutoencoderKLWan().decoder.bfloat16(), None)
 
     def video(batch, height, width):
         slots = [None] * 40

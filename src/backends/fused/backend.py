@@ -1,11 +1,13 @@
 """The backend: which family a target belongs to, and whether it can be fused."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ... import Backend, ConfigError, FamilySpec, Target, UnknownTarget, Unsupported
+from ...kernels.launching import compiling_threads
 from ...toolkit.blocks import matches
 from ...toolkit.families import family_specs, load_family
 from ...toolkit.fused import Family
@@ -42,7 +44,8 @@ class Fused(Backend):
                 raise ConfigError(f"skip: {pattern!r} matches no linear layer of a block")
 
     def compile(self, target: Target) -> Callable[..., Any]:
-        return self._model_of(target).fuse(target, self._rooms.get(target.name))
+        with self._checking([target]):
+            return self._model_of(target).fuse(target, self._rooms.get(target.name))
 
     def save(self, folder: Path) -> None:
         save_kernels(folder)
@@ -53,13 +56,21 @@ class Fused(Backend):
     def compile_pipeline(self, pipeline: Any, targets: Sequence[Target]) -> None:
         if self.places_weights:
             self._rooms = Room.of(pipeline, targets)
-        super().compile_pipeline(pipeline, targets)
+        with self._checking(targets):
+            super().compile_pipeline(pipeline, targets)
         if self.options.fast_pipeline is not False and hasattr(pipeline, "components"):
             speed_up_surroundings(pipeline, targets)
         self._models.clear()  # or each target would keep the others alive
         for target in targets:
             if change := self._family_of(target).pipelines.get(type(pipeline).__name__):
                 change(pipeline)
+
+    @contextmanager
+    def _checking(self, targets: Sequence[Target]) -> Iterator[None]:
+        with compiling_threads() as pool:
+            for target in targets:
+                self._model_of(target).begin_checks(pool)
+            yield
 
     def _model_of(self, target: Target) -> FusedModel:
         if target.name not in self._models:

@@ -140,7 +140,8 @@ class FusedDenoiser(FusedModel):
                 with kernels.pretending(has_loras):
                     self._rehearse(fused, given)
 
-        self._prepare((type(block), kernels.dtype, kernels.has_loras), rehearse)
+        names = frozenset(name for name, each in inputs.items() if each is not None)
+        self._prepare((type(block), names, kernels.dtype, kernels.has_loras), rehearse)
         return call.run_block(block, inputs, block in self._followed)
 
     def _run_from_outside(self, block: nn.Module, inputs: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from ... import Target, Unsupported
+from ...kernels.causal_conv import HOPPER_OUTPUTS, conv_obstacle
 from ...kernels.launching import compile_kernels_of, made_current
 from ...toolkit.fused import Family, Kernels
 from ...toolkit.hooks import install_under_hooks
@@ -42,18 +44,26 @@ class FusedModel:
         self._check(model)
         self._forwards: dict[nn.Module, Function] = {}
         self._prepared: set[object] = set()
+        self._checks: dict[str, Future[str | None]] = {}
 
     @property
     def linear_layers(self) -> dict[str, nn.Linear]:
         return {path: each for path, each in self._layers.items() if isinstance(each, nn.Linear)}
 
+    def begin_checks(self, pool: Executor) -> None:
+        """Of a video decoder's convolutions, which can compile while the denoiser's kernels do."""
+        widths = {m.out_channels for m in self._layers.values() if isinstance(m, nn.Conv3d)}
+        for outputs in sorted(widths.intersection(HOPPER_OUTPUTS)) if not self._checks else ():
+            check = pool.submit(conv_obstacle, self._device, self._dtype, outputs)
+            self._checks[f"convolution with {outputs} outputs"] = check
+
     def fuse(self, target: Target, room: Room | None) -> Function:
         """A denoiser gets a `room` if it is to place its weights."""
         self._check(self._snapshot())  # an earlier stage may have changed it
-        self._fused = self._built(kernels := Kernels("model", self._dtype, self._device))
+        self._fused = self._built(Kernels("model", self._dtype, self._device))
         self._install(self._fused)
         target.notes.update({path: f"not fused: {why}" for path, why in self._left_out.items()})
-        note_unused(target, kernels.obstacles())
+        note_unused(target, {name: each.result() for name, each in self._checks.items()})
         # Dropout is never applied.
         target.follows |= {"weights", "training", "storage", "autocast"}
         return target.forward

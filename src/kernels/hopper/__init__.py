@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..architectures import thresholds_for
+from ..launching import compile_kernels_of
 
 
 class FailedCheck(str):
@@ -20,7 +21,9 @@ def obstacle(device: torch.device, check: Callable[[], tuple[float, float]]) -> 
         return "needs a Hopper GPU, such as an H100"
     try:
         with torch.cuda.device(device), torch.autocast("cuda", enabled=False):
-            error, limit = Context().run(check)  # or `compile_kernels_of` would skip its launches
+            # In a context of their own, since this may be within a rehearsal.
+            Context().run(compile_kernels_of, check)
+            error, limit = Context().run(check)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a change to Gluon can surface as any exception

@@ -1,6 +1,6 @@
 """What a family says about itself, and what it is given."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.errors import Unsupported
-from ...kernels.causal_conv import HOPPER_OUTPUTS, conv_obstacle
 from ...kernels.head_norm import rotary_table
 from ...kernels.launching import run_in_threads
 from ...kernels.linear import matmul_obstacle
@@ -86,7 +85,6 @@ class Kernels:
         self._attention = attention or AttentionChoice.of_this_thread()
         self._attentions: dict[int, Attention] = {}
         self._matmuls: list[Matmul] = []
-        self._conv_outputs: set[int] = set()
         self._derived_from: list[Tensor] = []
         self._write_counts: list[int] = []
         self._lora_scale = 1.0
@@ -123,10 +121,6 @@ class Kernels:
         if head_dim not in self._attentions:
             self._attentions[head_dim] = Attention(self._precision, head_dim, self._attention)
         return self._attentions[head_dim]
-
-    def check_convolutions(self, layers: Iterable[Any]) -> None:
-        """A decoder's causal ones, so that `obstacles` names the kernels for them."""
-        self._conv_outputs |= {each.out_channels for each in layers} & {*HOPPER_OUTPUTS}
 
     def rotary(self, *angles: Tensor) -> Tensor:
         """From complex numbers, or from cosines and sines. Their last dimension is a head's."""
@@ -189,13 +183,9 @@ class Kernels:
         denses = (each for each in self._matmuls if isinstance(each, Dense))
         operands = next(filter(None, (each.operands for each in denses)), self.dtype)
         check = partial(matmul_obstacle, self._device, operands, self.dtype)
-        if self._matmuls:
-            checks["matmul"] = partial(check, False)
+        checks["matmul"] = partial(check, False)
         if self.has_loras:
             checks["LoRA matmul"] = partial(check, True)
-        for outputs in sorted(self._conv_outputs):
-            name = f"convolution with {outputs} outputs"
-            checks[name] = partial(conv_obstacle, self._device, self.dtype, outputs)
         return dict(zip(checks, run_in_threads(checks.values()), strict=True))
 
     def _matrix(self, linears: Sequence[nn.Module]) -> Tensor:

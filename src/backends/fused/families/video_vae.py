@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageDecoder3d
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ....kernels.causal_conv import PAST_FRAMES, CausalConv, empty_video, to_frames, to_video
@@ -22,9 +22,8 @@ Video = Tensor | CausalConv
 
 
 class Decoder:
-    def __init__(self, decoder: Any, kernels: Kernels) -> None:
+    def __init__(self, decoder: Any, _: Kernels) -> None:
         to_channels_last(decoder)
-        kernels.check_convolutions(m for m in decoder.modules() if isinstance(m, nn.Conv3d))
         self._decoder = decoder
 
     def __call__(
