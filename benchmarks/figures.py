@@ -29,6 +29,12 @@ _COLUMNS = (
     "peak GiB",
     "error",
 )
+_PARTS_OF_A_REQUEST = {
+    "request": "request, ms",
+    "new_length": "of a new length",
+    "step": "its last step",
+    "decode": "its decode",
+}
 _SERVING = {
     "loras": {
         "step_ms": ("step ms", ".1f"),
@@ -125,13 +131,36 @@ def serving(figures: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[st
     return markdown.table(sheet("", header, lines))
 
 
+def requests(figures: Sequence[Mapping[str, Any]]) -> str:
+    """Of the lines from `whole_requests.py`. The first of each run names its case."""
+    lines, before = [], None
+    for each in figures:
+        options = [f"{name} {value}" for name, value in each["options"].items()]
+        case = ", ".join([each["workload"], *options, *(["editing"] if each["edit"] else [])])
+        cells = [
+            f"{each[ms]:,.{int(each[ms] < 100)}f} ({each[f'{part}_speedup']:.2f}x)"
+            if ms in each
+            else ""
+            for part in _PARTS_OF_A_REQUEST
+            for ms in [f"{part}_ms"]
+        ]
+        lines.append(["" if case == before else case, each["backend"], *cells])
+        before = case
+    header = {"case": False, "backend": False} | dict.fromkeys(_PARTS_OF_A_REQUEST.values(), True)
+    return markdown.table(sheet("", header, lines))
+
+
+def _lines_of(file: str) -> list[dict[str, Any]]:
+    return [*map(json.loads, (STORE / file).read_bytes().splitlines())]
+
+
 def _runs_in(group: str) -> list[Run]:
     return [load_results(file.parent) for file in sorted((STORE / group).glob("*/results.json"))]
 
 
 def current_files() -> dict[Path, str]:
     runs, compilers, [answer] = map(_runs_in, ("", "compilers", "answer"))
-    served = [*map(json.loads, (STORE / "serving.jsonl").read_bytes().splitlines())]
+    served = _lines_of("serving.jsonl")
     kernels = runpy.run_path(str(ROOT / "benchmarks/kernel_speeds.py"))["table"]
     tables = {
         "headline": headline(runs),
@@ -139,6 +168,7 @@ def current_files() -> dict[Path, str]:
         "compilers": _sections(compilers),
         "answer": time_to_answer(answer),
         **{name: serving(served, columns) for name, columns in _SERVING.items()},
+        "requests": requests(_lines_of("requests.jsonl")),
         "kernels": kernels(json.loads((STORE / "kernels.json").read_bytes())),
     }
     pages = {
