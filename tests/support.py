@@ -228,3 +228,14 @@ def command(*arguments, cwd=None, **variables):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def listed(listing):
+    """From the output of `list`, each entry's heading and its note."""
+    notes = dict(re.findall(r"^(\[\d+\]) ((?:unavailable:|runs in) .*)", listing, re.MULTILINE))
+    entries = {}
+    for section in listing.split("\n\n"):
+        heading, _, lines = section.partition("\n")
+        for mark, name in re.findall(r"^(\[\d+\]| {3}) ([^\s,]+)", lines, re.MULTILINE):
+            entries[name] = (heading, notes.get(mark))
+    return entries

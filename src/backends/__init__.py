@@ -67,7 +67,7 @@ _INDUCTOR = BackendSpec(
 _AOTI = BackendSpec(
     "aoti",
     f"{__name__}.aoti.backend:Aoti",
-    description="torch.export and AOTInductor, one package for each target",
+    description="AOTInductor, one package for each target",
     options=AotiOptions,
     check=f"{__name__}.aoti.backend:check",
     conflicts=("cache",),  # an exported graph keeps no state
@@ -79,7 +79,7 @@ _AOTI = BackendSpec(
 _FUSED = BackendSpec(
     "fused",
     f"{__name__}.fused.backend:Fused",
-    description="hand-written Triton kernels for FLUX, Wan, Qwen-Image, Z-Image and more",
+    description="our Triton kernels for FLUX, Wan, Qwen-Image and more",
     options=FusedOptions,
     conflicts=("weights",),  # its kernels read only plain weights and ours
     includes=("fast-pipeline",),
@@ -94,7 +94,7 @@ _FUSED = BackendSpec(
 _FP8_LINEAR = BackendSpec(
     "fp8-linear",
     f"{__name__}.quantised.stage:QuantisedLinears",
-    description="a stage: fp8 weights and activations in the blocks' linear layers",
+    description="fp8 weights and activations in the blocks' linear layers",
     kind="weights",
     options=QuantisedOptions,
     fixed={"fp8": True},
@@ -105,7 +105,7 @@ _FP8_LINEAR = BackendSpec(
 _FAST_ATTENTION = BackendSpec(
     "fast-attention",
     f"{__name__}.attention_kernels:KernelAttention",
-    description="a stage: a lossless attention kernel for bfloat16 on Hopper",
+    description="a lossless attention kernel for bfloat16 on Hopper",
     kind="attention",
     options=AttentionOptions,
     fixed={"name": "fast-attention"},
@@ -189,13 +189,13 @@ def bench_register_backends() -> list[BackendSpec]:
         replace(
             _INDUCTOR,
             name="inductor-max-autotune",
-            description="max-autotune with channels-last and coordinate descent",
+            description="max-autotune, channels-last and coordinate descent",
             defaults=_TUNED,
         ),
         replace(
             _INDUCTOR,
             name="inductor-exhaustive",
-            description="exhaustive search of Triton GEMMs, text encoders included",
+            description="exhaustive search of Triton GEMMs, in encoders too",
             defaults=_EXHAUSTIVE,
             devices=("cuda",),
         ),
@@ -214,7 +214,7 @@ def bench_register_backends() -> list[BackendSpec]:
         replace(
             _FUSED,
             name="fused-fp8",
-            description="the same, with the blocks' linear layers and attention in fp8",
+            description="the same, with linear layers and attention in fp8",
             fixed={"fp8": True, "int8": False},
             default=False,
             tolerance=_EIGHT_BIT_TOLERANCE,
@@ -230,7 +230,7 @@ def bench_register_backends() -> list[BackendSpec]:
         BackendSpec(
             "fast-pipeline",
             f"{__name__}.fast_pipeline:FastPipeline",
-            description="a stage: faster text encoders, decoder and post-processing",
+            description="faster text encoders, decoder and post-processing",
             kind="pipeline",
             requires=("diffusers",),
             compile_cost=3,
@@ -239,7 +239,7 @@ def bench_register_backends() -> list[BackendSpec]:
         replace(
             _FP8_LINEAR,
             name="int8-linear",
-            description="a stage: the same in int8, rotated against outliers; for any device",
+            description="the same in int8, rotated against outliers; for any device",
             fixed={"fp8": False},
         ),
         _FAST_ATTENTION,
@@ -247,7 +247,7 @@ def bench_register_backends() -> list[BackendSpec]:
             replace(
                 _FAST_ATTENTION,
                 name=name,
-                description=f"a stage: the same with {operands}",
+                description=f"the same with {operands}",
                 fixed={"name": name},
                 tolerance=_EIGHT_BIT_TOLERANCE,
             )
@@ -260,7 +260,7 @@ def bench_register_backends() -> list[BackendSpec]:
             _FAST_ATTENTION,
             name="sparse-attention",
             factory=f"{__name__}.sparse_attention:SparseAttention",
-            description="a stage: computes only the best blocks of long attention, as in video",
+            description="computes only the best blocks of a video's attention",
             options=SparseOptions,
             fixed={"name": "sparse-attention"},
             skips_work=True,
@@ -268,7 +268,7 @@ def bench_register_backends() -> list[BackendSpec]:
             strengths=[{"density": each} for each in (0.6, 0.45, 0.3, 0.22, 0.15, 0.1)],
         ),
         *(
-            replace(_attention(name), description=f"a stage: {package}", devices=("cuda",))
+            replace(_attention(name), description=f"the kernels of {package}", devices=("cuda",))
             for name, package in _ATTENTION_PACKAGES.items()
             if find_spec(package)
         ),

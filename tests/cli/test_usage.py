@@ -1,5 +1,6 @@
 """Mistakes exit 2 before anything starts, naming the key and the nearest valid choice."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -7,7 +8,8 @@ import tomllib
 import pytest
 import torch
 
-from support import COMMAND, ROOT, bench, command, planted_environment
+from bench_backends.core.registry import Registry
+from support import COMMAND, ROOT, bench, command, listed, planted_environment
 
 TINY = ["--workload", "flux-tiny", "--device", "cpu"]
 
@@ -89,13 +91,31 @@ def test_folder_with_a_run_is_refused_and_left_alone(tmp_path):
     assert (tmp_path / "out/results.json").read_text() == "precious"
 
 
-def test_list_gives_origin_and_availability():
-    environment = planted_environment(COLUMNS="200")
-    listing = subprocess.check_output([*COMMAND, "list"], env=environment, text=True)
-    lines = {line.split()[0]: " ".join(line.split()[1:]) for line in listing.splitlines() if line}
-    assert lines["aoti-regional"].startswith("bench-backends available")
-    assert lines["hunyuan-dit"].startswith("bench-backends available")
-    assert lines["needy"].startswith("planted-bench unavailable: needs no_such_module")
+class TestList:
+    @pytest.fixture(scope="class")
+    def listing(self):
+        environment = planted_environment(COLUMNS="80")
+        return subprocess.check_output([*COMMAND, "list"], env=environment, text=True)
+
+    def test_it_gives_origin_and_availability(self, listing):
+        entries = listed(listing)
+        assert entries["aoti-regional"] == ("Compilers", None)
+        assert entries["int8-linear"] == ("Stages of the kind weights", None)
+        assert entries["hunyuan-dit"] == ("Workloads", None)
+        heading, note = entries["needy"]
+        assert heading == "Compilers, from planted-bench"
+        assert note.startswith("unavailable: needs no_such_module")
+
+    def test_each_built_in_entry_is_whole_on_one_line_of_80_columns(self, listing):
+        registry = Registry()
+        for spec in (*registry.backends.values(), *registry.workloads.values()):
+            description = "" if spec.name.endswith("-tiny") else re.escape(spec.description)
+            assert re.search(rf" {re.escape(spec.name)}[ ,].*{description}", listing), spec.name
+
+    def test_a_miniature_stands_beside_its_models(self, listing):
+        assert re.findall(r"(\S+), flux-tiny ", listing) == ["flux-dev", "flux-schnell"]
+        assert re.findall(r"(\S+), flux2-klein-tiny ", listing) == ["flux2-klein"]
+        assert not re.search(r"^ +flux-tiny", listing, re.MULTILINE)
 
 
 @pytest.mark.slow

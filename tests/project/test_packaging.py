@@ -13,6 +13,7 @@ from support import (
     bench,
     copy_of_sources,
     doc_commands,
+    listed,
     pip_install_beside,
 )
 
@@ -68,10 +69,10 @@ class TestPlugins:
     def test_they_are_listed(self, with_plugins, monkeypatch):
         monkeypatch.setenv("COLUMNS", "250")
         listing = subprocess.check_output([with_plugins / "bench-backends", "list"], text=True)
-        lines = {tuple(line.split()[:3]) for line in listing.splitlines()}
-        assert ("export", "bench-backends-example", "available") in lines
-        assert ("blur", "bench-backends-example", "available") in lines
-        assert ("torchao-int8", "bench-backends-torchao", "available") in lines
+        entries = listed(listing)
+        assert entries["export"] == ("Compilers, from bench-backends-example", None)
+        assert entries["blur"] == ("Workloads, from bench-backends-example", None)
+        assert entries["torchao-int8"] == ("Stacks, from bench-backends-torchao", None)
 
     def test_the_tutorials_command_runs(self, with_plugins, tmp_path):
         _, *arguments = doc_commands("docs/plugins.md")[1].split()

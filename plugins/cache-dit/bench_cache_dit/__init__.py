@@ -45,7 +45,7 @@ def bench_register_backends() -> list[BackendSpec]:
         BackendSpec(
             name=NAME,
             factory="bench_cache_dit.stage:DBCache",
-            description="a stage: cache-dit skips a step if its first blocks changed little",
+            description="skips a step if its first blocks changed little",
             kind="cache",
             options=DBCacheOptions,
             requires=("cache_dit",),

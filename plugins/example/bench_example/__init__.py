@@ -31,7 +31,7 @@ def bench_register_backends() -> list[BackendSpec]:
         BackendSpec(
             name="rounded",
             factory="bench_example.stage:Rounded",
-            description="a stage: weights rounded to fp8",
+            description="weights rounded to fp8",
             kind="weights",
             tolerance=0.1,
         ),

@@ -23,7 +23,7 @@ def bench_register_backends() -> list[BackendSpec]:
         stage = BackendSpec(
             name=f"torchao-{scheme}-linear",
             factory="bench_torchao.backend:Torchao",
-            description=f"a stage: {scheme} weights and activations by torchao",
+            description=f"{scheme} weights and activations by torchao",
             kind="weights",
             options=TorchaoOptions,
             fixed={"scheme": scheme},

@@ -115,7 +115,7 @@ def _cache(
     return BackendSpec(
         options.stage,
         f"{__name__}.stage:StepCache",
-        description=f"a stage: {description}",
+        description=description,
         kind="cache",
         options=options,
         # The others keep their state by cache context, which we restore in its form of 0.41.
@@ -138,7 +138,7 @@ CACHES = [
     ),
     _cache(
         MagCacheOptions,
-        "skips the steps that a model's known magnitudes allow",
+        "skips steps by a model's known magnitudes",
         "threshold",
         _THRESHOLDS,
     ),
@@ -151,7 +151,7 @@ CACHES = [
     ),
     _cache(
         SeaCacheOptions,
-        "skips a step if its filtered latents changed little",
+        "skips a step if its latents changed little",
         "threshold",
         _THRESHOLDS,
     ),

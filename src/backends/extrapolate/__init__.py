@@ -101,7 +101,7 @@ def spread_by(needs: Sequence[float], count: int) -> str:
 EXTRAPOLATE = BackendSpec(
     "cache:extrapolate",
     f"{__name__}.stage:Extrapolate",
-    description="a stage: skips whole steps of any pipeline, and extrapolates their outputs",
+    description="skips whole steps of any pipeline, by extrapolation",
     kind="cache",
     wraps_calls=True,
     calibrated=("schedule", "method", "weights"),

@@ -46,7 +46,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 QWEN_IMAGE = NamedModel(
     name="qwen-image",
-    description="Qwen-Image at its true size, 20 B parameters",
+    description="Qwen-Image, 20 B parameters",
     defaults={**FULL_SIZE, "steps": 50, "guidance": 4.0, "repository": "Qwen/Qwen-Image"},
     spec_fields={"cpu_dtype": "bfloat16"},
     requires=("diffusers>=0.35",),

@@ -33,7 +33,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 SDXL = NamedModel(
     name="sdxl",
-    description="Stable Diffusion XL at its true size, 2.6 B parameters",
+    description="Stable Diffusion XL, 2.6 B parameters",
     options=SdxlOptions,
     defaults={
         **FULL_SIZE,
