@@ -1,6 +1,6 @@
 """What static code is specialised on: everything about a call but the values in its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, NamedTuple
@@ -27,6 +27,14 @@ class Constant(NamedTuple):
     def __repr__(self) -> str:
         return repr(self.value)
 
+    @property
+    def is_opaque(self) -> bool:
+        """Comparing two calls cannot tell whether its contents changed, as with a KV cache."""
+        if not isinstance(self.value, Hashable):
+            return True
+        has_state = bool(getattr(self.value, "__dict__", None)) and not callable(self.value)
+        return has_state and hash(self.value) == object.__hash__(self.value)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -51,6 +59,10 @@ class Signature:
             for leaf in self.leaves
         )
         return self.structure, tuple(leaves)
+
+    def opaque_types(self) -> list[str]:
+        opaque = (leaf for leaf in self.leaves if isinstance(leaf, Constant) and leaf.is_opaque)
+        return list(dict.fromkeys(leaf.kind.__name__ for leaf in opaque))
 
     def to_json(self) -> dict[str, Any]:
         return {"structure": treespec_dumps(self.structure), "leaves": [*map(_dumped, self.leaves)]}

@@ -77,6 +77,34 @@ def test_other_inputs_are_refused(built, args, difference):
         built[0](*args)
 
 
+class KVCache:
+    def __init__(self):
+        self.keys = torch.ones(WIDTH)
+
+
+class CachedBlock(nn.Linear):
+    def forward(self, x, kept):
+        return super().forward(x) + kept.keys
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(CachedBlock(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x, kept):
+        for block in self.blocks:
+            x = block(x, kept)
+        return x
+
+
+@pytest.mark.parametrize("regional", [False, True])
+def test_an_object_whose_contents_would_be_frozen_is_refused(target_of, regional):
+    target = target_of(Cached(), X, KVCache())
+    with pytest.raises(Unsupported, match="arguments of the type KVCache;"):
+        Aoti(AotiOptions(regional=regional)).compile(target)
+
+
 def test_weights_are_the_live_ones(built):
     model, eager, *_ = built
     for each in (model, eager):

@@ -56,7 +56,7 @@ class Aoti(Compiler):
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
         # A pipeline's last call is the typical one: the first may have other strides.
-        examples = {} if self._saved else dict(split_call(*call) for call in target.calls)
+        examples = {} if self._saved else dict(_example(target, call) for call in target.calls)
         compiled = self._packaged(target, "", target.method, examples)
         return CudaGraphed(target, compiled) if cuda_graphs else compiled
 
@@ -95,7 +95,7 @@ class Aoti(Compiler):
         identities: dict[nn.Module, dict[Signature, str]] = {block: {} for block in blocks}
 
         def observe(block: nn.Module, call: Call) -> None:
-            signature, inputs = split_call(*call)
+            signature, inputs = _example(target, call)
             if signature not in identities[block]:
                 identities[block][signature] = self._builder.identity(block, "forward", signature)
             latest[identities[block][signature]] = inputs
@@ -108,6 +108,16 @@ class Aoti(Compiler):
             block: {signature: latest[identity] for signature, identity in calls.items()}
             for block, calls in identities.items()
         }
+
+
+def _example(target: Target, call: Call) -> tuple[Signature, list[torch.Tensor]]:
+    signature, inputs = split_call(*call)
+    if opaque := signature.opaque_types():
+        raise Unsupported(
+            f"torch.export cannot take {target.name}: it would freeze what is inside arguments "
+            f"of the type {' and '.join(opaque)}; use inductor-regional"
+        )
+    return signature, inputs
 
 
 def _obstacle(target: Target) -> str | None:
