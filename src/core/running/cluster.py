@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import socket
-import tarfile
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import psutil
 
@@ -145,8 +145,8 @@ class _NodeSlot(Slot):
             raise SlotLost(f"{node} is lost: {_cause(error)}") from None
         # Unpacked aside, so that a folder in place is always a whole one.
         with draft_of(request.folder) as aside:
-            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-                files.extractall(aside, filter="data")
+            with ZipFile(io.BytesIO(archive)) as files:
+                files.extractall(aside)
             for folder in sorted(aside.iterdir()):
                 folder.rename(request.folder.with_name(folder.name))
         return [replace(a, folder=request.folder.with_name(a.folder.name)) for a in attempts]
@@ -224,8 +224,10 @@ def _run_here(
         )
         attempts = slot.run(here, lambda _: None, lambda: None)
         archive = io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w") as files:
-            files.add(scratch, ".")
+        # A zip unpacks only inside its folder; tar needs a filter that Python 3.11.2 lacks.
+        with ZipFile(archive, "w", strict_timestamps=False) as files:
+            for path in filter(Path.exists, Path(scratch).rglob("*")):
+                files.write(path, path.relative_to(scratch))
     return attempts, archive.getvalue()
 
 
