@@ -1,7 +1,6 @@
 """The stage `sparse-attention`: which steps are sparse, and which tokens are text."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from .. import Call, Target, Unsupported
 from ..kernels.sparse_attention import FEWEST_TOKENS, Plan, current_plan, is_long
 from ..toolkit.generations import current_generation
-from ..toolkit.models import tensors_in
+from ..toolkit.models import forward_parameters, original_module, tensors_in
 from ..toolkit.schedule import takes_a_timestep, timestep_reader
 from .attention_kernels import KernelAttention
 from .options import SparseOptions
@@ -52,8 +51,8 @@ class SparseAttention(KernelAttention):
     def wrap(self, target: Target) -> Callable[..., Any]:
         if target.name not in self._skipped_flops:
             return target.forward
-        model, options = _model_of(target), self.options
-        first, read_timestep = _first_parameter(model), timestep_reader(model)
+        model, options = original_module(target.module), self.options
+        first, read_timestep = next(iter(forward_parameters(model)), ""), timestep_reader(model)
 
         def count_text(latents: Any, query: Tensor) -> int:
             count = target.notes["text_tokens"] = text_tokens(model, latents, query)
@@ -89,7 +88,8 @@ class SparseAttention(KernelAttention):
 
     def _is_denoiser(self, target: Target) -> bool:
         needs_no_step = self.options.dense_steps == 0 and not hasattr(self._pipeline, "components")
-        return target.method == "forward" and (needs_no_step or takes_a_timestep(_model_of(target)))
+        model = original_module(target.module)
+        return target.method == "forward" and (needs_no_step or takes_a_timestep(model))
 
     def _is_dense_step(self, timestep: Any) -> bool:
         if (count := self.options.dense_steps) == 0:
@@ -119,12 +119,3 @@ def text_tokens(model: nn.Module, latents: Any, query: Tensor) -> int:
     while patches > tokens:
         patches //= 2
     return tokens - patches if 4 * (tokens - patches) <= tokens else 0
-
-
-def _model_of(target: Target) -> nn.Module:
-    model: nn.Module = getattr(target.module, "_orig_mod", target.module)
-    return model
-
-
-def _first_parameter(model: nn.Module) -> str:
-    return [*inspect.signature(type(model).forward).parameters, ""][1]

@@ -9,10 +9,9 @@ from rich.text import Text
 
 from ..core.contract.specs import BackendSpec, StackSpec
 from ..core.planning.availability import why_unavailable
-from ..core.registry import Registry
+from ..core.registry import DISTRIBUTION, Registry
 from ..reports.content import printable
 
-_PACKAGE = "bench-backends"
 _HINTS = """\
 dynamo:NAME is any backend that is registered with Dynamo.
 attention:NAME is any attention backend of diffusers.
@@ -49,7 +48,7 @@ def _sections(registry: Registry) -> dict[str, list[Any]]:
     for catalogue in (registry.backends, registry.workloads):
         for name, spec in catalogue.items():
             origin = catalogue.origins[name]
-            heading = _heading(spec) + ("" if origin == _PACKAGE else f", from {origin}")
+            heading = _heading(spec) + ("" if origin == DISTRIBUTION else f", from {origin}")
             sections[heading].append(spec)
     return sections
 

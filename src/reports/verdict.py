@@ -49,7 +49,7 @@ def _sentences(rows: Sequence[Row], verdict: Verdict) -> list[str]:
     ranked = {row.id for rivals in (lossless_rows, lossy_rows) for row in rankable(rivals)}
     if unranked := [row.label for row in (*lossless_rows, *lossy_rows) if row.id not in ranked]:
         sentences.append(f"Not ranked, for taking one length of prompt: {', '.join(unranked)}.")
-    if any(row.skips_on_noise for row in finishers):
+    if any(row.skips_on_random_weights for row in finishers):
         sentences.append(
             "On random weights, quality and a cache's gain mean nothing, so no row that skips work "
             "is recommended."

@@ -26,9 +26,9 @@ class Subject:
         stack = (
             Stack.named(backend, Registry()).with_options(options, "options") if backend else None
         )
-        self._has_cache = bool(stack and stack.skips_work)
+        self._skips_work = bool(stack and stack.skips_work)
         self.tolerance = (stack.tolerance if stack else None) or 0.0
-        if model is None and self._has_cache:
+        if model is None and self._skips_work:
             from .denoising import small_denoiser  # diffusers takes seconds to import
 
             model, inputs = small_denoiser(device)
@@ -47,12 +47,12 @@ class Subject:
         return self._runner(model)(**copy.deepcopy(inputs))
 
     def _runner(self, model: nn.Module) -> Any:
-        if not self._has_cache:
+        if not self._skips_work:
             return model
         from .denoising import SmallPipeline
 
         return SmallPipeline.around(model)
 
     def _model_in(self, runner: Any) -> nn.Module:
-        model: nn.Module = runner.transformer if self._has_cache else runner
+        model: nn.Module = runner.transformer if self._skips_work else runner
         return model

@@ -1,7 +1,7 @@
 """Look at live models and their calls, with the same helpers as the harness."""
 
 from ..core.models.adapters import is_adapter, is_merged_adapter, tensor_scales, without_adapter
-from ..core.models.architecture import attributes_of, digest
+from ..core.models.architecture import attributes_of, digest, forward_parameters
 from ..core.models.call_lock import CallLock
 from ..core.models.capture import is_observer, is_replaced, observing, replaced
 from ..core.models.code_watch import CodeWatch, sites_of
@@ -30,6 +30,7 @@ from ..core.models.torch_private import (
     forward_hooks,
     global_forward_hooks,
     is_compiled,
+    original_module,
     own_tensors,
     plain_tensors,
     write_counts,
@@ -50,6 +51,7 @@ __all__ = [
     "copied",
     "digest",
     "forward_hooks",
+    "forward_parameters",
     "free_bytes",
     "global_forward_hooks",
     "in_mode_of",
@@ -65,6 +67,7 @@ __all__ = [
     "named_leaves",
     "observing",
     "offloading_device",
+    "original_module",
     "own_tensors",
     "plain_tensors",
     "replaced",

@@ -1,6 +1,5 @@
 """Find the step of a scheduler's timesteps that a call of the denoiser belongs to."""
 
-import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -9,18 +8,19 @@ import torch
 from torch import nn
 
 from ..core.contract.backend import Call
+from .models import forward_parameters
 
 _NAMES = ("timestep", "timesteps", "t", "timestep_ratio", "sigma", "time")
 _TRAINING_STEPS = 1000
 
 
 def takes_a_timestep(model: nn.Module) -> bool:
-    return any(name in _NAMES for name in _parameters_of(model))
+    return any(name in _NAMES for name in forward_parameters(model))
 
 
 def timestep_reader(model: nn.Module | None) -> Callable[[Call], Any]:
     """A function that picks the timestep from a call of `model`, or None if it has none."""
-    parameters = [] if model is None else _parameters_of(model)
+    parameters = [] if model is None else forward_parameters(model)
 
     def read(call: Call) -> Any:
         given = dict(zip(parameters, call.args, strict=False)) | call.kwargs
@@ -106,11 +106,6 @@ class Schedule:
         }
         close = (index for index, error in errors.items() if error <= rounding)
         return min(close, key=errors.__getitem__, default=None)
-
-
-def _parameters_of(model: nn.Module) -> list[str]:
-    """The class's, since a cache's `forward` seldom names its arguments."""
-    return list(inspect.signature(type(model).forward).parameters)[1:]
 
 
 def _largest(timestep: Any) -> float:

@@ -61,7 +61,7 @@ def test_only_the_calls_that_skip_work_are_left_to_the_final_pictures(monkeypatc
     assert (thins.status, thins.lossy, thins.flops) == ("ok", True, None)
     assert round(thins.skipped_share * 4 * eager.flops / 10**4, 6) in (1, 2, 3)
     assert thins.step.timer == "generation"
-    assert thins.skips_on_noise
+    assert thins.skips_on_random_weights
     assert unsaid.status == "inaccurate"
     assert "above the limit" in unsaid.reason
     assert (undeclared.status, "skips_work" in undeclared.reason) == ("failed", True)

@@ -9,7 +9,7 @@ import torch
 
 from ... import Backend, Call, Target, Unsupported
 from ...toolkit.generations import current_generation, require_schedule
-from ...toolkit.models import tensors_in
+from ...toolkit.models import original_module, tensors_in
 from ...toolkit.schedule import takes_a_timestep, timestep_reader
 from . import ExtrapolateOptions
 from .calibration import fit
@@ -32,7 +32,7 @@ class Extrapolate(Backend):
         for target in targets:
             if getattr(target.module, "is_cache_enabled", False):
                 raise Unsupported(f"{type(target.module).__name__} already has a step cache")
-            model = getattr(target.module, "_orig_mod", target.module)
+            model = original_module(target.module)
             if target.method == "forward" and takes_a_timestep(model):
                 self._timestep_readers[target.name] = timestep_reader(model)
         if not self._timestep_readers:

@@ -1,6 +1,5 @@
 """Run only a part of a text encoder, and give NaN for the rest. Between uses it is untouched."""
 
-import inspect
 import math
 import threading
 import weakref
@@ -22,6 +21,7 @@ from ...toolkit.models import (
     anchor_forwards,
     copied,
     forward_hooks,
+    forward_parameters,
     global_forward_hooks,
     is_adapter,
     is_compiled,
@@ -158,7 +158,7 @@ class Encoder:
     def _encode(self, run: Run, own: Function, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != run.thread:
             return own(*args, **kwargs)
-        names = list(inspect.signature(type(self.model).forward).parameters)[1:]
+        names = forward_parameters(self.model)
         given = dict(zip(names, args, strict=False)) | kwargs
         if any(given.get(name) is not None and given[name] is not False for name in _OTHER_USES):
             run.has_other_use = True

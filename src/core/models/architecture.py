@@ -4,6 +4,7 @@ Exports store digests of this text, so it must stay as it is. `snapshot.py` comp
 """
 
 import hashlib
+import inspect
 from functools import partial
 from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
@@ -124,3 +125,8 @@ def _stable_repr(value: Any, depth: int = 3) -> str:
     if depth and repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
         return _stable_repr(type(value)) + _stable_repr(vars(value), depth)
     return repr(value)
+
+
+def forward_parameters(model: nn.Module) -> list[str]:
+    """The class's, since a cache's `forward` seldom names its arguments."""
+    return list(inspect.signature(type(model).forward).parameters)[1:]

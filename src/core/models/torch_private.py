@@ -166,3 +166,9 @@ def is_compiled(layer: torch.nn.Module) -> bool:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def original_module(model: torch.nn.Module) -> torch.nn.Module:
+    """What a user's own `torch.compile` has wrapped, or else `model`."""
+    original: torch.nn.Module = getattr(model, "_orig_mod", model)
+    return original

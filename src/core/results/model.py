@@ -71,7 +71,7 @@ class Row(Figures, Findings, Facts):
         return labelled(self.backend, self.swept)
 
     @property
-    def skips_on_noise(self) -> bool:
+    def skips_on_random_weights(self) -> bool:
         """What it skips on random weights says nothing about trained ones."""
         return self.skipped_share is not None and bool(self.model.get("random_weights"))
 

@@ -40,7 +40,7 @@ def decide(rows: Sequence[Row], word: Callable[[Run], str]) -> Verdict:
 def competitors(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     """The lossless and the lossy ones. Only `ok` rows compete, and only with their own class."""
     finishers = [row for row in rows if row.status == "ok" and row.step]
-    lossy = [row for row in finishers if row.lossy and not row.skips_on_noise]
+    lossy = [row for row in finishers if row.lossy and not row.skips_on_random_weights]
     return [row for row in finishers if not row.lossy], lossy
 
 

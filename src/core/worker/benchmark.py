@@ -91,7 +91,7 @@ def run_benchmark(job: Job, folder: Path, phases: Phases, outcome: Outcome) -> N
 
     outcome.measured, step = result.figures, result.figures.targets[workload.step]
     outcome.measured.error = step.error
-    if not baseline.main.thinned:
+    if not baseline.main.skipping_targets:
         outcome.flops = step.flops
         if workload.is_pipeline:
             outcome.pipeline_flops = baseline.main.record.total_flops()
@@ -211,7 +211,9 @@ def _describe_targets(baseline: Baseline, figures: Figures) -> None:
     record = baseline.main.record
     for name, target in figures.targets.items():
         first = record.calls[name][0]
-        target.flops = None if name in baseline.main.thinned else record.flops_of(name, first)
+        target.flops = (
+            None if name in baseline.main.skipping_targets else record.flops_of(name, first)
+        )
         target.calls_per_generation = len(record.calls[name])
         target.inputs = first.arguments
 

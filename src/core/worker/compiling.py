@@ -234,7 +234,7 @@ class Compilation:
 
         def steady_s(index: int) -> float:
             times = [calls[index] for calls in runs if index < len(calls)]
-            if name in self._generation.thinned:  # it may skip other calls in each generation
+            if name in self._generation.skipping_targets:  # each generation may skip others
                 times = [max(calls) for calls in runs]
             return max(median(times) if times else 0, least_ms) / 1000
 

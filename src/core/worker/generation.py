@@ -40,13 +40,13 @@ class Generation:
         return other
 
     @property
-    def thinned(self) -> set[str]:
+    def skipping_targets(self) -> set[str]:
         """The targets in which a stage skips work."""
         return {*self.under_cache, *self.skipped_flops}
 
     def skips_work(self, name: str) -> bool:
         """Under the workload's own cache or a stage's. A repeated call would only hit it."""
-        return name in self.thinned or self.record.skips_work(name)
+        return name in self.skipping_targets or self.record.skips_work(name)
 
     def run(self, handler: Handler) -> Any:
         with intercepting(self.workload.pipeline, self.parts, handler):

@@ -94,8 +94,8 @@ class Attention:
     ) -> Tensor:
         """From rows, which are not copied, to rows. `mask` is `[batch, keys]`, and true for those
         that count, or in int32 the number of first ones that do. `is_scaled` says that the queries
-        have their `query_factor`, and
-        `has_all_keys` that there is nothing to fetch from other GPUs."""
+        have their `query_factor`, and `has_all_keys` that there is nothing to fetch from other
+        GPUs."""
         heads = query.shape[1] // self._head_dim
         shapes = [(x, (len(x) // batch, batch, heads, self._head_dim)) for x in (query, key, value)]
         q, k, v = (x.view(shape).permute(1, 2, 0, 3) for x, shape in shapes)
