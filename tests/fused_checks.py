@@ -12,7 +12,10 @@ from bench_backends import optimize
 from bench_backends.toolkit.pipelines.seeded import seed_weights
 from tiny_pipelines import SMALL_FLUX
 
-FAMILIES = ("flux", "flux2", "hunyuan", "qwen-image", "wan", "z-image")
+FAMILIES = (
+    *("flux", "flux2", "flux3", "chroma", "hunyuan", "qwen-image", "qwen-image-2.1", "z-image"),
+    *("krea2", "sd3", "wan", "hunyuan-video", "ltx2", "minimax-h3"),
+)
 BACKENDS = {
     "fused": (torch.float32, 2e-5),
     "fused-fp8": (torch.bfloat16, 0.1),
@@ -35,14 +38,15 @@ def assert_fuses(model, limit=2e-5, **inputs):
     assert 0 < error(optimize(model, "fused")(**inputs)[0], expected) < limit
 
 
-def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
+def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1, **config):
     """A model, and a function that calls it or any twin of it on a batch of two."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape):
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": depth}
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": depth} | config
+    two, mask = heads | {"num_layers": 2 * depth}, torch.tensor([[1, 0], [1, 1]], device=device)
     inputs = {"hidden_states": draw(2, 4, 4), "encoder_hidden_states": draw(2, 2, 4)}
     inputs["timestep"] = torch.tensor([0.25, 0.5], device=device, dtype=dtype)
     if family == "flux":
@@ -56,9 +60,62 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
         inputs |= {"img_ids": draw(2, 4, 4), "txt_ids": draw(2, 2, 4)}
     elif family == "qwen-image":
         sizes = {"in_channels": 4, "joint_attention_dim": 4, "axes_dims_rope": (4, 6, 6)}
-        model = d.QwenImageTransformer2DModel(**heads | {"num_layers": 2 * depth}, **sizes)
-        mask = torch.tensor([[1, 0], [1, 1]], device=device)
+        model = d.QwenImageTransformer2DModel(**two, **sizes)
         inputs |= {"img_shapes": [[(1, 2, 2)]] * 2, "encoder_hidden_states_mask": mask}
+    elif family == "flux3":
+        sizes = {"in_channels": 4, "joint_attention_dim": 4, "axes_dims_rope": (4,) * 4}
+        model = d.Flux3Transformer2DModel(
+            **heads, **sizes, num_single_layers=2 * depth, cond_in_channels=4
+        )
+        inputs |= {"img_ids": draw(4, 4), "txt_ids": draw(2, 4)}
+        inputs |= {"image_cond_hidden_states": draw(2, 1, 4), "image_cond_ids": draw(1, 4)}
+    elif family == "chroma":
+        sizes = {"in_channels": 4, "joint_attention_dim": 4, "axes_dims_rope": (4, 6, 6)}
+        sizes |= {"approximator_hidden_dim": 16, "approximator_layers": 1}
+        model = d.ChromaTransformer2DModel(**heads, **sizes, num_single_layers=depth)
+        inputs |= {"img_ids": draw(4, 3), "txt_ids": draw(2, 3)}
+        inputs["attention_mask"] = torch.cat([mask, mask.new_ones(2, 4)], 1).to(dtype)
+    elif family == "qwen-image-2.1":
+        sizes = {"in_channels": 4, "context_in_dim": 4, "axes_dims_rope": (4, 6, 6)}
+        model = d.QwenImage21Transformer2DModel(**two, **sizes)
+        inputs |= {"img_shapes": [[(1, 2, 2)]] * 2, "encoder_hidden_states_mask": mask}
+        inputs["img_mask"] = torch.tensor([[False, False, True]] * 2, device=device)
+    elif family == "krea2":
+        sizes = {"in_channels": 4, "axes_dims_rope": (4, 6, 6), "intermediate_size": 48}
+        sizes |= {"num_key_value_heads": 1, "num_text_layers": 2, "text_hidden_dim": 4}
+        sizes |= {"num_layerwise_text_blocks": 0, "num_refiner_text_blocks": 0}
+        model = d.Krea2Transformer2DModel(**two, **sizes)
+        inputs |= {"encoder_hidden_states": draw(2, 3, 2, 4), "position_ids": draw(7, 3)}
+        inputs["encoder_attention_mask"] = torch.tensor([[1, 0, 0], [1, 0, 1]], device=device) > 0
+    elif family == "sd3":
+        sizes = {"in_channels": 4, "joint_attention_dim": 4, "pooled_projection_dim": 4}
+        sizes |= {"caption_projection_dim": 32, "sample_size": 4, "qk_norm": "rms_norm"}
+        model = d.SD3Transformer2DModel(**sizes | two)
+        inputs |= {"hidden_states": draw(2, 4, 2, 4), "pooled_projections": draw(2, 4)}
+    elif family == "hunyuan-video":
+        sizes = {"in_channels": 4, "rope_axes_dim": (4, 6, 6), "num_refiner_layers": 0}
+        sizes |= {"text_embed_dim": 4, "text_embed_2_dim": 4, "image_embed_dim": 4}
+        model = d.HunyuanVideo15Transformer3DModel(**two, **sizes)
+        inputs |= {"hidden_states": draw(2, 4, 2, 1, 2), "encoder_attention_mask": mask}
+        inputs |= {"encoder_hidden_states_2": draw(2, 2, 4), "encoder_attention_mask_2": 0 * mask}
+        inputs["image_embeds"] = 0 * draw(2, 1, 4)
+    elif family == "ltx2":
+        sizes = {"in_channels": 4, "audio_in_channels": 4, "caption_channels": 4}
+        sizes |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 8}
+        sizes |= {"cross_attention_dim": 32, "audio_cross_attention_dim": 16, "rope_type": "split"}
+        model = d.LTX2VideoTransformer3DModel(**sizes | heads)
+        inputs |= {"audio_hidden_states": draw(2, 3, 4), "audio_num_frames": 3}
+        inputs |= {"audio_encoder_hidden_states": draw(2, 2, 4), "encoder_attention_mask": mask}
+        inputs |= {"num_frames": 2, "height": 1, "width": 2, "sigma": inputs["timestep"]}
+    elif family == "minimax-h3":
+        sizes = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4, "num_refiner_layers": 0}
+        sizes |= {"hidden_size": 48, "ffn_dim": 32, "time_embed_hidden_dim": 16, "rope_freq_dim": 2}
+        model = d.MiniMaxH3Transformer3DModel(**two, **sizes, time_embed_dim=16)
+        text, sound, video = torch.arange(7, device=device).tensor_split([2, 3])
+        tags = torch.tensor([1, 1, 2, 0, 0, 0, 0], device=device)
+        inputs |= {"audio_hidden_states": draw(2, 1, 4), "position_ids": draw(7, 3)}
+        inputs |= {"text_indices": text, "audio_indices": sound, "video_indices": video}
+        inputs |= {"token_tags": tags, "timestep_indices": tags // 2}
     elif family == "wan":
         sizes = {"in_channels": 4, "text_dim": 4, "ffn_dim": 48, "num_layers": 2 * depth}
         sizes["out_channels"] = 4
@@ -80,7 +137,9 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
         inputs["text_embedding_mask_t5"] = mask
 
     def call(model, **more):
-        output = model(**inputs | more, return_dict=False)[0]
+        output, *sound = model(**inputs | more, return_dict=False)
+        if family in ("ltx2", "minimax-h3"):
+            return torch.cat([output.flatten(1), sound[0].flatten(1)], dim=1)
         return torch.stack(output) if isinstance(output, list) else output
 
     return seeded(model, device).to(dtype), call
@@ -88,7 +147,8 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1):
 
 def lora_for(model, rank, seed, only="", outside=False, **options):
     """As a file would hold it, with a change of about a third of each weight's size."""
-    blocks = tuple(name for name, each in model.named_children() if type(each) is nn.ModuleList)
+    lists = nn.ModuleList | nn.ModuleDict
+    blocks = tuple(name for name, each in model.named_children() if isinstance(each, lists))
     layers = [
         path
         for path, layer in model.named_modules()

@@ -20,6 +20,7 @@ from ..kernels.attention import (
     is_faster,
     is_supported,
 )
+from ..kernels.key_mask import padding_of
 from ..kernels.launching import run_in_threads
 from ..toolkit.attention import in_place_of_torchs, torch_attention
 from ..toolkit.blocks import run_examples
@@ -57,7 +58,7 @@ class KernelAttention(Backend):
         if not (any(taken) if self._calls else could_take):
             raise Unsupported(
                 f"{self._name} takes none of this model's attention: it needs bfloat16, heads of "
-                f"64 or 128, {self._LENGTH}, and no mask but one of booleans over the keys"
+                f"64 or 128, {self._LENGTH}, and no mask but one of booleans for padding"
             )
 
     def settings(self) -> AbstractContextManager[object]:
@@ -77,7 +78,9 @@ class KernelAttention(Backend):
 
         def counted(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             taken = _scale_and_mask_if_taken(self._kernel, query, key, *args, **kwargs)
-            calls[self._route(query, key, taken is not None)] += 1
+            mask = taken and taken[1]
+            is_left = mask is not None and mask.dim() == 3 and padding_of(mask) is None
+            calls[self._route(query, key, taken is not None and not is_left)] += 1
             return _ATTENTIONS[self._name](query, key, *args, **kwargs)
 
         with in_place_of_torchs(counted):
@@ -111,12 +114,18 @@ def _scale_and_mask_if_taken(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[float, Tensor | None] | None:
-    if query.is_nested or (attn_mask is not None and attn_mask.shape[1:-1] != (1, 1)):
+    if query.is_nested or query.dim() != 4:
         return None
-    mask = None if attn_mask is None else attn_mask[:, 0, 0]
+    mask = over_keys = None
+    if attn_mask is not None:
+        is_square = attn_mask.shape[2:] == (query.shape[2], key.shape[2]) == (key.shape[2],) * 2
+        if attn_mask.shape[1:-1] != (1, 1) and not (is_square and attn_mask.shape[1] == 1):
+            return None
+        over_keys = attn_mask[:, 0, 0]
+        mask = attn_mask[:, 0] if is_square else over_keys
     is_plain = not dropout_p and not is_causal
     is_plain = is_plain and autocast_dtype("cuda") in (None, torch.bfloat16)
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    is_taken = is_plain and not is_trained and is_supported(query, key, value, scale, mask)
+    is_taken = is_plain and not is_trained and is_supported(query, key, value, scale, over_keys)
     return (scale, mask) if is_taken and is_faster(kernel, query, key) else None

@@ -12,6 +12,7 @@ from .. import Backend, BenchError, Target, Unsupported
 from ..toolkit.blocks import Block, repeated_blocks, run_examples
 from ..toolkit.cuda_graphs import CudaGraphed, require_capturable
 from ..toolkit.models import LayerCounter, tensors_in
+from ..toolkit.signature import split
 from .options import CompilerOptions
 from .prepare import fuse_qkv, require_fusable, to_channels_last
 from .settings import inductor_settings
@@ -42,7 +43,7 @@ class Compiler(Backend, ABC):
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in targets:
             if self.options.cuda_graphs:
-                require_capturable(target.name, target.calls)
+                require_capturable(target.name, split([*target.calls])[0])
             is_named = isinstance(self.options.targets, list)
             if not is_named and _decodes_frame_by_frame(pipeline, target):
                 raise Unsupported(

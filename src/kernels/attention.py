@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import hopper
-from .key_mask import KeptKeys, gathered, kept_keys
+from .key_mask import KeptKeys, gathered, kept_keys, padding_of
 from .linear_8bit import FP8
 from .quantise_heads import quantise_heads
 from .sparse_attention import Plan, attend_sparsely, is_long, plan_for
@@ -31,7 +31,8 @@ class AttentionKernel:
     operator: Any
     """Takes a query, a key, a value and a scale, as `scaled_dot_product_attention` would."""
     masked_operator: Any
-    """Also takes a mask as `kept_keys` does, for each sample or for all."""
+    """Also takes a mask as `kept_keys` does, for each sample or for all, or one over pairs of
+    tokens. Of those, torch gets any that does more than leave out padding."""
     tolerance: float
     fewest_keys: int
     """With fewer, a tile's set-up and any casts cost more than the kernel gains on torch's."""
@@ -62,6 +63,8 @@ def attend(
     query, key, _ = inputs
     if not is_supported(*inputs, scale, mask):
         raise ValueError(f"our attention cannot take {query.dtype}{list(query.shape)} like this")
+    if plan:  # it chooses blocks for each head of the queries
+        inputs = query, for_each_head(key, query), for_each_head(inputs[2], query)
     tensors = (*inputs, _output_for(query))
     with torch.cuda.device(query.device):
         kept = None if mask is None else kept_keys(mask.expand(len(key), *mask.shape[1:]))
@@ -71,6 +74,12 @@ def attend(
         else:
             run(None)
     return tensors[3]
+
+
+def for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values that a group of heads shares, repeated."""
+    group = query.shape[1] // x.shape[1]
+    return x if group == 1 else x.repeat_interleave(group, dim=1)
 
 
 def _launch(
@@ -106,7 +115,15 @@ def _operators(name: str, operands: torch.dtype, is_sparse: bool = False) -> tup
         return run(query, key, value, scale, None)
 
     def masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
-        return run(query, key, value, scale, mask)
+        if mask.dim() < 3:
+            return run(query, key, value, scale, mask)
+        with torch.cuda.device(query.device):
+            counts = padding_of(mask)
+        if counts is not None:  # torch gives zeros to a query with no key
+            return run(query, key, value, scale, counts).mul_(counts[:, None, :, None])
+        inputs = query, for_each_head(key, query), for_each_head(value, query), mask[:, None]
+        attended = torch.ops.aten.scaled_dot_product_attention(*inputs, scale=scale)
+        return _output_for(query).copy_(attended)
 
     def registered(own_name: str, call: Callable[..., Tensor]) -> Any:
         operator = torch.library.custom_op(f"bench_backends::{own_name}", call, mutates_args=())
@@ -142,13 +159,14 @@ def is_supported(
     tensors = (query, key, value)
     if not all(x.dim() == 4 and x.dtype == torch.bfloat16 and x.is_cuda for x in tensors):
         return False
-    is_matched = key.shape == value.shape and query.shape[:2] == key.shape[:2]
+    is_matched = key.shape == value.shape and len(query) == len(key) and key.numel() > 0
+    is_matched = is_matched and query.shape[1] % key.shape[1] == 0
     is_matched = is_matched and query.shape[3] == key.shape[3] and query.shape[3] in HEAD_DIMS
     if mask is not None:
         row = {torch.bool: (key.shape[2],), torch.int32: ()}.get(mask.dtype, (-1,))
         is_matched = is_matched and mask.shape in ((1, *row), (key.shape[0], *row)) and mask.is_cuda
     is_together = query.device == key.device == value.device
-    return is_matched and is_together and scale > 0 and query.numel() > 0 and key.numel() > 0
+    return is_matched and is_together and scale > 0 and query.numel() > 0
 
 
 def is_faster(kernel: AttentionKernel, query: Tensor, key: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The norm of queries and keys, and their rotary embedding, in place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +18,21 @@ _WARPS = 4
 _TILE_ELEMENTS = _WARPS * 32 * 8
 
 
+class RotaryInHalves(NamedTuple):
+    """Of a head's first `turned` features, each of the first half pairs with one of the second.
+
+    The table has a place for the other pairs too, after these, with an angle of zero.
+    """
+
+    table: Tensor
+    turned: int
+    head_dim: int
+
+
+Rotary = Tensor | RotaryInHalves
+"""A table alone pairs neighbouring features."""
+
+
 def rotary_table(model_dtype: torch.dtype, angles: Tensor, sin: Tensor | None = None) -> Tensor:
     """A cosine and a sine for each pair of features. For bfloat16, float16 is fine enough.
 
@@ -32,10 +47,10 @@ def rotary_table(model_dtype: torch.dtype, angles: Tensor, sin: Tensor | None = 
 
 def qk_norm_rope_(
     x: Tensor,
-    norm: Norm,
+    norm: Norm | None,
     second_norm: Norm | None = None,
     *,
-    rotary: Tensor | None = None,
+    rotary: Rotary | None = None,
     factor: float = 1.0,
 ) -> None:
     """`x` is a matrix of heads, and may be some columns of a wider one.
@@ -43,25 +58,29 @@ def qk_norm_rope_(
     A second norm of the same kind takes the second half of the heads, and `factor` multiplies those
     of the first. A norm may span several heads. `rotary` has a row for each token, or each row.
     """
-    (rows, width), size = x.shape, len(norm.weight)
+    table, turned, span = rotary if isinstance(rotary, RotaryInHalves) else (rotary, 0, 0)
+    if turned and isinstance(norm, nn.LayerNorm):
+        raise ValueError("a rotary embedding in halves takes no LayerNorm")
+    (rows, width), (weight, *_) = x.shape, (parameters := parameters_of(norm))
+    size = len(weight) if weight is not None else width if table is None else table.shape[1]
     parts = 1 if second_norm is None else 2
     heads = width // size // parts
     require_shape("x", x, rows, parts * heads * size)
-    batch, head_dim = (1, size) if rotary is None else (rows_a_token(x, rotary), rotary.shape[1])
-    if size % head_dim:
+    batch, head_dim = (1, size) if table is None else (rows_a_token(x, table), table.shape[1])
+    if size % head_dim or (turned and (head_dim % span or turned > span)):
         raise ValueError(f"a rotary embedding of {head_dim} does not fit a norm of {size}")
 
     padded_size = triton.next_power_of_2(size)
-    slots = max(1, _TILE_ELEMENTS // padded_size)
+    slots = max(1, _TILE_ELEMENTS * (2 if turned else 1) // padded_size)
     tile_heads = min(triton.next_power_of_2(heads), slots)
     launch(
         _normalise_heads,
         (triton.cdiv(rows, slots // tile_heads), parts),
         x,
         *x.stride(),
-        *parameters_of(norm),
+        *parameters,
         *parameters_of(second_norm or norm),
-        packed(rotary),
+        packed(table),
         factor,
         rows,
         batch,
@@ -72,6 +91,8 @@ def qk_norm_rope_(
         HEAD_DIM=head_dim,
         SIZE=size,
         PADDED_SIZE=padded_size,
+        TURNED=turned,
+        SPAN=span,
         num_warps=_WARPS,
     )
 
@@ -104,35 +125,64 @@ def _normalise_heads(
     HEAD_DIM: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     """A program takes one norm's heads in one row, and loads what they share only once."""
-    slot, feature = tl.broadcast(tl.arange(0, SLOTS)[:, None], tl.arange(0, PADDED_SIZE)[None, :])
+    slot, place = tl.arange(0, SLOTS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
     row, part, head = tl.program_id(0), tl.program_id(1), slot % TILE_HEADS
-    in_head = feature < SIZE
+    is_row = slot < SLOTS
     if SLOTS > TILE_HEADS:  # rows with few heads share a tile
         row = row * (SLOTS // TILE_HEADS) + slot // TILE_HEADS
-        in_head &= row < rows
+        is_row = row < rows
+    if TURNED:  # each feature is loaded next to its partner, which lies `gap` further on
+        pair = tl.arange(0, PADDED_SIZE // 2)[None, :]
+        own, in_head = pair % (SPAN // 2), is_row & (pair < SIZE // 2)
+        feature = pair // (SPAN // 2) * SPAN + own + tl.where(own < TURNED // 2, 0, TURNED // 2)
+        gap = tl.where(own < TURNED // 2, TURNED // 2, (SPAN - TURNED) // 2)
+    else:
+        feature, gap, in_head = place, None, is_row & (place < SIZE)
+    feature = tl.broadcast(feature, slot)[0]
     x += row.to(tl.int64) * row_stride + ((part * HEADS + head) * SIZE + feature) * column_stride
     if part == 1:
-        weight, eps, factor = second_weight, second_eps, 1.0
+        factor = 1.0
+        if weight is not None:
+            weight, eps = second_weight, second_eps
         if bias is not None:
             bias = second_bias
-    gains = load_float(weight + feature, in_head) * factor
+    gains = factor if weight is None else _load(weight + feature, gap, 1, in_head) * factor
     if bias is not None:
-        shifts = load_float(bias + feature, in_head) * factor
+        shifts = _load(bias + feature, gap, 1, in_head) * factor
     if rotary is not None:
-        angles = load_float(rotary + row // batch * HEAD_DIM + feature % HEAD_DIM, in_head)
+        rotary += (row // batch).to(tl.int64) * HEAD_DIM + tl.broadcast(place, slot)[0] % HEAD_DIM
+        angles = load_float(rotary, is_row & (place < SIZE))
         cos, sin = tl.split(angles.reshape(SLOTS, PADDED_SIZE // 2, 2))
 
     for first in tl.static_range(0, HEADS, TILE_HEADS):
         heads, inside = x + first * SIZE * column_stride, in_head & (first + head < HEADS)
-        tile = load_float(heads, inside)
+        tile = _load(heads, gap, column_stride, inside)
         if CENTRED:
             tile = tl.where(inside, tile - tl.sum(tile, axis=1, keep_dims=True) / SIZE, 0.0)
-        tile *= tl.rsqrt(tl.sum(tile * tile, axis=1, keep_dims=True) / SIZE + eps) * gains
+        if eps is not None:
+            tile *= tl.rsqrt(tl.sum(tile * tile, axis=1, keep_dims=True) / SIZE + eps)
+        tile *= gains
         if bias is not None:
             tile += shifts
         if rotary is not None:
             even, odd = tl.split(tl.reshape(tile, SLOTS, PADDED_SIZE // 2, 2))
-            tile = tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(tile.shape)
-        tl.store(heads, tile, inside)
+            even, odd = even * cos - odd * sin, odd * cos + even * sin
+            tile = tl.join(even, odd).reshape(tile.shape)
+        if TURNED:
+            tl.store(heads, even, inside)
+            tl.store(heads + gap * column_stride, odd, inside)
+        else:
+            tl.store(heads, tile, inside)
+
+
+@triton.jit
+def _load(features: Pointer, gap: tl.tensor, stride: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    tile = load_float(features, inside)
+    if gap is not None:
+        pairs = tl.join(tile, load_float(features + gap * stride, inside))
+        tile = pairs.reshape(pairs.shape[0], 2 * pairs.shape[1])
+    return tile

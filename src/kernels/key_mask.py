@@ -44,6 +44,17 @@ def kept_keys(mask: Tensor) -> KeptKeys:
     return kept
 
 
+def padding_of(mask: Tensor) -> Tensor | None:
+    """The tokens that count, if a `[batch, tokens, tokens]` mask pairs each of them with each other
+    and nothing else. It waits for the GPU, so it cannot tell within a CUDA graph."""
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    (batch, tokens, _), counts = mask.shape, mask.diagonal(dim1=1, dim2=2).contiguous()
+    differs = mask.new_zeros((), dtype=torch.int32)
+    launch(_compare_with_pairs, (batch * tokens,), mask.contiguous(), counts, differs, tokens)
+    return None if differs.item() else counts
+
+
 def gathered(x: Tensor, kept: KeptKeys | None) -> Tensor:
     """Keys or values, as `[batch, heads, tokens, head_dim]`. Zeros follow those that count."""
     if not isinstance(kept, ListedKeys):
@@ -120,3 +131,16 @@ def _gathered(
     row = tl.program_id(0).to(tl.int64) * tokens + token[:, None]
     tile = load_tokens(x, kept, heads, token, tokens, HEAD_DIM)
     tl.store(out + row * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], tile, token[:, None] < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _compare_with_pairs(
+    mask: Pointer, counts: Pointer, differs: Pointer, tokens: tl.tensor
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    is_wrong, own = tl.zeros([_MASK_TILE], tl.int1), tl.load(counts + row)
+    for start in range(0, tokens, _MASK_TILE):
+        key = start + tl.arange(0, _MASK_TILE)
+        expected = own & tl.load(counts + row // tokens * tokens + key, key < tokens, other=0)
+        is_wrong |= expected != tl.load(mask + row * tokens + key, key < tokens, other=0)
+    tl.store(differs, 1, tl.max(is_wrong.to(tl.int32)) != 0)

@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_map_only
 
 from . import hopper
 from .architectures import thresholds_for
-from .head_norm import Norm, qk_norm_rope_, rows_a_token
+from .head_norm import Norm, Rotary, qk_norm_rope_, rows_a_token
 from .int8_linear import scaled_int8_linear
 from .linear_8bit import FP8, Quantised, largest_row_norm, quantise_rows, scaled_linear
 from .low_rank import LowRank
 from .quantise import quantise_fp8, reserve_fp8
-from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, require_shape
+from .tiles import TMA_ALIGNMENT, is_tma_aligned, packed, parameters_of, require_shape
 
 Matrix = Tensor | Quantised
 
@@ -45,10 +45,15 @@ class Layer(NamedTuple):
 
 
 class QKNorms(NamedTuple):
-    query: Norm
-    key: Norm
-    rotary: Tensor | None
+    query: Norm | None
+    key: Norm | None
+    rotary: Rotary | None
     query_factor: float = 1.0
+    widths: tuple[int, int] | None = None
+    """Of the queries and of the keys, if those are not a third of the outputs each."""
+
+    def widths_in(self, out: Tensor) -> tuple[int, int]:
+        return self.widths or (out.shape[1] // 3, out.shape[1] // 3)
 
 
 def linear(x: Matrix, layer: Layer, out: Tensor | None = None) -> Tensor:
@@ -84,27 +89,29 @@ def linear_gelu_fp8(
     return _gelu_fp8_on_hopper(x, layer, bounds, concat_input)
 
 
-def linear_swiglu(x: Matrix, layer: Layer) -> Tensor:
-    """SiLU of the first half of the outputs, times the second half."""
+def linear_swiglu(x: Matrix, layer: Layer, gate_half: int = 0) -> Tensor:
+    """SiLU of one half of the outputs, times the other half."""
     if _is_taken(x, layer) and layer.bias is None and len(_values(layer.weight)) % _TILE[1] == 0:
-        return _swiglu_on_hopper(x, layer)
-    gate, value = _by_library(x, layer).chunk(2, dim=1)
-    return functional.silu(gate).mul_(value)
+        return _swiglu_on_hopper(x, layer, gate_half)
+    halves = _by_library(x, layer).chunk(2, dim=1)
+    return functional.silu(halves[gate_half]).mul_(halves[1 - gate_half])
 
 
 def linear_qkv(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> None:
-    """Queries, keys and values side by side in `out`."""
-    third, (query, key, rotary, factor) = out.shape[1] // 3, norms
-    is_rms = not isinstance(query, nn.LayerNorm) and query.weight.shape == (_HEAD_DIM,)
-    is_fused = is_rms and query.eps == key.eps and third % _TILE[1] == 0
-    if is_fused and out.dtype == torch.bfloat16 and rotary is not None and _is_taken(x, layer, out):
-        require_shape(
-            "the rotary embedding", rotary, len(out) // rows_a_token(out, rotary), _HEAD_DIM
-        )
+    """Queries, keys and values side by side in `out`, and after them any other outputs."""
+    (queries, keys), (query, key, rotary, factor, _) = norms.widths_in(out), norms
+    is_rms = query and not isinstance(query, nn.LayerNorm) and query.weight.shape == (_HEAD_DIM,)
+    is_alike = is_rms and query and key and query.eps == key.eps
+    is_fused = is_alike and isinstance(rotary, Tensor) and not (queries | keys) % _TILE[1]
+    if is_fused and out.dtype == torch.bfloat16 and _is_taken(x, layer, out):
         _qkv_on_hopper(x, layer, norms, out)
-    else:
-        linear(x, layer, out)
-        qk_norm_rope_(out[:, : 2 * third], query, key, rotary=rotary, factor=factor)
+        return
+    linear(x, layer, out)
+    if query and queries == keys:
+        qk_norm_rope_(out[:, : 2 * keys], query, key, rotary=rotary, factor=factor)
+    elif query or rotary is not None or factor != 1:
+        qk_norm_rope_(out[:, :queries], query, rotary=rotary, factor=factor)
+        qk_norm_rope_(out[:, queries : queries + keys], key, rotary=rotary)
 
 
 @functools.cache
@@ -165,7 +172,7 @@ def _on_hopper(
 
     rows, weight = _values(x), _values(layer.weight)
     require_shape("the input", rows, len(out), weight.shape[1])
-    require_shape("the output", out, len(rows), len(weight) // (2 if "swiglu" in options else 1))
+    require_shape("the output", out, len(rows), len(weight) // (2 if "gate_half" in options else 1))
     require_shape("the bias", layer.bias, len(weight))
     x_scales, scales = (m.scales if isinstance(m, Quantised) else None for m in (x, layer.weight))
     epilogue = Epilogue(packed(layer.bias), packed(x_scales), packed(scales), out_scales)
@@ -183,17 +190,20 @@ def _gelu_fp8_on_hopper(
     return out
 
 
-def _swiglu_on_hopper(x: Matrix, layer: Layer) -> Tensor:
+def _swiglu_on_hopper(x: Matrix, layer: Layer, gate_half: int = 0) -> Tensor:
     out = _values(x).new_empty(len(_values(x)), len(_values(layer.weight)) // 2, dtype=layer.dtype)
-    return _on_hopper(x, layer, out, swiglu=True)
+    return _on_hopper(x, layer, out, gate_half=gate_half)
 
 
 def _qkv_on_hopper(x: Matrix, layer: Layer, norms: QKNorms, out: Tensor) -> Tensor:
     from .hopper.matmul import HeadNorms
 
-    query, key, rotary, factor = norms
-    fused = HeadNorms(packed(query.weight), packed(key.weight), query.eps, factor, packed(rotary))
-    return _on_hopper(x, layer, out, norms=fused)
+    (query, _, eps), (key, *_) = map(parameters_of, norms[:2])
+    rotary, (queries, keys) = norms.rotary, norms.widths_in(out)
+    assert isinstance(rotary, Tensor)
+    require_shape("the rotary embedding", rotary, len(out) // rows_a_token(out, rotary), _HEAD_DIM)
+    fused = HeadNorms(query, key, eps, norms.query_factor, packed(rotary))
+    return _on_hopper(x, layer, out, norms=fused, key_columns=(queries, queries + keys))
 
 
 def _check(

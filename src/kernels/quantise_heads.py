@@ -38,27 +38,28 @@ def quantise_heads(
     Each query has its own scale, which includes the softmax's for a base of 2. Each block of values
     is transposed, since the tensor cores cannot do that for fp8.
     """
-    (batch, heads, queries, head_dim), keys, block = query.shape, key.shape[2], KEY_BLOCK[dtype]
-    blocks = triton.cdiv(keys, block)
+    (batch, heads, keys, head_dim), queries, block = key.shape, query.shape[2], KEY_BLOCK[dtype]
+    blocks, group = triton.cdiv(keys, block), query.shape[1] // heads
 
-    def empty(rows: int, columns: int, scales: int) -> Quantised:
+    def empty(heads: int, rows: int, columns: int, scales: int) -> Quantised:
         return Quantised(
             query.new_empty(batch, heads, rows, columns, dtype=dtype),
             query.new_empty(batch, heads, scales, dtype=torch.float32),
         )
 
-    outs = [empty(queries, head_dim, queries), empty(keys, head_dim, blocks)]
+    outs = [empty(heads * group, queries, head_dim, queries), empty(heads, keys, head_dim, blocks)]
     if dtype == FP8:
-        outs.append(empty(blocks * head_dim, block, blocks))
+        outs.append(empty(heads, blocks * head_dim, block, blocks))
     launch(
         _quantise_heads,
-        (batch * heads, triton.cdiv(queries, block) + blocks * (len(outs) - 1)),
+        (batch * heads, group * triton.cdiv(queries, block) + blocks * (len(outs) - 1)),
         *map(heads_of, (query, key, value)),
         kept,
         rotation_on(query.device, query.dtype, head_dim),
         tuple(outs),
         scale / math.log(2) / head_dim,
         heads,
+        group,
         queries,
         keys,
         PEAK=_PEAK[dtype],
@@ -78,7 +79,7 @@ def sampled_keys(
     return load_tokens(key, kept, heads, spread, keys, HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["heads", "queries", "keys"])
+@triton.jit(do_not_specialize=["heads", "group", "queries", "keys"])
 def _quantise_heads(
     query: Heads,
     key: Heads,
@@ -88,13 +89,15 @@ def _quantise_heads(
     outs: tl.tuple,
     factor: tl.tensor,
     heads: tl.tensor,
+    group: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     PEAK: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    """A program takes one block of one of the three. Keys take longest, and so come first.
+    """A program takes one block of one of the three, for a head of the keys. Those take longest,
+    and so come first.
 
     Its tiles are small, so that programs share a multiprocessor and overlap. A block is therefore
     read twice: for its scale, and again from the cache.
@@ -117,17 +120,24 @@ def _quantise_heads(
             tile = times(load_tokens(key, kept, heads, token, keys, HEAD_DIM), matrix) - centre
             inside = token[:, None] < tl.maximum(count, 1)
             _store(outs[1][0], (head * keys + token) * HEAD_DIM, tile * (1 / scale), inside)
-    elif block < key_blocks + query_blocks:
+    elif block < key_blocks + group * query_blocks:
         matrix = _load_square(rotation, HEAD_DIM)
+        member, block = (block - key_blocks) // query_blocks, (block - key_blocks) % query_blocks
+        pointer, batch_stride, head_stride, token_stride = query
+        pointer += member.to(tl.int64) * head_stride
+        members = Heads(pointer, batch_stride, group.to(tl.int64) * head_stride, token_stride)
         for start in tl.range(0, BLOCK, ROWS, num_stages=2):
-            token = (block - key_blocks) * BLOCK + start + tl.arange(0, ROWS)
-            tile = times(load_tokens(query, None, heads, token, queries, HEAD_DIM), matrix)
-            scales, row = scale_for(peak_of(tile, 1), PEAK), head * queries + token
+            token = block * BLOCK + start + tl.arange(0, ROWS)
+            tile = times(load_tokens(members, None, heads, token, queries, HEAD_DIM), matrix)
+            scales, row = (
+                scale_for(peak_of(tile, 1), PEAK),
+                (head * group + member) * queries + token,
+            )
             tl.store(outs[0].scales + row, scales * factor, token < queries)
             inside = token[:, None] < queries
             _store(outs[0][0], row * HEAD_DIM, tile * (1 / scales)[:, None], inside)
     elif len(outs) > 2:
-        block -= key_blocks + query_blocks
+        block -= key_blocks + group * query_blocks
         _values(value, kept, outs[2], block, heads, keys, BLOCK, HEAD_DIM)
 
 

@@ -14,6 +14,7 @@ from .tiles import (
     Pointer,
     load_float,
     own_rows,
+    packed,
     parameters_of,
     require_shape,
     row_tiling,
@@ -29,19 +30,22 @@ def residual_norm(
     norm: Any,
     *,
     update: Tensor | None = None,
+    second_update: Tensor | None = None,
     update_norm: Any = None,
     gate: Tensor | None = None,
     skip: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    indices: Tensor | None = None,
     total: Tensor | None = None,
     fp8: bool = False,
 ) -> tuple[Tensor, Tensor | Quantised]:
     """`total = x + gate * update_norm(update)`, and `norm(total) * (1 + scale) + shift`.
 
-    `norm` is a LayerNorm or an RMSNorm, or None for the total alone. `update_norm` is an RMSNorm.
-    The rows of `gate`, `scale` and `shift` repeat down `x`: there is one for each sample, or for
-    each row. A float16 total stops at the largest finite value, which FLUX relies on. The columns
+    `norm` is a LayerNorm or an RMSNorm, or None for the total alone. `update_norm` is an RMSNorm,
+    and `second_update` is added to the update. The rows of `gate`, `scale` and `shift` repeat down
+    `x`: there is one for each sample, or for each row. Or `indices` name one for each row of `x`.
+    A float16 total stops at the largest finite value, which FLUX relies on. The columns
     of `skip` follow those of the total into the norm, and then `x` comes back for the total,
     unless a contiguous `total` is given to write it to. The norm then reads that as it was rounded,
     so that it makes no difference whether an earlier launch computed the sum.
@@ -53,6 +57,9 @@ def residual_norm(
     for name, tensor in per_sample.items():
         require_shape(name, tensor, batch, width)
     require_shape("update", update, rows, own_width)
+    require_shape("second_update", second_update, rows, own_width)
+    require_shape("indices", indices, rows)
+    indices = indices if any(each is not None for each in per_sample.values()) else None
     require_shape("skip", skip, rows, width - own_width)
     for each in (norm, update_norm):
         require_shape("a norm's weight", getattr(each, "weight", None), width)
@@ -70,12 +77,14 @@ def residual_norm(
         grid,
         *strided(x),
         *strided(update),
+        *strided(second_update),
         *strided(gate),
         *strided(skip),
         *strided(scale),
         *strided(shift),
         *parameters_of(update_norm),
         *parameters_of(norm),
+        packed(indices),
         total,
         *out,
         rows,
@@ -97,6 +106,8 @@ def _residual_norm(
     x_stride: tl.tensor,
     update: Pointer,
     update_stride: tl.tensor,
+    second_update: Pointer,
+    second_stride: tl.tensor,
     gate: Pointer,
     gate_stride: tl.tensor,
     skip: Pointer,
@@ -111,6 +122,7 @@ def _residual_norm(
     weight: Pointer,
     bias: Pointer,
     eps: tl.tensor,
+    indices: Pointer,
     total: Pointer,
     out: Pointer,
     out_scales: Pointer,
@@ -130,8 +142,14 @@ def _residual_norm(
     is_own = (row < rows) & (column < OWN_WIDTH)
 
     tile = load_float(x + row * x_stride + column, is_own)
+    if indices is not None:
+        index = tl.load(indices + row, row < rows, other=0).to(tl.int64)
+        sample = tl.minimum(tl.maximum(index, 0), batch - 1)
+        tile += tl.where(sample == index, 0.0, float("nan"))  # where torch would raise
     if update is not None:
         change = load_float(update + row * update_stride + column, is_own)
+        if second_update is not None:
+            change += load_float(second_update + row * second_stride + column, is_own)
         if update_eps is not None:
             change = _normed(change, update_weight, update_bias, update_eps, column, WIDTH)
         if gate is not None:

@@ -70,6 +70,7 @@ class BlockGraphs:
 
     def run(self, block: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         signature, tensors = split(arguments)
+        require_capturable(self._name, signature)
         shape = self._shapes.pop(signature, None) or self._new_shape(tensors)
         self._shapes[signature] = shape
         fill_slots(shape.inputs, tensors)
@@ -84,7 +85,6 @@ class BlockGraphs:
         return output.filled([tensors[x] if isinstance(x, int) else x.clone() for x in outputs])
 
     def _new_shape(self, tensors: Sequence[Tensor]) -> _Shape:
-        require_capturable(self._name, tensors)
         if len(self._shapes) >= _MOST_SIGNATURES:
             drop_oldest(self._shapes)
         return _Shape(self._inputs.like(tensors), {})

@@ -16,7 +16,7 @@ from .generations import outside_generations
 from .models import copied, observing, shapes_in, tensors_in, weights_in
 from .quantised.checkpoints import format_of, is_convertible
 
-_SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|time_emb|embedder|lora_")
+_SMALL_LAYER = re.compile(r"norm|_mod\.|modulation|adaln|time_emb|embedder|lora_")
 
 
 @dataclass

@@ -11,8 +11,7 @@ import torch
 from ..core.contract.backend import Target
 from ..core.errors import Unsupported
 from ..core.models.torch_private import clear_cublas_workspaces
-from .models import tensors_in
-from .signature import Signature, split, split_call
+from .signature import Signature, TensorSlot, split, split_call
 
 T = TypeVar("T")
 
@@ -32,11 +31,21 @@ def require_no_cache(name: str, module: Any, is_cached: bool) -> None:
         )
 
 
-def require_capturable(name: str, inputs: Any) -> None:
-    """A graph would bake in the value of a CPU tensor, and replay it for every later call."""
-    if any(not tensor.is_cuda for tensor in tensors_in(inputs)):
+def capture_obstacle(inputs: Signature) -> str | None:
+    """An input whose contents a graph would bake in, and replay for every later call."""
+    if any(isinstance(each, TensorSlot) and each.device.type != "cuda" for each in inputs.leaves):
+        return "a CPU tensor"
+    return next((f"a {name}" for name in inputs.opaque_types()), None)
+
+
+def can_capture(inputs: Any) -> bool:
+    return not capture_obstacle(split(inputs)[0])
+
+
+def require_capturable(name: str, inputs: Signature) -> None:
+    if obstacle := capture_obstacle(inputs):
         raise Unsupported(
-            f"CUDA graphs need every input on a GPU, and {name} gets a CPU tensor; "
+            f"CUDA graphs need every input on a GPU, and {name} gets {obstacle}; "
             "set cuda_graphs = false"
         )
 
@@ -122,6 +131,7 @@ class CudaGraphed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature, tensors = split_call(args, kwargs)
+        require_capturable(self._name, signature)
         # Streams and graphs belong to the current GPU, whichever holds the tensors.
         with torch.cuda.device(self._device):
             return self._replay(signature, tensors)
@@ -129,7 +139,6 @@ class CudaGraphed:
     def _replay(self, signature: Signature, tensors: Sequence[torch.Tensor]) -> Any:
         graph = self._graphs.pop(signature, None)
         if graph is None:
-            require_capturable(self._name, tensors)
             require_no_cache(self._name, self._module, self._is_cached)
             if len(self._graphs) >= MOST_SHAPES:
                 drop_oldest(self._graphs)

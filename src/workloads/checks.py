@@ -8,6 +8,7 @@ from ..toolkit.options import missing_requirements
 from ..toolkit.pipelines.call import call_arguments, require_taken
 from ..toolkit.pipelines.model_files import find_lora, find_variant, read_model_index
 from ..toolkit.pipelines.options import PipelineOptions
+from ..toolkit.pipelines.parts import possible_targets, text_components
 from .models.definition import NamedModel
 from .options import NamedOptions
 
@@ -22,10 +23,21 @@ def check_named(model: NamedModel, options: NamedOptions) -> list[str]:
         _require_components(model, source, index, [*model.denoisers, "vae", *encoders])
         find_variant(source, None, [*model.denoisers, "vae", *encoders])
     if options.call or options.embeddings or options.lora:
-        from .from_config import import_class
+        check_call(options, _pipeline_or_class(model, options))
+    usual = {*model.denoisers, "vae", *text_components(model.components)}
+    others = possible_targets(model.components.keys() - usual)
+    return [*model.denoisers, "vae.decode", *others, *encoders]
 
-        check_call(options, import_class("diffusers", model.pipeline))
-    return [*model.denoisers, "vae.decode", *encoders]
+
+def _pipeline_or_class(model: NamedModel, options: NamedOptions) -> Any:
+    """Only an instance of a modular pipeline knows its arguments."""
+    if model.is_modular:
+        from .modular import without_components
+
+        return without_components(model, options)
+    from .from_config import import_class
+
+    return import_class("diffusers", model.pipeline)
 
 
 def check_call(options: PipelineOptions, pipeline: Any) -> None:

@@ -1,5 +1,6 @@
 """A named model as a workload, with random or pretrained weights."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import nn
 
 from .. import ConfigError
 from ..toolkit.pipelines.model_files import find_variant, hub_errors
-from ..toolkit.pipelines.parts import text_components
+from ..toolkit.pipelines.parts import possible_targets, text_components
 from ..toolkit.pipelines.seeded import seeded_tensor
 from ..toolkit.pipelines.workload import DiffusersWorkload
-from .from_config import import_class, random_pipeline
+from .from_config import import_class, random_components
 from .models.definition import NamedModel
+from .modular import without_components
 from .options import NamedOptions
 from .tokenizer import SeededTokenizer, SeededWordTokenizer, count_words
 
@@ -29,26 +31,21 @@ class NamedPipeline(DiffusersWorkload):
 
     def build_pipeline(self) -> Any:
         model, options = self._model, self.options
-        pipeline_class = import_class("diffusers", model.pipeline)
         arguments = dict(model.pipeline_config(options))
         if not options.loads_text_encoders:
             arguments |= dict.fromkeys(text_components([*model.components, *model.tokenizers]))
         changes = model.depth_config(options.depth) if options.depth else {}
         if source := options.pretrained_source:
-            variant = find_variant(
-                source, None, model.components.keys() - {"scheduler", *arguments}
-            )
-            with hub_errors(source):
-                pipeline = pipeline_class.from_pretrained(
-                    source, torch_dtype=self.dtype, variant=variant, **arguments
-                )
+            pipeline = self._pretrained(source, arguments)
             for name in model.denoisers if changes else ():
                 _cut(getattr(pipeline, name), changes, f"depth is {options.depth}, but {source}")
-            return pipeline.to(self.home, silence_dtype_warnings=True)
-        components = model.with_configs(**dict.fromkeys(model.denoisers, changes))
-        tokenizers = {name: self._tokenizer(name) for name in model.tokenizers}
-        arguments = components | tokenizers | arguments
-        return random_pipeline(pipeline_class, arguments, self)
+        else:
+            components = model.with_configs(**dict.fromkeys(model.denoisers, changes))
+            tokenizers = {name: self._tokenizer(name) for name in model.tokenizers}
+            built = random_components(components | tokenizers | arguments, self)
+            pipeline = self._assembled(built)
+        model.prepare(pipeline)
+        return pipeline.to(self.home, silence_dtype_warnings=True)
 
     @property
     def has_random_weights(self) -> bool:  # type: ignore[override]
@@ -67,8 +64,15 @@ class NamedPipeline(DiffusersWorkload):
         tokens = getattr(self.options, "text_tokens", None)
         return dict(self._model.call) | ({"max_sequence_length": tokens} if tokens else {})
 
+    def arguments(self, other: bool) -> dict[str, Any]:
+        arguments, batch = super().arguments(other), self.options.batch
+        if self._model.needs_a_prompt_for_each_sample and arguments["prompt"] is not None:
+            texts = {text: [arguments[text]] * batch for text in _TEXTS if text in arguments}
+            arguments |= texts | {"num_videos_per_prompt": 1}
+        return arguments
+
     def prompt_embeddings(self, arguments: dict[str, Any], other: bool) -> dict[str, torch.Tensor]:
-        options = self.options
+        model, options = self._model, self.options
         if options.text_encoders or options.embeddings:
             return super().prompt_embeddings(arguments, other)
 
@@ -77,18 +81,50 @@ class NamedPipeline(DiffusersWorkload):
             return seeded_tensor((options.batch, *shape), seed, name, self.device, self.dtype)
 
         config = getattr(self.pipeline, self.step).config
-        lengths = {text: self._length(arguments, text) for text in _TEXTS}
-        return self._model.embeddings(draw, config, lengths)
+        longest = arguments.get("max_sequence_length", max(model.tokenizers.values()))
+        texts = _TEXTS[:1] if arguments.get("true_cfg_scale") == 1 else _TEXTS
+        lengths = {text: self._length(arguments.get(text), longest) for text in texts}
+        if not model.mask_argument:
+            return model.embeddings(draw, config, lengths)
+        places = torch.arange(longest, device=self.device).repeat(options.batch, 1)
+        places = places.flip(1) if model.pads_on_the_left else places
+        masks = {model.mask_argument.format(text): places < lengths[text] for text in _TEXTS}
+        return model.embeddings(draw, config, dict.fromkeys(_TEXTS, longest)) | masks
 
-    def _length(self, arguments: dict[str, Any], text: str) -> int:
-        """How many tokens of this text the denoiser would get from the encoder."""
-        longest: int = arguments.get("max_sequence_length", max(self._model.tokenizers.values()))
-        if (template := self._model.template_tokens) is None:
-            return longest
-        return min(longest, template + count_words(arguments.get(text) or ""))
+    def _length(self, text: str | None, longest: int) -> int:
+        """How many tokens of it the denoiser would attend to."""
+        template = self._model.template_tokens
+        return longest if template is None else min(longest, template + count_words(text or ""))
+
+    def _assembled(self, components: dict[str, Any]) -> Any:
+        if not self._model.is_modular:
+            return import_class("diffusers", self._model.pipeline)(**components)
+        pipeline = without_components(self._model, self.options)
+        pipeline.register_components(
+            **{k: components[k] for k in components.keys() & pipeline.component_names}
+        )
+        return pipeline
+
+    def _pretrained(self, source: str, arguments: dict[str, Any]) -> Any:
+        model = self._model
+        names = {*model.components, *model.tokenizers} - arguments.keys()
+        variant = find_variant(source, None, [name for name in names if possible_targets([name])])
+        with hub_errors(source):
+            if not model.is_modular:
+                return import_class("diffusers", model.pipeline).from_pretrained(
+                    source, torch_dtype=self.dtype, variant=variant, **arguments
+                )
+            pipeline = without_components(model, self.options, source)
+            # One at a time, since `load_components` only logs one that fails to load.
+            for name in names.intersection(pipeline.pretrained_component_names):
+                spec = pipeline.get_component_spec(name)
+                loaded = spec.load(torch_dtype=self.dtype, variant=variant)
+                pipeline.update_components(**{name: loaded})
+        return pipeline
 
     def _tokenizer(self, name: str) -> SeededTokenizer:
-        config: Any = self._model.components[name.replace("tokenizer", "text_encoder")].config
+        encoder = re.sub("tokenizer|processor", "text_encoder", name)
+        config: Any = self._model.components[encoder].config
         vocabulary = config.get("text_config", config)["vocab_size"]
         kind = SeededTokenizer if self._model.template_tokens is None else SeededWordTokenizer
         return kind(vocabulary, self._model.tokenizers[name], self.options.seed)

@@ -139,17 +139,45 @@ class SdxlOptions(NamedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WanOptions(NamedOptions):
-    frames: int = 81
+class QwenImage21Options(NamedOptions):
+    size_multiple: ClassVar[int] = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoOptions(NamedOptions):
+    frames: int
+
+    first_frames: ClassVar[int] = 1
+    frame_multiple: ClassVar[int] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "frames")
-        if self.frames % 4 != 1:
-            nearest = round((self.frames - 1) / 4) * 4 + 1
+        first, multiple = self.first_frames, self.frame_multiple
+        if self.frames % multiple != first:
+            nearest = round((self.frames - first) / multiple) * multiple + first
             raise ValueError(
-                f"frames must be 1 more than a multiple of 4, such as {nearest}; got {self.frames}"
+                f"frames must be {first} more than a multiple of {multiple}, such as {nearest}; "
+                f"got {self.frames}"
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ltx2Options(VideoOptions):
+    size_multiple: ClassVar[int] = 32
+    frame_multiple: ClassVar[int] = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiniMaxOptions(VideoOptions):
+    size_multiple: ClassVar[int] = 32
+    first_frames: ClassVar[int] = 5
+    frame_multiple: ClassVar[int] = 17
+
+    def __post_init__(self) -> None:
+        if not 124 <= self.frames <= 345:  # its pipeline makes 5 to 15 seconds
+            raise ValueError(f"frames must be from 124 to 345, got {self.frames}")
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

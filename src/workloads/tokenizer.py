@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
+from .. import ConfigError
+
 _PADDING = 0
 _USUAL_LENGTH = 77
-_CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_ANSWER = "<|im_start|>assistant\n"
 _WORD = re.compile(r"<\|\w+\|>| ?[A-Za-z]+| ?(?!<\|)\S|[\s<]")
 
 
@@ -32,9 +34,13 @@ def byte_tokenizer(folder: Path) -> Any:
 
 
 class SeededTokenizer:
-    """Gives each byte of a prompt a seeded id, and has just what diffusers' pipelines use."""
+    """Gives each byte of a prompt a seeded id, and has just what diffusers' pipelines use.
+
+    It also stands in for a processor, whose own tokenizer it then is.
+    """
 
     added_tokens_encoder: ClassVar[dict[str, int]] = {}
+    pad_token, padding_side = "<pad>", "right"
 
     def __init__(self, vocabulary: int, model_max_length: int, seed: int) -> None:
         self.model_max_length = model_max_length
@@ -42,25 +48,64 @@ class SeededTokenizer:
         self._seed = seed
 
     def __call__(
-        self, text: str | list[str], max_length: int | None = None, padding: Any = None, **_: Any
+        self,
+        text: str | list[str],
+        max_length: int | None = None,
+        padding: Any = None,
+        return_tensors: str | None = None,
+        images: object = None,
+        **_: Any,
     ) -> Any:
+        if images is not None:
+            raise ConfigError("a picture in the prompt needs weights = 'pretrained'")
         rows = [self._ids(prompt) for prompt in ([text] if isinstance(text, str) else text)]
-        # Without a length, pipelines only want to know whether they cut the prompt short.
-        length = max_length or 1
+        # With "longest", pipelines only want to know whether they cut the prompt short.
+        limit = max_length or (1 if padding == "longest" else self.model_max_length)
         end = self._vocabulary - 1  # CLIP pools at the highest id
-        rows = [[*row[: length - 1], end] for row in rows]
-        length = max(map(len, rows)) if padding is True else length
-        ids = torch.tensor([row + [_PADDING] * (length - len(row)) for row in rows])
-        return BatchEncoding({"input_ids": ids, "attention_mask": (ids != _PADDING).long()})
+        rows = [[*row[: limit - 1], end] for row in rows]
+        length = limit if padding == "max_length" else max(map(len, rows))
+        ids = torch.tensor([self._padded(row, length) for row in rows])
+        encoded = {"input_ids": ids, "attention_mask": (ids != _PADDING).long()}
+        if return_tensors is None:
+            is_single = isinstance(text, str)
+            return {name: (x[0] if is_single else x).tolist() for name, x in encoded.items()}
+        return BatchEncoding(encoded)
 
-    def apply_chat_template(self, messages: list[dict[str, str]], **_: Any) -> str:
-        return _CHAT.format(messages[-1]["content"])
+    @property
+    def tokenizer(self) -> Self:
+        return self
+
+    def apply_chat_template(
+        self,
+        conversation: list[Any],
+        tokenize: bool = False,
+        add_generation_prompt: bool = False,
+        return_dict: bool = True,
+        **options: Any,
+    ) -> Any:
+        chats = conversation if isinstance(conversation[0], list) else [conversation]
+        texts = ["".join(map(_turn, chat)) + _ANSWER * add_generation_prompt for chat in chats]
+        if not tokenize:
+            return texts[0]
+        encoded = self(texts, **options)
+        return encoded if return_dict else encoded["input_ids"]
+
+    def encode(self, special_token: str) -> list[int]:
+        """No text has this id."""
+        return [_PADDING]
+
+    def create_mm_token_type_ids(self, rows: list[list[int]]) -> list[list[int]]:
+        return [[0] * len(row) for row in rows]
 
     def tokenize(self, text: str) -> list[str]:
         return text.split()
 
     def batch_decode(self, ids: torch.Tensor) -> list[str]:
         return [""] * len(ids)
+
+    def _padded(self, row: list[int], length: int) -> list[int]:
+        padding = [_PADDING] * (length - len(row))
+        return padding + row if self.padding_side == "left" else row + padding
 
     def _ids(self, prompt: str) -> list[int]:
         """Every id depends on the whole prompt, so that prompts differ even when cut short."""
@@ -83,6 +128,12 @@ class SeededWordTokenizer(SeededTokenizer):
 
     def _count(self, prompt: str) -> int:
         return max(0, count_words(prompt) - 1)
+
+
+def _turn(message: dict[str, Any]) -> str:
+    content = message["content"]
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return f"<|im_start|>{message['role']}\n{text}<|im_end|>\n"
 
 
 def count_words(text: str) -> int:

@@ -81,7 +81,7 @@ def test_tutorial_shows_the_files_that_are_tested():
         (backend_options.InductorOptions, "backends"),
         (backend_options.NexfortOptions, "environments"),
         (workload_options.FluxOptions, "workloads"),
-        (workload_options.WanOptions, "workloads"),
+        (workload_options.VideoOptions, "workloads"),
         (workload_options.HubOptions, "workloads"),
         (workload_options.CustomOptions, "workloads"),
         (workload_options.LumiereOptions, "workloads"),

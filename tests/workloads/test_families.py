@@ -22,6 +22,8 @@ from bench_backends.workloads.models import flux2, sdxl, wan
 from bench_backends.workloads.tokenizer import count_words
 
 NEWER = ["wan-tiny", "qwen-image-tiny", "flux2-klein-tiny", "z-image-tiny", "sdxl-tiny"]
+NEWER += [f"{name}-tiny" for name in ("flux3", "qwen-image-2.1", "krea2", "sd3.5-large")]
+NEWER += [f"{name}-tiny" for name in ("ltx2", "hunyuan-video-1.5", "minimax-h3")]
 TINY = ["flux-tiny", "hunyuan-dit-tiny", *NEWER]
 LATENTS = {"output_type": "latent"}
 FLUX_PARTS = {"vae": 83_819_683, "text_encoder": 123_060_480, "text_encoder_2": 4_762_310_656}
@@ -29,12 +31,17 @@ HUNYUAN_PARTS = {"vae": 83_653_863, "text_encoder": 352_035_840, "text_encoder_2
 
 WAN_PARTS = {"vae": 126_892_531, "text_encoder": 5_680_910_336}
 QWEN3 = {"text_encoder": 4_022_468_096}
+QWEN3_VL = {"text_encoder": 4_437_815_808}
 
 
 @pytest.fixture
 def build_on_meta(build, monkeypatch):
     monkeypatch.setattr(from_config, "seed_weights", lambda *_: None)
-    return lambda name: build(name, torch.bfloat16, "meta").pipeline
+    return lambda name: build(name, torch.bfloat16, "meta", text_encoders=True).pipeline
+
+
+def latents(name):
+    return {} if "minimax" in name else LATENTS  # its pipeline always decodes
 
 
 def pixels(workload, output):
@@ -68,6 +75,13 @@ def text_of(call):
         ),
         ("flux2-klein", {"transformer": 3_875_544_576, "vae": 84_046_115, **QWEN3}),
         ("z-image", {"transformer": 6_154_908_736, "vae": 83_819_683, **QWEN3}),
+        ("flux3", {"transformer": 5_538_458_368, "vae": 84_046_115, **QWEN3_VL}),
+        ("qwen-image-2.1", {"transformer": 7_115_124_736, "text_encoder": 8_767_123_696}),
+        ("krea2", {"transformer": 12_820_073_036, "vae": 126_892_531, **QWEN3_VL}),
+        ("sd3.5-large", {"transformer": 8_056_627_520, "text_encoder": 123_650_304}),
+        ("ltx2", {"transformer": 18_876_174_592, "text_encoder": 12_187_325_040}),
+        ("hunyuan-video-1.5", {"transformer": 8_326_608_160, "text_encoder": 7_070_619_136}),
+        ("minimax-h3", {"transformer": 33_122_992_896, "text_encoder": 33_357_390_064}),
         (
             "sdxl",
             {
@@ -132,11 +146,14 @@ def test_weights_depend_on_the_seed_alone(build, name, fingerprint):
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("text_encoders", [True, False])
 def test_generation_repeats_exactly_at_the_size_asked_for(build, name, text_encoders):
-    workload = build(name, height=32, width=48, batch=2, steps=2, text_encoders=text_encoders)
-    assert (workload.pipeline.text_encoder is not None) is text_encoders
+    batch = 1 if "minimax" in name else 2  # its pipeline takes no other
+    workload = build(name, height=64, width=96, batch=batch, steps=2, text_encoders=text_encoders)
+    assert (getattr(workload.pipeline, "text_encoder", None) is not None) is text_encoders
     output = workload.generate()
     pictures = workload.frames(output) or [workload.image(output)]
-    assert [picture.size for picture in pictures] == [(96, 32)] * (5 if "wan" in name else 1)
+    frames = getattr(workload.options, "frames", 1)
+    assert [picture.size for picture in pictures] == [(96 * batch, 64)] * frames
+    assert (workload.sound(output) is not None) == name.startswith(("ltx2", "minimax"))
     assert pixels(workload, workload.generate_with_seed(1)) != pixels(workload, output)
     assert pixels(workload, workload.generate()) == pixels(workload, output)
 
@@ -153,7 +170,7 @@ def test_noise_in_16_bits_is_float32_noise_rounded():
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("text_encoders", [True, False])
 def test_other_inputs_have_another_prompt(build, name, text_encoders):
-    workload = build(name, text_encoders=text_encoders, steps=1, call=LATENTS)
+    workload = build(name, text_encoders=text_encoders, steps=2, call=latents(name))
     generations = (workload.generate, workload.generate_other)
     prompts = [text_of(step_calls(workload, generate)[0]) for generate in generations]
     assert prompts[0].shape == prompts[1].shape
@@ -161,7 +178,7 @@ def test_other_inputs_have_another_prompt(build, name, text_encoders):
 
 
 @pytest.mark.parametrize(
-    ("name", "depth"), [(name, 4 if "hunyuan" in name else 1) for name in TINY]
+    ("name", "depth"), [(name, 4 if "hunyuan-dit" in name else 1) for name in TINY]
 )
 @pytest.mark.slow
 def test_weights_from_a_folder_whole_and_cut(build, tmp_path, name, depth):
@@ -199,7 +216,7 @@ def test_every_tensor_has_the_dtype_that_from_pretrained_gives(build, tmp_path, 
 
 @pytest.mark.parametrize("name", NEWER)
 def test_faults_stand_far_above_bfloat16s_rounding(build, name):
-    workload = build(name, torch.bfloat16, steps=2, call=LATENTS)
+    workload = build(name, torch.bfloat16, steps=2, call=latents(name))
     denoiser = getattr(workload.pipeline, workload.step)
     args, kwargs = call = step_calls(workload, workload.generate)[-1]
     other_args, other_kwargs = step_calls(workload, workload.generate_other)[-1]
@@ -214,11 +231,14 @@ def test_faults_stand_far_above_bfloat16s_rounding(build, name):
         return (output(denoiser, args, kwargs) - reference).norm() / reference.norm()
 
     limit = 8 * error(args, kwargs)
-    if name in ("wan-tiny", "qwen-image-tiny"):  # their last call has the negative prompt
+    if "kv_cache" in kwargs:  # it holds the prompt
+        other_kwargs = {"kv_cache": other_kwargs["kv_cache"]}
+    elif torch.equal(text_of(call), text_of((other_args, other_kwargs))):  # the negative prompt
         other_kwargs = {"encoder_hidden_states": kwargs["encoder_hidden_states"].roll(1, -1)}
-    text = {k: v for k, v in other_kwargs.items() if k == "encoder_hidden_states"}
+    text = {k: v for k, v in other_kwargs.items() if k in ("encoder_hidden_states", "kv_cache")}
     assert error(args[:2] + other_args[2:], kwargs | text) > limit
-    lists = [each for each in denoiser.modules() if isinstance(each, torch.nn.ModuleList)]
+    modules = (each for path, each in denoiser.named_modules() if "image_cond" not in path)
+    lists = [each for each in modules if isinstance(each, torch.nn.ModuleList)]
     stacks = [blocks for blocks in lists if "TransformerBlock" in type(blocks[0]).__name__]
     assert stacks
     for blocks in stacks:
@@ -251,7 +271,7 @@ def test_other_prompt_is_as_long(prompt):
     assert (len(other.encode()), length(other)) == (len(prompt.encode()), length(prompt))
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", [name for name in NEWER if "minimax" not in name])
 def test_guidance_changes_the_result(build, name):
     results = [build(name, steps=1, guidance=scale, call=LATENTS).generate()[0] for scale in (2, 6)]
     assert not torch.allclose(*results, atol=0.01)
@@ -279,6 +299,10 @@ def test_reference_runs_with_native_attention(build):
     [
         ("wan-1.3b", {"frames": 80}, "such as 81"),
         ("wan-1.3b", {"call": {"num_frames": 5}}, "set workload.frames"),
+        ("ltx2", {"frames": 125}, "multiple of 8, such as 129"),
+        ("ltx2", {"height": 720}, "multiple of 32"),
+        ("minimax-h3", {"frames": 125}, "5 more than a multiple of 17, such as 124"),
+        ("minimax-h3", {"frames": 22}, "from 124 to 345"),
         ("z-image", {"width": 1000}, "multiple of 16"),
         ("sdxl", {"width": 1004}, "multiple of 8"),
         ("flux-dev", {"frames": 5}, "unknown key 'frames'"),

@@ -57,6 +57,42 @@ FAMILIES = [
         "ZImageTransformer2DModel",
         "z-image z-image-tiny ZImagePipeline Tongyi-MAI/Z-Image-Turbo",
     ),
+    _family("chroma", "ChromaTransformer2DModel", "ChromaPipeline", requires="diffusers>=0.36"),
+    _family(
+        "flux3",
+        "Flux3Transformer2DModel",
+        """flux3 flux3-tiny black-forest-labs/flux-3-image-klein
+        black-forest-labs/flux-3-image-klein-base""",
+    ),
+    _family(
+        "qwen-image-21",
+        "QwenImage21Transformer2DModel",
+        "qwen-image-2.1 qwen-image-2.1-tiny QwenImage21Pipeline Qwen/Qwen-Image-2.1",
+    ),
+    _family("krea2", "Krea2Transformer2DModel", "krea2 krea2-tiny Krea2Pipeline krea/Krea-2-Raw"),
+    _family(
+        "sd3",
+        "SD3Transformer2DModel",
+        """sd3.5-large sd3.5-large-tiny StableDiffusion3Pipeline
+        stabilityai/stable-diffusion-3.5-large stabilityai/stable-diffusion-3.5-medium""",
+    ),
+    _family(
+        "ltx2",
+        "LTX2VideoTransformer3DModel",
+        "ltx2 ltx2-tiny LTX2Pipeline LTX2ImageToVideoPipeline Lightricks/LTX-2",
+        requires="diffusers>=0.38",
+    ),
+    _family(
+        "hunyuan-video",
+        "HunyuanVideo15Transformer3DModel",
+        """hunyuan-video-1.5 hunyuan-video-1.5-tiny HunyuanVideo15Pipeline
+        HunyuanVideo15ImageToVideoPipeline hunyuanvideo-community/HunyuanVideo-1.5-480p_t2v""",
+    ),
+    _family(
+        "minimax-h3",
+        "MiniMaxH3Transformer3DModel",
+        "minimax-h3 minimax-h3-tiny MiniMaxAI/MiniMax-H3",
+    ),
     _family("image-vae", "AutoencoderKL AutoencoderKLFlux2"),
     _family("video-vae", "AutoencoderKLWan AutoencoderKLQwenImage"),
 ]

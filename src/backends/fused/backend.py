@@ -20,6 +20,8 @@ from .model import FusedModel
 from .placement import Room
 from .triton_cache import load_kernels, save_kernels
 
+ANY_MODEL = "fast-pipeline+fp8-linear+fp8-attention+inductor-regional"
+
 
 class Fused(Backend):
     must_compile = True
@@ -85,10 +87,9 @@ class Fused(Backend):
             raise Unsupported(f"{target.name}: fusing {name} {lack}")
         family: Family | None = load_family(self._specs[name]) if name in self._specs else None
         if family is None or family.method != target.method:
-            known = ", ".join(self._specs)
+            advice = f"; the stack {ANY_MODEL} needs none" if target.method == "forward" else ""
             raise UnknownTarget(
-                f"{target.name}: the fused backends have no code for {name}.{target.method}; "
-                f"they know {known}"
+                f"{target.name}: the fused backends have no code for {name}.{target.method}{advice}"
             )
         return family
 

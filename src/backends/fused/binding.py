@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...toolkit.block_graphs import BlockGraphs
-from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.cuda_graphs import CudaGraphed, can_capture
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.stream import DeferredResidual
 from .chain import Chain, ChainRunner, PaddedGraphs
@@ -56,12 +56,18 @@ class Call(NamedTuple):
         finally:
             _call.reset(token)
 
+    def resized(self, block: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
+        """As the fused block will get them."""
+        if self.chains and block in self.binding.chains:
+            inputs, _ = self.binding.chains[block].without_padding(inputs)
+        return self.graphs.pad(inputs) if isinstance(self.graphs, PaddedGraphs) else inputs
+
     def run_block(self, block: nn.Module, inputs: dict[str, Any], is_followed: bool) -> Any:
         fused, streaming = self.binding.blocks[block], self.binding.streaming
         if self.chains and block in self.binding.chains:
             return self.chains.run(self.binding.chains[block], fused, inputs)
         with streaming.around_block(block) if streaming else nullcontext():
-            if self.graphs:
+            if self.graphs and can_capture(inputs):
                 return self.graphs.run(fused, inputs)
             with self.residual.around_block(is_followed) if self.residual else nullcontext():
                 return fused(**inputs)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ... import Unsupported
 from ...toolkit.block_graphs import BlockGraphs
-from ...toolkit.fused import Kernels
+from ...toolkit.fused import Family, Kernels, Padding
 from ...toolkit.fused.stream import DeferredResidual
 
 
@@ -17,6 +18,7 @@ class Chain:
     blocks: Sequence[Callable[..., Any]]
     handed_on: Sequence[str]
     """The arguments that a block's results become."""
+    padding: Padding | None
 
     def __call__(self, **inputs: Any) -> Any:
         residual = DeferredResidual()
@@ -30,17 +32,41 @@ class Chain:
     def after(self, inputs: dict[str, Any], result: Any) -> dict[str, Any]:
         return inputs | dict(zip(self.handed_on, _as_tuple(result), strict=True))
 
+    def without_padding(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
+        """Also the numbers of the tokens that are left. It waits for the GPU to learn them."""
+        mask = inputs.get(self.padding.mask) if self.padding else None
+        if not self.padding or mask is None or mask.dtype != torch.bool:
+            return inputs, None
+        (_, states, rotary), by_sample = self.padding, mask.flatten(1).cpu()
+        kept = by_sample.any(0).nonzero().flatten()
+        kept = kept if len(kept) else kept.new_zeros(1)
+        needs_mask, kept = not by_sample[:, kept].all(), kept.to(mask.device)
+        changes = {self.padding.mask: mask[..., kept] if needs_mask else None}
+        changes[states] = inputs[states].index_select(1, kept)
+        if rotary:
+            changes[rotary] = tuple(each.index_select(0, kept) for each in inputs[rotary])
+        return inputs | changes, kept
+
+    def with_padding(self, inputs: dict[str, Any], kept: Tensor | None, result: Any) -> Any:
+        """The tokens that were left out come back as they went in."""
+        if not self.padding or kept is None:
+            return result
+        whole = tuple(
+            inputs[name].index_copy(1, kept, each) if name == self.padding.states else each
+            for name, each in zip(self.handed_on, _as_tuple(result), strict=True)
+        )
+        return whole if isinstance(result, tuple) else whole[0]
+
 
 def chains_of(
-    model: nn.Module,
-    fused: Mapping[nn.Module, Callable[..., Any]],
-    handed_on: Sequence[str] | None,
+    model: nn.Module, fused: Mapping[nn.Module, Callable[..., Any]], family: Family
 ) -> dict[nn.Module, Chain]:
     chains: dict[nn.Module, Chain] = {}
+    handed_on = family.chains.get(type(model), ())
     for blocks in model.children() if handed_on else ():
         if isinstance(blocks, nn.ModuleList) and all(each in fused for each in blocks):
             chains |= dict.fromkeys(
-                blocks, Chain([fused[each] for each in blocks], handed_on or ())
+                blocks, Chain([fused[each] for each in blocks], handed_on, family.padding)
             )
     return chains
 
@@ -74,7 +100,9 @@ class ChainRunner:
 
     def run(self, chain: Chain, block: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if block is chain.blocks[0]:
-            self._result = self._graphs.run(chain, inputs) if self._graphs else chain(**inputs)
+            own, kept = chain.without_padding(inputs)
+            result = self._graphs.run(chain, own) if self._graphs else chain(**own)
+            self._result = chain.with_padding(inputs, kept, result)
             self._expected = chain.after(inputs, self._result)
         elif any(inputs.get(k) is not self._expected.get(k) for k in inputs | self._expected):
             raise Unsupported("the model did not hand a block's result straight to the next block")

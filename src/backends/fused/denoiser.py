@@ -16,7 +16,7 @@ from ... import Target, Unsupported
 from ...kernels.launching import made_current
 from ...toolkit.block_graphs import BlockGraphs
 from ...toolkit.blocks import matches
-from ...toolkit.cuda_graphs import CudaGraphed
+from ...toolkit.cuda_graphs import CudaGraphed, can_capture
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.attention import AttentionChoice
 from ...toolkit.fused.dense import matrix_of
@@ -97,12 +97,12 @@ class FusedDenoiser(FusedModel):
             scale, kwargs = without_lora_scale(self._name, args, kwargs)
             inputs, binding = tensors_in((args, kwargs)), self._bound()
             self._require_own_dtype(binding.kernels.dtype, inputs[0].dtype)
-            is_stock = self._is_stock and not has_hooks
             run: Function = functools.partial(Call(binding, binding.block_graphs).run, own_forward)
-            if is_stock and (binding.chains or binding.padded_graphs or not binding.block_graphs):
-                run = self._in_one_step
-            elif is_stock and binding.whole_graph and all(each.is_cuda for each in inputs):
-                run = binding.whole_graph
+            if self._is_stock and not has_hooks:
+                graphs = binding.padded_graphs or binding.block_graphs
+                run = functools.partial(self._in_one_step, graphs)
+                if binding.whole_graph and can_capture((args, kwargs)):
+                    run = binding.whole_graph
             with (
                 made_current(self._device),
                 torch.autocast(self._device.type, enabled=False),
@@ -113,15 +113,14 @@ class FusedDenoiser(FusedModel):
 
         return forward
 
-    def _in_one_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _in_one_step(self, graphs: BlockGraphs | None, /, *args: Any, **kwargs: Any) -> Any:
         """With only the library's code between them, blocks can share work."""
-        forward, binding = self._target.forward, self._bound()
+        forward, binding, family = self._target.forward, self._bound(), self._family
         given = inspect.signature(forward).bind(*args, **kwargs).arguments
-        is_controlled = any(given[n] is not None for n in given if n.endswith("block_samples"))
-        can_defer = self._is_plain and self._family.defers_sums and not is_controlled
+        is_straight = all(given.get(name) is None for name in family.detours)
+        can_defer = is_straight and self._is_plain and family.defers_sums and not graphs
         residual = DeferredResidual() if can_defer else None
-        graphs = None if self._is_plain else binding.padded_graphs or binding.block_graphs
-        call = Call(binding, graphs, residual, None if is_controlled else ChainRunner(graphs))
+        call = Call(binding, graphs, residual, ChainRunner(graphs) if is_straight else None)
         with nullcontext() if graphs else binding.kernels.step():
             output = call.run(forward, *args, **kwargs)
         if residual:
@@ -135,7 +134,7 @@ class FusedDenoiser(FusedModel):
 
         def rehearse() -> None:
             """With the first LoRA come the kernels for any other, and for none."""
-            given = call.graphs.pad(inputs) if isinstance(call.graphs, PaddedGraphs) else inputs
+            given = call.resized(block, inputs)
             for has_loras in {False, kernels.has_loras}:
                 with kernels.pretending(has_loras):
                     self._rehearse(fused, given)
@@ -185,26 +184,27 @@ class FusedDenoiser(FusedModel):
             matrix_of=streaming.matrix_of if streaming else matrix_of,
             has_weights_there=self._place == self._device,
         )
-        blocks, handed_on = self._built(kernels), self._family.chains.get(type(self._model))
+        blocks = self._built(kernels)
         if self._placement and self._placement.streamed:
             return Binding(kernels, blocks, streaming, {})
-        return Binding(kernels, blocks, None, chains_of(self._model, blocks, handed_on))
+        return Binding(kernels, blocks, None, chains_of(self._model, blocks, self._family))
 
     def _with_graphs(self, binding: Binding) -> Binding:
         """A model that is offloaded as a whole would have to capture them for each generation."""
         target = replace(self._target, on_change=[])
         is_wanted = self._family.cuda_graphs and self._options.cuda_graphs
-        can_capture = self._device.type == "cuda" and binding.kernels.can_be_captured
-        graphs = is_wanted and can_capture and not accelerate_hooks(self._model)
+        is_possible = self._device.type == "cuda" and binding.kernels.can_be_captured
+        graphs = is_wanted and is_possible and not accelerate_hooks(self._model)
         note_unused(target, binding.kernels.obstacles())
         target.notes["cuda_graphs"] = graphs
         is_whole = graphs and self._is_plain and not binding.streaming
         pad, handed_on = self._family.padded, self._family.chains.get(type(self._model))
         if graphs and pad and handed_on and binding.kernels.takes_masks:
             binding = binding._replace(padded_graphs=PaddedGraphs(self._name, pad, handed_on))
+        whole = functools.partial(self._in_one_step, None)
         return binding._replace(
             block_graphs=BlockGraphs(self._name) if graphs else None,
-            whole_graph=CudaGraphed(target, self._in_one_step) if is_whole else None,
+            whole_graph=CudaGraphed(target, whole) if is_whole else None,
         )
 
     def _release(self) -> None:

@@ -109,6 +109,7 @@ def _attention(
     scales: _Scales,
     must_repeat: gl.tensor,
     heads: gl.tensor,
+    group: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
     tiles: gl.tensor,
@@ -118,7 +119,7 @@ def _attention(
     GROUPS: gl.constexpr,
 ) -> None:
     sources = Sources(query, key, value)
-    work = Work(heads, queries, keys, tiles, key_counts, is_masked, sparsity)
+    work = Work(heads, group, queries, keys, tiles, key_counts, is_masked, sparsity)
     rings = rings_for(sources, GROUPS, 2 if key.block_type.nbytes > 2**14 else 3)  # as measured
     overflow = OverflowFlags(must_repeat, barriers(1, GROUPS).index(0))
     if GROUPS == 2:

@@ -36,6 +36,8 @@ class Sources(NamedTuple):
 
 class Work(NamedTuple):
     heads: gl.tensor
+    group: gl.tensor
+    """How many heads of queries share one of keys and values."""
     queries: gl.tensor
     keys: gl.tensor
     tiles: gl.tensor
@@ -72,7 +74,9 @@ def work_for(
     batch, heads, queries, head_dim = query.shape
     tiles = batch * heads * -(-queries // tile_rows(query.dtype, head_dim))
     counts = query.new_empty(batch, dtype=torch.int32) if key_counts is None else key_counts
-    return Work(heads, queries, key.shape[2], tiles, counts, int(key_counts is not None), sparsity)
+    key_heads, keys = key.shape[1:3]
+    is_masked = int(key_counts is not None)
+    return Work(heads, heads // key_heads, queries, keys, tiles, counts, is_masked, sparsity)
 
 
 @gluon.jit
@@ -123,6 +127,7 @@ def load_tile(
     batch, head, row = place[:3]
     for group in gl.static_range(GROUPS):
         fill(rings.query, GROUPS * done.tiles + group, query, (batch, head, row + group * ROWS, 0))
+    head //= work.group
     for count in range(place.blocks):
         iteration, block = (
             done.blocks + count,
@@ -147,7 +152,8 @@ def load_query_scales(
 @gluon.jit
 def block_scales(scales: gl.tensor, place: Place, work: Work, KEYS: gl.constexpr) -> gl.tensor:
     """Where those of this head begin."""
-    return _of_head(scales, place, work, gl.cdiv(work.keys, KEYS))
+    head = (place.batch * work.heads + place.head) // work.group
+    return scales + head.to(gl.int64) * gl.cdiv(work.keys, KEYS)
 
 
 @gluon.jit

@@ -102,6 +102,7 @@ def _fp8_attention(
     output: Heads,
     scales: _Scales,
     heads: gl.tensor,
+    group: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
     tiles: gl.tensor,
@@ -110,7 +111,7 @@ def _fp8_attention(
     sparsity: Sparsity,
 ) -> None:
     sources = Sources(query, key, value)
-    work = Work(heads, queries, keys, tiles, key_counts, is_masked, sparsity)
+    work = Work(heads, group, queries, keys, tiles, key_counts, is_masked, sparsity)
     rings, ones = rings_for(sources, _GROUPS, 3), _ones()
     gl.warp_specialize(
         [

@@ -62,7 +62,7 @@ class Epilogue(NamedTuple):
 
 
 class HeadNorms(NamedTuple):
-    """RMSNorm and the rotary embedding, for the first two thirds of the columns."""
+    """RMSNorm and the rotary embedding, for the queries and keys."""
 
     query_gains: gl.tensor
     key_gains: gl.tensor
@@ -76,6 +76,8 @@ class _Size(NamedTuple):
     columns: gl.tensor
     depth: gl.tensor
     batch: gl.tensor
+    first_key: gl.tensor
+    first_value: gl.tensor
 
 
 def matmul(
@@ -86,11 +88,14 @@ def matmul(
     low_rank: LowRank | None,
     *,
     gelu: bool = False,
-    swiglu: bool = False,
+    gate_half: int | None = None,
     norms: HeadNorms | None = None,
+    key_columns: tuple[int, int] = (0, 0),
 ) -> None:
-    """With `norms`, a third of `out` must be a multiple of 256 wide. With `swiglu`, the
-    weight must have a multiple of 256 rows, and a tile takes its halves from the weight's."""
+    """With `norms`, the keys must start and end at multiples of 256 columns. For SwiGLU, which
+    `gate_half` asks for, the weight must have a multiple of 256 rows, and a tile takes its halves
+    from the weight's."""
+    swiglu = gate_half is not None
     if not is_tma_aligned(out):
         raise ValueError("the output's rows must start at multiples of 16 bytes")
     rows, columns = len(x), len(weight)
@@ -107,7 +112,9 @@ def matmul(
         columns,
         x.shape[1],
         1 if norms is None else rows // len(norms.rotary),
+        *key_columns,
         GELU=gelu,
+        GATE_HALF=gate_half,
         num_warps=8,
         maxnreg=168,
     )
@@ -123,7 +130,7 @@ def _descriptors(x: Tensor, weight: Tensor, is_paired: bool) -> tuple[Any, Any]:
     )
 
 
-@gluon.jit(do_not_specialize=["rows", "columns", "depth", "batch"])
+@gluon.jit(do_not_specialize=["rows", "columns", "depth", "batch", "first_key", "first_value"])
 def _matmul(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
@@ -136,16 +143,19 @@ def _matmul(
     columns: gl.tensor,
     depth: gl.tensor,
     batch: gl.tensor,
+    first_key: gl.tensor,
+    first_value: gl.tensor,
     GELU: gl.constexpr,
+    GATE_HALF: gl.constexpr,
 ) -> None:
-    ring, size = ring_for(x, _STAGES, 1), _Size(rows, columns, depth, batch)
+    ring, size = ring_for(x, _STAGES, 1), _Size(rows, columns, depth, batch, first_key, first_value)
     shape: gl.constexpr = [_STAGES] + weight.block_type.shape
     weights = gl.allocate_shared_memory(
         weight.dtype, shape, weight.layout
     )  # on the ring's barriers
     gl.warp_specialize(
         [
-            (_consume, (ring, weights, size, left, right, out, epilogue, norms, GELU)),
+            (_consume, (ring, weights, size, left, right, out, epilogue, norms, GELU, GATE_HALF)),
             (_produce, (ring, weights, size, x, weight, left, right)),
         ],
         [1],
@@ -219,6 +229,7 @@ def _consume(
     epilogue: Epilogue,
     norms: HeadNorms,
     GELU: gl.constexpr,
+    GATE_HALF: gl.constexpr,
 ) -> None:
     layout: gl.constexpr = mma_layout(8, HALF, weights.dtype)
     SWIGLU: gl.constexpr = len(weights.shape) == 4
@@ -239,7 +250,7 @@ def _consume(
         if epilogue.out_scales is not None:
             out_scales = gl.load(epilogue.out_scales + row)
         if norms is not None:
-            is_query, is_value = 3 * column < size.columns, 3 * column >= 2 * size.columns
+            is_query, is_value = column < size.first_key, column >= size.first_value
             gains = load_vector(norms.query_gains if is_query else norms.key_gains, 0, HALF)
             gains *= gl.where(is_query, norms.query_factor, 1.0)
             feature = gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
@@ -265,12 +276,14 @@ def _consume(
             if norms is not None:
                 if ~is_value:
                     y = normed_and_turned(y, gains, norms.eps, angles)
+            if half == GATE_HALF:
+                y = silu(y)
             if not SWIGLU:
                 _store(y, staging, out, first_row, starts[half])
             elif half == 0:
-                gate = silu(y)
+                factor = y
             else:
-                _store(gate * y, staging, out, first_row, starts[0])
+                _store(factor * y, staging, out, first_row, starts[0])
     tma.store_wait(0)
 
 

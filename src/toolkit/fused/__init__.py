@@ -5,20 +5,30 @@ Activations are matrices with a row for each token and sample, token by token: r
 separate matmuls can write, at any batch size. Blocks hand each other views of such matrices.
 """
 
-from ...kernels.head_norm import qk_norm_rope_
-from .blocks import JointBlock, Mlp, ParallelBlock, SelfAttention
-from .family import Family, Kernels
-from .stream import Stream, joined, to_rows
+from ...kernels.gate import gated
+from ...kernels.head_norm import RotaryInHalves, qk_norm_rope_, rotary_table
+from .blocks import JointBlock, Mlp, ParallelBlock, SerialBlock
+from .family import Family, Kernels, Padding, once
+from .projections import CrossAttention, SelfAttention
+from .stream import Stream, joined, to_rows, to_whole_tiles
 
 __all__ = [
+    "CrossAttention",
     "Family",
     "JointBlock",
     "Kernels",
     "Mlp",
+    "Padding",
     "ParallelBlock",
+    "RotaryInHalves",
     "SelfAttention",
+    "SerialBlock",
     "Stream",
+    "gated",
     "joined",
+    "once",
     "qk_norm_rope_",
+    "rotary_table",
     "to_rows",
+    "to_whole_tiles",
 ]

@@ -16,6 +16,7 @@ from ...kernels.attention import (
     INT8_ATTENTION,
     AttentionKernel,
     attention_obstacle,
+    for_each_head,
     is_faster,
     is_supported,
 )
@@ -66,6 +67,10 @@ class Attention:
         is_known = not self._is_foreign or bool(re.fullmatch(_CAPTURABLE_BACKENDS, name))
         return is_known and not self._parallel_config and not self.kernels[0].is_sparse
 
+    @property
+    def is_among_gpus(self) -> bool:
+        return self._parallel_config is not None
+
     def obstacle(
         self,
         kernel: AttentionKernel,
@@ -93,13 +98,16 @@ class Attention:
         has_all_keys: bool = False,
     ) -> Tensor:
         """From rows, which are not copied, to rows. `mask` is `[batch, keys]`, and true for those
-        that count, or in int32 the number of first ones that do. `is_scaled` says that the queries
-        have their `query_factor`, and `has_all_keys` that there is nothing to fetch from other
-        GPUs."""
-        heads = query.shape[1] // self._head_dim
-        shapes = [(x, (len(x) // batch, batch, heads, self._head_dim)) for x in (query, key, value)]
-        q, k, v = (x.view(shape).permute(1, 2, 0, 3) for x, shape in shapes)
-        attend = self._among_gpus if self._parallel_config and not has_all_keys else self._attended
+        that count, or in int32 the number of first ones that do, or has four dimensions as torch's.
+        Keys and values may have fewer heads. `is_scaled` says that the queries have their
+        `query_factor`, and `has_all_keys` that there is nothing to fetch from other GPUs."""
+        q, k, v = (
+            x.view(-1, batch, x.shape[1] // self._head_dim, self._head_dim).permute(1, 2, 0, 3)
+            for x in (query, key, value)
+        )
+        if mask is not None and mask.dtype == torch.bool and mask.shape[1:-1] == (1, 1):
+            mask = mask.flatten(1)
+        attend = self._among_gpus if self.is_among_gpus and not has_all_keys else self._attended
         attended = attend(q, k, v, mask, BASE_TWO if is_scaled else self._head_dim**-0.5)
         return attended.permute(2, 0, 1, 3).reshape(query.shape)
 
@@ -136,8 +144,8 @@ class Attention:
             is_worth_it = kernel is last_resort or is_faster(kernel, query, key)
             if is_worth_it and not self.obstacle(kernel, key.device, key.dtype, scale):
                 return kernel(query, key, value, scale, mask)
-        query, key, value = map(_within_int32, (query, key, value))
-        if self._backend:
+        query, key, value = (_within_int32(for_each_head(x, query)) for x in (query, key, value))
+        if self._backend and (mask is None or mask.dim() < 4):  # few backends take the others
             return self._by_diffusers(query, key, value, mask, None)
         options: dict[str, Any] = {} if self._is_foreign else {"scale": scale}
         return functional.scaled_dot_product_attention(
@@ -148,7 +156,7 @@ class Attention:
 def _for_torch(mask: Tensor | None, key: Tensor) -> Tensor | None:
     if mask is not None and mask.dim() == 1:
         mask = torch.arange(key.shape[2], device=mask.device) < mask[:, None]
-    return None if mask is None else mask[:, None, None, :]
+    return mask[:, None, None, :] if mask is not None and mask.dim() == 2 else mask
 
 
 def _within_int32(heads: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The parts that several families' blocks have in common."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ...core.errors import Unsupported
-from ...kernels.linear import Matrix, QKNorms
+from ...kernels.head_norm import Rotary
+from ...kernels.linear import Matrix
 from ..cuda_graphs import side_by_side
 from .dense import Activation, Dense
 from .family import Kernels
+from .projections import SelfAttention
 from .stream import Stream
 
 _FEW_ROWS = 2048
@@ -34,47 +37,38 @@ class Mlp(NamedTuple):
         return self.down.forward_mlp(self.activation, self.up, x, concat_input)
 
 
-class SelfAttention:
-    """Up to its output layer. It reads `norm_q`, `norm_k` and `heads` of diffusers' attention."""
-
-    def __init__(self, attention: Any, kernels: Kernels, qkv: Dense | None = None) -> None:
-        if attention.norm_q is None or attention.norm_k is None:
-            raise Unsupported("SelfAttention needs norms for queries and keys")
-        self.qkv = qkv or kernels.dense(attention.to_q, attention.to_k, attention.to_v)
-        self._norms = attention.norm_q, attention.norm_k
-        self._attend = kernels.attention(self.qkv.width // 3 // attention.heads)
-
-    def __call__(
-        self, x: Matrix, stream: Stream, rotary: Tensor | None, mask: Tensor | None = None
-    ) -> Tensor:
-        qkv = self.qkv.empty(stream.tokens * stream.batch)
-        self.qkv.write_qkv(x, QKNorms(*self._norms, rotary, self._attend.query_factor), qkv)
-        query, key, value = qkv.chunk(3, dim=1)
-        return self._attend(query, key, value, stream.batch, mask, is_scaled=True)
-
-
 class ParallelBlock(NamedTuple):
-    """Attention and an MLP that read one norm and share their output layer."""
+    """Attention and an MLP that read one norm. Without `out`, they share their output layer."""
 
     norm: Any
     attention: SelfAttention
     mlp: Mlp
+    out: Dense | None = None
 
-    def __call__(self, hidden_states: Tensor, modulation: Tensor, rotary: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        modulation: Tensor,
+        rotary: Rotary | None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
         stream, (shift, scale, gate) = Stream(hidden_states), modulation.chunk(3, dim=-1)
         x = stream.normed(self.norm, self.attention.qkv, self.mlp.up, scale=scale, shift=shift)
-        stream.add(self.mlp(x, concat_input=self.attention(x, stream, rotary)), gate)
+        attended = self.attention(x, stream, rotary, mask)
+        if self.out:
+            stream.add(self.out(attended), gate, plus=self.mlp(x))
+        else:
+            stream.add(self.mlp(x, concat_input=attended), gate)
         return stream.result()
 
 
 class _Side(NamedTuple):
     norm1: Any
     norm2: Any
-    mlp: Mlp
-    qkv: Dense
-    norm_q: Any
-    norm_k: Any
-    out: Dense
+    mlp: Mlp | None
+    attention: SelfAttention
+    out: Dense | None
+    branch: Callable[..., Tensor] | None = None
 
 
 class JointBlock:
@@ -85,61 +79,95 @@ class JointBlock:
         self,
         attention: Any,
         kernels: Kernels,
-        text: tuple[Any, Any, Mlp],
+        text: tuple[Any, Any, Mlp | None],
         image: tuple[Any, Any, Mlp],
+        branch: Callable[[Stream, Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        """`text` and `image` are the norm before attention, the one before the MLP, and the MLP."""
+        """`text` and `image` are the norm before attention, the one before the MLP, and the MLP.
+        Text without an MLP has no result. `branch` gives a further update of the image, beside
+        attention, from its stream, a shift and a scale."""
         a, dense = attention, kernels.dense
         text_qkv = dense(a.add_q_proj, a.add_k_proj, a.add_v_proj)
+        of_text = SelfAttention(a, kernels, text_qkv, norms=(a.norm_added_q, a.norm_added_k))
         self._sides = (
-            _Side(*text, text_qkv, a.norm_added_q, a.norm_added_k, dense(a.to_add_out)),
-            _Side(*image, dense(a.to_q, a.to_k, a.to_v), a.norm_q, a.norm_k, dense(a.to_out[0])),
+            _Side(*text, of_text, dense(a.to_add_out) if text[2] else None),
+            _Side(*image, SelfAttention(a, kernels), dense(a.to_out[0]), branch),
         )
-        self._attend = kernels.attention(a.inner_dim // a.heads)
 
     def __call__(
         self,
         states: tuple[Tensor, Tensor],
-        modulations: tuple[Tensor, ...],
-        rotaries: tuple[Tensor | None, ...],
-        text_mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """A modulation has a shift, a scale and a gate for attention, and then for the MLP."""
-        batch, tokens, _ = states[1].shape
+        modulations: Sequence[Tensor],
+        rotaries: Sequence[Tensor | None] = (None, None),
+        mask: Tensor | None = None,
+    ) -> tuple[Any, Tensor]:
+        """A modulation has a shift, a scale and a gate for attention, then for the MLP, and then
+        for any branch. `mask` is `[batch, text tokens]`, or has four dimensions as torch's."""
+        (batch, tokens, _), attention = states[1].shape, self._sides[1].attention
         rows = [states[0].shape[1] * batch, tokens * batch]
-        qkv = self._sides[1].qkv.empty(sum(rows))
-        has_gaps = self._sides[1].qkv.operands and rows[1] <= _FEW_ROWS and qkv.is_cuda
+        qkv = attention.qkv.empty(sum(rows))
+        has_gaps = attention.qkv.operands and rows[1] <= _FEW_ROWS and qkv.is_cuda
         gpu = qkv.device if has_gaps else None
-        both = zip(self._sides, states, modulations, rotaries, qkv.split(rows), strict=True)
+        parts = [each.split(states[1].shape[2], dim=-1) for each in modulations]
+        both = zip(self._sides, states, parts, rotaries, qkv.split(rows), strict=True)
         streams = side_by_side(partial(self._project, batch), both, gpu)
 
-        if text_mask is not None:
-            text_mask = torch.cat([text_mask, text_mask.new_ones(batch, tokens)], dim=1)
-        query, key, value = qkv.chunk(3, dim=1)
-        attended = self._attend(query, key, value, batch, text_mask, is_scaled=True).split(rows)
-        sides = zip(self._sides, streams, modulations, attended, strict=True)
-        return side_by_side(self._finish, sides, gpu)
+        if mask is not None and mask.dim() == 2:
+            mask = torch.cat([mask, mask.new_ones(batch, tokens)], dim=1)
+        query, key, value = attention.split(qkv)
+        attended = attention.attend(query, key, value, batch, mask).split(rows)
+        return side_by_side(
+            self._finish, zip(self._sides, streams, parts, attended, strict=True), gpu
+        )
 
+    @staticmethod
     def _project(
-        self,
         batch: int,
         side: _Side,
         states: Tensor,
-        modulation: Tensor,
+        modulation: Sequence[Tensor],
         rotary: Tensor | None,
         out: Tensor,
     ) -> Stream:
-        stream, (shift, scale, *_) = Stream(states.expand(batch, -1, -1)), modulation.chunk(6, -1)
-        x = stream.normed(side.norm1, side.qkv, scale=scale, shift=shift)
-        side.qkv.write_qkv(
-            x, QKNorms(side.norm_q, side.norm_k, rotary, self._attend.query_factor), out
-        )
+        stream, (shift, scale, *_) = Stream(states.expand(batch, -1, -1)), modulation
+        x = stream.normed(side.norm1, side.attention.qkv, scale=scale, shift=shift)
+        side.attention.project(x, rotary, out)
         return stream
 
     @staticmethod
-    def _finish(side: _Side, stream: Stream, modulation: Tensor, attended: Tensor) -> Tensor:
-        _, _, gate, shift, scale, mlp_gate = modulation.chunk(6, dim=-1)
-        stream.add(side.out(attended), gate)
+    def _finish(side: _Side, stream: Stream, modulation: Sequence[Tensor], attended: Tensor) -> Any:
+        if side.mlp is None or side.out is None:
+            return None
+        _, _, gate, shift, scale, mlp_gate, *of_branch = modulation
+        updates = [(side.out(attended), gate)]
+        if side.branch:
+            updates.append((side.branch(stream, *of_branch[:2]), of_branch[2]))
+        for update in updates:
+            stream.add(*update)
         x = stream.normed(side.norm2, side.mlp.up, scale=scale, shift=shift)
         stream.add(side.mlp(x), mlp_gate)
+        return stream.result()
+
+
+class SerialBlock(NamedTuple):
+    """Attention and then an MLP, each after its own norm."""
+
+    norm1: Any
+    attention: SelfAttention
+    out: Dense
+    norm2: Any
+    mlp: Mlp
+
+    def __call__(
+        self,
+        stream: Stream,
+        modulation: Sequence[Tensor | None],
+        attend: Callable[[Matrix], Tensor],
+    ) -> Tensor:
+        """`modulation` is a shift, a scale and a gate for attention, and then for the MLP."""
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation
+        x = stream.normed(self.norm1, self.attention.qkv, scale=scale, shift=shift)
+        stream.add(self.out(attend(x)), gate)
+        x = stream.normed(self.norm2, self.mlp.up, scale=mlp_scale, shift=mlp_shift)
+        stream.add(self.mlp(x), mlp_gate)
         return stream.result()

@@ -27,8 +27,9 @@ from ...kernels.quantise import quantise_fp8, quantise_int8
 from ..models import merged
 from ..quantised import QuantisedLinear
 
-Activation = Literal["gelu", "swiglu"]
-"""The tanh form of GELU, or SiLU of the first half of the columns times the second half."""
+Activation = Literal["gelu", "swiglu", "swiglu, gate last"]
+"""The tanh form of GELU, or SiLU of the first half of the columns times the second half, or the
+other way round."""
 MatrixOf = Callable[[Sequence[Any]], Tensor]
 """Gives the weights of linear layers as one matrix."""
 
@@ -114,8 +115,9 @@ class Dense(Matmul):
         if activation == "gelu" and self.operands == up.operands == FP8:
             assert isinstance(x, Quantised)
             return self(linear_gelu_fp8(x, up._layer_for(x), up._bounds, concat_input))
-        activated = linear_gelu if activation == "gelu" else linear_swiglu
-        return self(activated(x, up._layer_for(x)), concat_input)
+        if activation == "gelu":
+            return self(linear_gelu(x, up._layer_for(x)), concat_input)
+        return self(linear_swiglu(x, up._layer_for(x), int(activation != "swiglu")), concat_input)
 
     def _layer_for(self, x: Matrix, concat_input: Tensor | None = None) -> Layer:
         """With what its LoRAs add for this input."""

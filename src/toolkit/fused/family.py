@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,11 +25,21 @@ from .attention import Attention, AttentionChoice
 from .dense import Dense, Matmul, MatrixOf, Modulation, matrix_of, merged_layer, operands_of
 from .loras import table_of
 
+T = TypeVar("T")
 M = TypeVar("M", bound=Matmul)
 
 OPERANDS = {"model": None, "fp8": FP8, "int8": torch.int8}
 
-_in_this_step: ContextVar[dict[object, tuple[Tensor, object]]] = ContextVar("in this step")
+_in_this_step: ContextVar[dict[object, tuple[Any, object]]] = ContextVar("in this step")
+
+
+class Padding(NamedTuple):
+    """The names of a block's arguments, where nothing that follows reads a masked token."""
+
+    mask: str
+    """Of booleans, with the tokens last. The block must take None for it."""
+    states: str
+    rotary: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +56,14 @@ class Family:
     which is quicker than one for each block."""
     defers_sums: bool = False
     """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
-    straight to the next, unless they get a ControlNet's samples. Blocks must use their input and
-    result only through a `Stream`."""
+    straight to the next. Blocks must use their input and result only through a `Stream`."""
     chains: Mapping[type, Sequence[str]] = field(default_factory=dict)
     """By a model that is not plain, the arguments that a block's results become in the next, if
     all others stay the same. Each list of blocks then runs as one, with deferred sums."""
+    detours: Collection[str] = ("controlnet_block_samples", "controlnet_single_block_samples")
+    """Arguments of the model with which it does more between its blocks than those two allow."""
+    padding: Padding | None = None
+    """Of the blocks in `chains`, which then leave out the tokens that every sample masks."""
     padded: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """Gives the arguments of a block in `chains` one of few shapes, by more tokens under a mask.
     It is used where a new shape would need new CUDA graphs, and a mask costs next to nothing."""
@@ -115,7 +128,7 @@ class Kernels:
         if any(operands_of(each) and not operands for each in linears):
             raise Unsupported("a stage has put modulation in 8 bits; name it in the option skip")
         modulation = self._kept(Modulation(linears, self._matrix, self._loras(layers, 0)))
-        return lambda embedding: modulation(_once(functional.silu, embedding))
+        return lambda embedding: modulation(once(functional.silu, embedding))
 
     def attention(self, head_dim: int) -> Attention:
         if head_dim not in self._attentions:
@@ -124,12 +137,12 @@ class Kernels:
 
     def rotary(self, *angles: Tensor) -> Tensor:
         """From complex numbers, or from cosines and sines. Their last dimension is a head's."""
-        return _once(rotary_table, self.dtype, *angles)
+        return once(rotary_table, self.dtype, *angles)
 
     @staticmethod
     @contextmanager
     def step() -> Iterator[None]:
-        """Within it, blocks that are given the same tensors share what they derive from them."""
+        """Within it, blocks that are given the same tensors share what they derive `once`."""
         token = _in_this_step.set({})
         try:
             yield
@@ -214,8 +227,10 @@ class Kernels:
         return linears
 
 
-def _once(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def once(function: Callable[..., T], *arguments: Any) -> T:
+    """The blocks of a step share its result, if they give it the very same objects."""
     known, key = _in_this_step.get({}), (function, *map(id, arguments))
     if key not in known:
         known[key] = function(*arguments), arguments  # or their ids could be used again
-    return known[key][0]
+    result: T = known[key][0]
+    return result

@@ -73,10 +73,12 @@ class Stream:
     """An update waits for the next norm, which adds it faster than a matmul's epilogue would.
 
     A gate, scale or shift is `[batch, width]`, or `[batch, tokens, width]` for one with each token.
+    With `indices`, which are `[tokens]` or `[batch, tokens]`, each is a table of such rows.
     """
 
-    def __init__(self, hidden_states: Tensor) -> None:
+    def __init__(self, hidden_states: Tensor, indices: Tensor | None = None) -> None:
         self.batch, self.tokens, _ = hidden_states.shape
+        self._indices = None if indices is None else indices.expand(self.batch, -1).T.flatten()
         self._rows = to_rows(hidden_states, self.batch)
         self._pending: dict[str, Any] = {}
         deferred = _deferred.get()
@@ -85,10 +87,17 @@ class Stream:
             if deferred and is_shared and self._rows.shape == room.shape:
                 self._rows, self._pending = deferred.sums.pop(room)
 
-    def add(self, update: Tensor, gate: Tensor | None = None, norm: Any = None) -> None:
-        """`gate * norm(update)`, where that is an RMSNorm."""
+    def add(
+        self,
+        update: Tensor,
+        gate: Tensor | None = None,
+        norm: Any = None,
+        plus: Tensor | None = None,
+    ) -> None:
+        """`gate * norm(update + plus)`, where that is an RMSNorm."""
         self._rows = self._total()
-        self._pending = {"update": update, "gate": self._by_row(gate), "update_norm": norm}
+        self._pending = {"update": update, "second_update": plus, "update_norm": norm}
+        self._pending["gate"] = self._by_row(gate)
 
     def normed(
         self,
@@ -117,6 +126,7 @@ class Stream:
             scale=self._by_row(scale),
             shift=self._by_row(shift),
             skip=None if skip is None else to_rows(skip, self.batch),
+            indices=self._indices,
             fp8=operands == FP8,
         )
         return cast_input(normed, operands)
@@ -134,13 +144,13 @@ class Stream:
 
     def _total(self) -> Tensor:
         if self._pending:
-            self._rows, _ = residual_norm(self._rows, None, **self._pending)
+            self._rows, _ = residual_norm(self._rows, None, **self._pending, indices=self._indices)
             self._pending = {}
         return self._rows
 
     def _by_row(self, modulation: Tensor | None) -> Tensor | None:
-        if modulation is None:
-            return None
+        if modulation is None or self._indices is not None:
+            return modulation
         if modulation.dim() == 2:
             return modulation.expand(self.batch, -1)
         tokens = 1 if modulation.shape[1] == 1 else self.tokens

@@ -96,8 +96,11 @@ def call_arguments(options: PipelineOptions, pipeline: Any) -> dict[str, Any]:
 
 def has_guider(pipeline: Any) -> bool:
     """Whether guidance is a setting of a component, as in most modular pipelines."""
-    guider = getattr(pipeline, "guider", None) if is_modular(pipeline) else None
-    return guider is not None and "guidance_scale" not in parameters_of(pipeline)
+    if isinstance(pipeline, type):
+        is_there = "guider" in signature(pipeline).parameters
+    else:
+        is_there = getattr(pipeline, "guider", None) is not None
+    return is_there and "guidance_scale" not in parameters_of(pipeline)
 
 
 def require_taken(where: str, arguments: Mapping[str, Any], pipeline: Any) -> None:

@@ -16,18 +16,25 @@ _CHUNK = 2**22  # small enough for a GPU's L2 cache to take much of the traffic
 _QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 # Z-Image normalises what each layer adds. At a gain of 1, rounding errors grow with every block.
 _OUTPUT_NORMS = ("attention_norm2", "ffn_norm2")
+_ADDS_ONE = re.compile(r"Krea2|ZeroCenter|Gemma")
+"""Norms whose gain is one more than their weight."""
 _SINUSOID_READERS = ("timestep_embedder.linear_1.weight", "guidance_embedder.linear_1.weight")
 # What shifts, scales and gates the layers of a block.
 _MODULATION = re.compile(
-    r"(\bnorm[^.]*\.linear|(img|txt)_mod\.1|adaLN_modulation\.\d)\.bias$|scale_shift_table$"
+    r"(\bnorm[^.]*\.linear|(img|txt)_mod\.1|adaLN_modulation\.\d|adaln_proj\.linear)\.bias$"
+    r"|scale_shift_table$"
 )
 _MODULATION_STD = 0.5
+_TEXT_GAIN = 8
+_TEXT_SHARE = 16
 # Linear layers that need more than PyTorch's default deviation, and how many times more.
 _GAINS = {
-    # FLUX.2's modulation has no bias, and its input is small.
-    r"stream_modulation\w*\.linear\.weight$": 24,
+    # These models' modulation has no bias, and its input is small.
+    r"stream_modulation[\w.]*\.linear\.weight$|^modulation\.1\.weight$": 24,
     # Nine tenths of Wan's text are padding, which would drown out the prompt.
     r"condition_embedder\.text_embedder\.linear_\d\.weight$": 3,
+    # So would the registers with which LTX-2 pads its text.
+    r"caption_projection\.linear_\d\.weight$": 2,
     # A UNet has no QK norm to sharpen its attention.
     r"attentions\.\d+\.transformer_blocks\.\d+\.attn\d\.to_[qk]\.weight$": 2.5,
     # Its skip connections would drown out the transformers.
@@ -109,6 +116,26 @@ def seed_weights(
         fill_uniform(parameter.data, seed, stable_name, mean, std, device)
         if name.endswith(_SINUSOID_READERS):
             _damp_high_frequencies(parameter.data)
+        _amplify_short_text(type(module).__name__, name, parameter.data)
+
+
+def _amplify_short_text(model: str, name: str, weight: torch.Tensor) -> None:
+    """A prompt of a dozen tokens among thousands would be lost within the rounding error, so its
+    values are made larger. Where text has no layers of its own, it gets some of the channels."""
+    if model.startswith("HunyuanVideo15") and name.endswith("add_v_proj.weight"):
+        weight.mul_(2 * _TEXT_GAIN)
+    elif model.startswith("MiniMaxH3") and name.endswith("adaln_proj.linear.bias"):
+        _, text, _ = weight.view(3, 6, -1)  # by modality
+        text[1] += _TEXT_GAIN  # the scale before attention, which queries and keys lose again
+    elif model.startswith(("Krea2", "QwenImage21")):
+        if re.match(r"txt_in\.(linear_2|out_layer)", name):
+            weight[: len(weight) // _TEXT_SHARE] *= _TEXT_GAIN
+        elif re.match(r"img_in|transformer_blocks.*\.(to_out\.0|out|down)\.", name):
+            weight[: len(weight) // _TEXT_SHARE] /= _TEXT_GAIN**2
+        elif re.match(r"transformer_blocks.*\.to_v", name):
+            weight[:, : weight.shape[1] // _TEXT_SHARE] *= 2 * _TEXT_GAIN
+        elif re.match(r"transformer_blocks.*\.scale_shift_table", name):
+            weight[:, : weight.shape[1] // _TEXT_SHARE] /= _TEXT_GAIN
 
 
 def _damp_high_frequencies(weight: torch.Tensor) -> None:
@@ -136,7 +163,8 @@ def _distribution(name: str, parameter: nn.Parameter, layer: nn.Module) -> tuple
             return 0.25, 0.025
         # Gains differ from each other, or a backend could swap two of them unseen.
         sharpens_attention = bool(path) and path[-1] in _QK_NORMS
-        return (1.5, 0.3) if sharpens_attention else (1, 0.1)
+        mean, std = (1.5, 0.3) if sharpens_attention else (1, 0.1)
+        return mean - bool(_ADDS_ONE.search(type(layer).__name__)), std
     if _MODULATION.search(name):
         return 0, _MODULATION_STD
     if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):

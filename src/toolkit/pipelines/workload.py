@@ -61,8 +61,7 @@ class DiffusersWorkload(Workload):
         self._is_modular = is_modular(self.pipeline)
         self._hide_progress_bars()
         if options.guidance is not None and has_guider(self.pipeline):
-            guider = self.pipeline.guider.new(guidance_scale=options.guidance)
-            self.pipeline.update_components(guider=guider)
+            self.pipeline.guider = self.pipeline.guider.new(guidance_scale=options.guidance)
         if options.lora:
             load_lora(self.pipeline, options.lora, options.lora_scale, options.fuse_lora)
         for module in modules_of(self.pipeline).values():

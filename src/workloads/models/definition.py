@@ -40,18 +40,26 @@ class NamedModel:
     """The releases that have its classes, if our oldest diffusers does not."""
 
     pipeline: str
-    """The name of a class of diffusers."""
+    """The name of a class of diffusers: a pipeline, or the blocks of a modular one."""
+    left_out_blocks: tuple[str, ...] = ()
     components: Mapping[str, Component]
     """The pipeline's models and its scheduler."""
     pipeline_config: Callable[[Any], Mapping[str, Any]] = lambda options: {}
     """The other arguments of the pipeline's constructor, given the options."""
+    prepare: Callable[[Any], object] = lambda pipeline: None
+    """What is done to the pipeline before its first call."""
     call: Mapping[str, Any] = field(default_factory=dict)
     """Arguments of the default call that no option stands for."""
+    needs_a_prompt_for_each_sample: bool = False
 
     tokenizers: Mapping[str, int]
     """The length to which each tokenizer pads."""
     template_tokens: int | None = None
-    """If the denoiser's text is not padded: how many tokens it has beside the prompt's."""
+    """If the denoiser's text is not padded, or only under a mask: how many tokens it has beside
+    the prompt's."""
+    mask_argument: str | None = None
+    """Of the call, for a text that is padded under a mask. `{}` stands for the text's name."""
+    pads_on_the_left: bool = False
     embeddings: Callable[[Draw, Any, Mapping[str, int]], dict[str, Any]]
     """What the call takes in place of its texts, given the denoiser's config and their lengths."""
 
@@ -65,6 +73,10 @@ class NamedModel:
             name: component.with_config(**changes.get(name, {}))
             for name, component in self.components.items()
         }
+
+    @property
+    def is_modular(self) -> bool:
+        return self.pipeline.endswith("Blocks")
 
     @property
     def denoisers(self) -> list[str]:
@@ -105,6 +117,14 @@ CLIP_L = transformers(
     bos_token_id=0,
     eos_token_id=2,
 )
+CLIP_G = replace(CLIP_L, class_name="CLIPTextModelWithProjection").with_config(
+    hidden_size=1280,
+    intermediate_size=5120,
+    num_hidden_layers=32,
+    num_attention_heads=20,
+    projection_dim=1280,
+    hidden_act="gelu",
+)
 T5_XXL = transformers(
     "T5EncoderModel",
     feed_forward_proj="gated-gelu",
@@ -128,6 +148,7 @@ QWEN3_4B = transformers(
     tie_word_embeddings=True,
 )
 
+TINY_HEADS = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32}
 TINY_VAE = {
     "block_out_channels": (8, 8, 8, 16),
     "layers_per_block": 1,

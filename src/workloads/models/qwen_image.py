@@ -1,39 +1,20 @@
-"""Qwen-Image."""
+"""Qwen-Image and Qwen-Image 2.1."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..options import QwenImage21Options
 from .definition import (
     FULL_SIZE,
-    TINY_ENCODER,
+    TINY_HEADS,
     TINY_SIZE,
     TINY_VIDEO_VAE,
     Draw,
     NamedModel,
     diffusers,
-    transformers,
 )
-
-_LANGUAGE_MODEL = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]},
-}
-# It never runs without a picture, but it takes memory as it does in real use.
-_VISION_MODEL = {
-    "hidden_size": 1280,
-    "intermediate_size": 3420,
-    "depth": 32,
-    "num_heads": 16,
-    "out_hidden_size": 3584,
-}
+from .qwen_vl import QWEN2_5_VL_7B, QWEN3_VL_8B, TINY_QWEN2_5_VL, TINY_QWEN3_VL
 
 
 def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str, Any]:
@@ -54,11 +35,7 @@ QWEN_IMAGE = NamedModel(
     components={
         "transformer": diffusers("QwenImageTransformer2DModel"),
         "vae": diffusers("AutoencoderKLQwenImage"),
-        "text_encoder": transformers(
-            "Qwen2_5_VLForConditionalGeneration",
-            text_config=_LANGUAGE_MODEL,
-            vision_config=_VISION_MODEL,
-        ),
+        "text_encoder": QWEN2_5_VL_7B,
         "scheduler": diffusers(
             "FlowMatchEulerDiscreteScheduler",
             use_dynamic_shifting=True,
@@ -80,29 +57,47 @@ TINY = replace(
     spec_fields={},
     components=QWEN_IMAGE.with_configs(
         transformer={
-            "num_layers": 2,
-            "num_attention_heads": 2,
-            "attention_head_dim": 32,
+            **TINY_HEADS,
             "axes_dims_rope": (8, 12, 12),
             "joint_attention_dim": 32,
         },
         vae=TINY_VIDEO_VAE,
-        text_encoder={
-            "text_config": {
-                **_LANGUAGE_MODEL,
-                **TINY_ENCODER,
-                "num_key_value_heads": 1,
-                "rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]},
-                "bos_token_id": None,
-                "eos_token_id": None,
-            },
-            "vision_config": {
-                "hidden_size": 16,
-                "intermediate_size": 16,
-                "depth": 1,
-                "num_heads": 2,
-                "out_hidden_size": 32,
-            },
-        },
+        text_encoder=TINY_QWEN2_5_VL,
+    ),
+)
+
+QWEN_IMAGE_2_1 = NamedModel(
+    name="qwen-image-2.1",
+    description="Qwen-Image 2.1, 7 B parameters",
+    options=QwenImage21Options,
+    defaults={**FULL_SIZE, "steps": 40, "guidance": 1.0, "repository": "Qwen/Qwen-Image-2.1"},
+    spec_fields={"cpu_dtype": "bfloat16"},
+    requires=("diffusers>=0.41",),
+    pipeline="QwenImage21Pipeline",
+    components={
+        "transformer": diffusers("QwenImage21Transformer2DModel"),
+        "vae": diffusers("AutoencoderKLQwenImage21"),
+        "text_encoder": QWEN3_VL_8B,
+        "scheduler": diffusers("FlowMatchEulerDiscreteScheduler", use_dynamic_shifting=True),
+    },
+    tokenizers={"processor": 1024},
+    template_tokens=8,
+    embeddings=lambda draw, config, lengths: {
+        f"{text}_embeds": draw(text, length, config.context_in_dim)
+        for text, length in lengths.items()
+    },
+    max_depth=32,
+)
+
+TINY_2_1 = replace(
+    QWEN_IMAGE_2_1,
+    name="qwen-image-2.1-tiny",
+    description="Qwen-Image 2.1 in miniature, for CPUs and tests",
+    defaults={**TINY_SIZE, "guidance": 1.0},
+    spec_fields={},
+    components=QWEN_IMAGE_2_1.with_configs(
+        transformer={**TINY_HEADS, "axes_dims_rope": (8, 12, 12), "context_in_dim": 32},
+        vae={**TINY_VIDEO_VAE, "decoder_base_dim": 8, "dim_mult": [1] * 5},
+        text_encoder=TINY_QWEN3_VL,
     ),
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..options import SdxlOptions
 from .definition import (
+    CLIP_G,
     CLIP_L,
     FULL_SIZE,
     SDXL_VAE,
@@ -60,14 +61,7 @@ SDXL = NamedModel(
         ),
         "vae": SDXL_VAE,
         "text_encoder": CLIP_L,
-        "text_encoder_2": replace(CLIP_L, class_name="CLIPTextModelWithProjection").with_config(
-            hidden_size=1280,
-            intermediate_size=5120,
-            num_hidden_layers=32,
-            num_attention_heads=20,
-            projection_dim=1280,
-            hidden_act="gelu",
-        ),
+        "text_encoder_2": CLIP_G,
         "scheduler": diffusers(
             "EulerDiscreteScheduler",
             beta_start=0.00085,

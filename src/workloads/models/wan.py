@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from ..options import WanOptions
-from .definition import T5_XXL, TINY_T5, TINY_VIDEO_VAE, NamedModel, diffusers
+from ..options import VideoOptions
+from .definition import T5_XXL, TINY_HEADS, TINY_T5, TINY_VIDEO_VAE, NamedModel, diffusers
 
 _TRANSFORMER_14B = diffusers("WanTransformer3DModel")
 
 WAN_1_3B = NamedModel(
     name="wan-1.3b",
     description="Wan 2.1 text-to-video, 1.4 B parameters",
-    options=WanOptions,
+    options=VideoOptions,
     defaults={
         "height": 480,
         "width": 832,
+        "frames": 81,
         "steps": 50,
         "guidance": 5.0,
         "repository": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
@@ -49,6 +50,7 @@ A14B = replace(
     defaults={
         "height": 720,
         "width": 1280,
+        "frames": 81,
         "steps": 40,
         "guidance": 4.0,
         "repository": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
@@ -64,13 +66,7 @@ A14B = replace(
     max_depth=40,
 )
 
-_TINY_TRANSFORMER = {
-    "num_layers": 2,
-    "num_attention_heads": 2,
-    "attention_head_dim": 32,
-    "ffn_dim": 128,
-    "text_dim": 48,
-}
+_TINY_TRANSFORMER = {**TINY_HEADS, "ffn_dim": 128, "text_dim": 48}
 
 TINY = replace(
     A14B,

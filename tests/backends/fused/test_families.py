@@ -11,7 +11,7 @@ from PIL import Image
 import tiny_pipelines
 from bench_backends import optimize
 from bench_backends.backends.fused import chain, denoiser
-from bench_backends.backends.fused.families import image_vae, qwen_image, z_image
+from bench_backends.backends.fused.families import image_vae, krea2, qwen_image, z_image
 from bench_backends.toolkit.block_graphs import BlockGraphs
 from bench_backends.toolkit.quantised import QuantisedWeight
 from fused_checks import assert_fuses, error, flux_latents, seeded, small_denoiser
@@ -109,8 +109,10 @@ def test_a_new_length_of_the_prompt_needs_no_new_graph(
     assert {"_attention", "_fp8_attention"} & {event.key for event in profile.key_averages()}
 
 
-@pytest.mark.parametrize("family", [qwen_image, z_image])
-def test_padding_a_blocks_tokens_changes_nothing(device, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "name"), [(qwen_image, "qwen-image"), (z_image, "z-image"), (krea2, "krea2")]
+)
+def test_padding_a_blocks_tokens_changes_nothing(device, monkeypatch, family, name):
     """Without the graphs themselves, which need a GPU."""
     lengths, [handed_on] = set(), family.FAMILY.chains.values()
     graphs = chain.PaddedGraphs("model", family.FAMILY.padded, handed_on)
@@ -121,7 +123,7 @@ def test_padding_a_blocks_tokens_changes_nothing(device, monkeypatch, family):
 
     monkeypatch.setattr(BlockGraphs, "run", run)
     monkeypatch.setattr(denoiser, "ChainRunner", lambda _: chain.ChainRunner(graphs))
-    model, call = small_denoiser("z-image" if family is z_image else "qwen-image", device=device)
+    model, call = small_denoiser(name, device=device)
     more = {}
     if family is z_image:  # of two lengths
         more = {

@@ -22,14 +22,15 @@ from fused_checks import (
 )
 from support import doc_blocks
 
-SCALE_ARGUMENTS = {"flux": "joint_", "flux2": "joint_", "qwen-image": "", "wan": ""}
+SCALE_ARGUMENTS = dict.fromkeys(set(FAMILIES) - {"hunyuan", "z-image"}, "")
+SCALE_ARGUMENTS |= dict.fromkeys(("flux", "flux2", "chroma", "sd3"), "joint_")
 
 
 class Twins:
     def __init__(self, family, backend, device):
         dtype, self.limit = BACKENDS[backend]
         self.model, self.call = small_denoiser(family, dtype, device)
-        self.eager = copy.deepcopy(self.model)
+        self.eager = copy.deepcopy(self.model.requires_grad_(False))  # as peft leaves it
         self.last = self.call(self.eager)
 
     def after(self, change, **arguments):

@@ -7,20 +7,18 @@ from diffusers import DDPMScheduler, HunyuanDiT2DModel
 from diffusers.models.transformers.hunyuan_transformer_2d import HunyuanDiTBlock
 from torch import Tensor
 
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, qk_norm_rope_, to_rows
+from ....toolkit.fused import CrossAttention, Family, Kernels, Mlp, SelfAttention, Stream
 
 
 class Block:
     def __init__(self, block: Any, kernels: Kernels) -> None:
-        self._block, self._kernels, cross, dense = block, kernels, block.attn2, kernels.dense
+        self._block, self._kernels, dense = block, kernels, kernels.dense
         self._modulation = kernels.modulation(block.norm1.linear)
-        self._attention, self._out = (
-            SelfAttention(block.attn1, kernels),
-            dense(block.attn1.to_out[0]),
-        )
-        self._cross_q, self._cross_kv = dense(cross.to_q), dense(cross.to_k, cross.to_v)
-        self._attend = kernels.attention(cross.inner_dim // cross.heads)
-        self._cross_out, self._mlp = dense(cross.to_out[0]), Mlp.of_gelu(block.ff, kernels)
+        self._attention = SelfAttention(block.attn1, kernels)
+        self._out = dense(block.attn1.to_out[0])
+        self._cross = CrossAttention(block.attn2, kernels)
+        self._cross_out = dense(block.attn2.to_out[0])
+        self._mlp = Mlp.of_gelu(block.ff, kernels)
         self._join = None if block.skip_linear is None else dense(block.skip_linear)
 
     def __call__(
@@ -40,11 +38,9 @@ class Block:
         x = stream.normed(block.norm1.norm, self._attention.qkv, shift=shift)
         stream.add(self._out(self._attention(x, stream, rotary)))
 
-        query = self._cross_q(stream.normed(block.norm2, self._cross_q))
-        key, value = self._cross_kv(to_rows(encoder_hidden_states, stream.batch)).chunk(2, dim=1)
-        qk_norm_rope_(query, block.attn2.norm_q, rotary=rotary, factor=self._attend.query_factor)
-        qk_norm_rope_(key, block.attn2.norm_k)
-        stream.add(self._cross_out(self._attend(query, key, value, stream.batch, is_scaled=True)))
+        x = stream.normed(block.norm2, self._cross.q)
+        attended = self._cross(x, [encoder_hidden_states], stream.batch, (rotary, None))
+        stream.add(self._cross_out(attended))
 
         stream.add(self._mlp(stream.normed(block.norm3, self._mlp.up)))
         return stream.result()

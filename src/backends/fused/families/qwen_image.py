@@ -9,8 +9,7 @@ from diffusers.models.transformers.transformer_qwenimage import (
 )
 from torch import Tensor
 
-from ....toolkit.fused import Family, JointBlock, Kernels, Mlp
-from ....toolkit.fused.stream import to_whole_tiles
+from ....toolkit.fused import Family, JointBlock, Kernels, Mlp, to_whole_tiles
 
 
 class Block:

@@ -5,7 +5,7 @@ from typing import Any
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, qk_norm_rope_, to_rows
+from ....toolkit.fused import CrossAttention, Family, Kernels, Mlp, SelfAttention, Stream, to_rows
 
 _TEXT_TOKENS = 512
 """Any before these are of the image."""
@@ -13,18 +13,11 @@ _TEXT_TOKENS = 512
 
 class Block:
     def __init__(self, block: Any, kernels: Kernels) -> None:
-        self._block, self._kernels, cross, dense = block, kernels, block.attn2, kernels.dense
-        self._attention, self._out = (
-            SelfAttention(block.attn1, kernels),
-            dense(block.attn1.to_out[0]),
-        )
-        self._cross_q, self._cross_out = dense(cross.to_q), dense(cross.to_out[0])
-        self._contexts = [(dense(cross.to_k, cross.to_v), cross.norm_k)]
-        if cross.add_k_proj is not None:
-            self._contexts.insert(
-                0, (dense(cross.add_k_proj, cross.add_v_proj), cross.norm_added_k)
-            )
-        self._attend = kernels.attention(cross.inner_dim // cross.heads)
+        self._block, self._kernels = block, kernels
+        self._attention = SelfAttention(block.attn1, kernels)
+        self._out = kernels.dense(block.attn1.to_out[0])
+        self._cross = CrossAttention(block.attn2, kernels)
+        self._cross_out = kernels.dense(block.attn2.to_out[0])
         self._mlp = Mlp.of_gelu(block.ffn, kernels)
 
     def __call__(
@@ -48,19 +41,10 @@ class Block:
 
     def _cross_attend(self, stream: Stream, context: Tensor) -> Tensor:
         norm = None if isinstance(self._block.norm2, nn.Identity) else self._block.norm2
-        query = self._cross_q(stream.normed(norm, self._cross_q))
-        qk_norm_rope_(query, self._block.attn2.norm_q, factor=self._attend.query_factor)
-        parts = context.tensor_split(
-            [context.shape[1] - _TEXT_TOKENS] * (len(self._contexts) - 1), 1
-        )
-        attended = []
-        for part, (project, norm_k) in zip(parts, self._contexts, strict=True):
-            key, value = project(to_rows(part, stream.batch)).chunk(2, dim=1)
-            qk_norm_rope_(key, norm_k)
-            attended.append(
-                self._attend(query, key, value, stream.batch, is_scaled=True, has_all_keys=True)
-            )
-        return sum(attended[1:], attended[0])
+        has_image = self._block.attn2.add_k_proj is not None
+        parts = context.tensor_split([context.shape[1] - _TEXT_TOKENS], 1) if has_image else ()
+        contexts = [to_rows(each, stream.batch) for each in parts] or [context]
+        return self._cross(stream.normed(norm, self._cross.q), contexts, stream.batch)
 
 
 FAMILY = Family(blocks={WanTransformerBlock: Block}, cuda_graphs=False)

@@ -9,8 +9,7 @@ from diffusers.models.transformers.transformer_z_image import (
 )
 from torch import Tensor
 
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, to_rows
-from ....toolkit.fused.stream import to_whole_tiles
+from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, Stream, to_rows, to_whole_tiles
 
 
 class Block:
