@@ -21,7 +21,10 @@ BOLD_OPTIONS = {
 
 def draw(workload, seed=0, **changes):
     call = workload.arguments(other=False) | {"output_type": "latent"} | changes
-    return workload.pipeline(**call, generator=torch.Generator().manual_seed(seed))[0]
+    call["generator"] = torch.Generator().manual_seed(seed)
+    if not hasattr(workload.pipeline, "blocks"):
+        return workload.pipeline(**call)[0]
+    return workload.pipeline(**call | {"output_type": "pt"}, output="latents")
 
 
 def distance(got, expected):

@@ -109,7 +109,7 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1, **config)
         inputs |= {"num_frames": 2, "height": 1, "width": 2, "sigma": inputs["timestep"]}
     elif family == "minimax-h3":
         sizes = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4, "num_refiner_layers": 0}
-        sizes |= {"hidden_size": 48, "ffn_dim": 32, "time_embed_hidden_dim": 16, "rope_freq_dim": 2}
+        sizes |= {"hidden_size": 64, "ffn_dim": 32, "time_embed_hidden_dim": 16, "rope_freq_dim": 2}
         model = d.MiniMaxH3Transformer3DModel(**two, **sizes, time_embed_dim=16)
         text, sound, video = torch.arange(7, device=device).tensor_split([2, 3])
         tags = torch.tensor([1, 1, 2, 0, 0, 0, 0], device=device)

@@ -96,7 +96,7 @@ class BlockCache:
         raise NotImplementedError
 
     def branch_name(self) -> object:
-        """Calls of one name and shape are told apart by their order within a step."""
+        """Calls of one name, kind and shape are told apart by their order within a step."""
         return None
 
     def is_on(self) -> bool:
@@ -130,12 +130,12 @@ class BlockCache:
         if generation.schedule.index is None and not is_outside_generations():
             raise self.refusal(f"cannot tell which step a call of {self._model_name} belongs to")
         step = _step_of(generation.schedule)
-        if not is_outside_generations() and (kind := kind_of(call)) not in self._tried:
+        if (kind := kind_of(call)) not in self._tried and not is_outside_generations():
             self._try(forward, call, step)
             self._tried.add(kind)
         branches = generation.state.setdefault(self, _Branches())
         branches.move_to(generation.schedule)
-        state = branches.state_of((self.branch_name(), shapes_in(call)), self.new_state)
+        state = branches.state_of((self.branch_name(), kind, shapes_in(call)), self.new_state)
         stack.enter_context(self.using(state, step))
         return stack
 

@@ -140,8 +140,9 @@ def _cut(denoiser: Any, changes: Any, refusal: str) -> None:
         blocks = denoiser.get_submodule(name)
         if len(blocks) < len(wanted):
             raise ConfigError(f"{refusal} has only {len(blocks)} layers in {name}")
-        # Blocks unlike the first take skip connections from the first ones, so keep the last ones.
-        last = sum(block.state_dict().keys() != wanted[0].state_dict().keys() for block in wanted)
+        # Blocks unlike the first take skip connections from the first ones, or end the text's
+        # stream, so keep the last ones.
         if len(blocks) > len(wanted):
+            last = sum(each.state_dict().keys() != blocks[0].state_dict().keys() for each in wanted)
             del blocks[len(wanted) - last : len(blocks) - last]
     denoiser.register_to_config(**changes)

@@ -15,18 +15,22 @@ from bench_backends.workloads import bench_register_workloads
 from cache_checks import BOLD_OPTIONS, SMALL, distance, draw
 
 OK = None
-NO_CACHE, NOT_WAN = "has no step cache", "only for Wan"
-FAMILIES = ["flux", "flux2-klein", "hunyuan-dit", "qwen-image", "sdxl", "wan", "z-image"]
+NO_CACHE, NOT_WAN, UNKNOWN = "has no step cache", "only for Wan", "not registered"
+OTHERS = ["first-block", "magcache", "taylorseer", "seacache", "pyramid-attention", "fastercache"]
 EXPECTED = {
-    "cache:extrapolate": [OK, OK, OK, OK, OK, OK, OK],
-    "cache:first-block": [OK, "fails on this call", NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
-    "cache:magcache": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
-    "cache:taylorseer": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
-    "cache:seacache": [NOT_WAN, NOT_WAN, NO_CACHE, NOT_WAN, NO_CACHE, OK, NO_CACHE],
-    "cache:pyramid-attention": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
-    "cache:fastercache": [OK, OK, NO_CACHE, OK, NO_CACHE, OK, NO_CACHE],
+    "flux": [OK, OK, OK, NOT_WAN, OK, OK],
+    "flux2-klein": ["fails on this call", OK, OK, NOT_WAN, OK, OK],
+    "qwen-image": [OK, OK, OK, NOT_WAN, OK, OK],
+    "wan": [OK] * 6,
+    **dict.fromkeys(
+        ["qwen-image-2.1", "ltx2", "hunyuan-video-1.5", "minimax-h3"],
+        (UNKNOWN, UNKNOWN, OK, NOT_WAN, OK, OK),
+    ),
+    **dict.fromkeys(
+        ["hunyuan-dit", "sdxl", "z-image", "flux3", "krea2", "sd3.5-large"], (NO_CACHE,) * 6
+    ),
 }
-"""For each family in turn, the words of the refusal."""
+"""For each of those caches in turn, the words of the refusal. Ours takes every model."""
 
 OPTIONS = BOLD_OPTIONS | {"cache:magcache": {"mag_ratios": [1.0]}}
 CACHES = [spec.name for spec in bench_register_backends() if spec.kind == "cache"]
@@ -40,27 +44,34 @@ WORKLOADS = [
 def standing_still(workload):
     """Every step has the first's latents and time embedding, so a right cache changes no output."""
     pipeline, outputs, firsts = workload.pipeline, [], {}
-    parts = [part for part in find_parts(pipeline) if part.default and part.method == "forward"]
+    parts = [part for part in find_parts(pipeline) if part.name.startswith(("transformer", "unet"))]
     denoisers = torch.nn.ModuleList(part.module(pipeline) for part in parts)
 
     def same_latents(model, args, kwargs):
         if args:
             return (firsts.setdefault(model, args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": firsts.setdefault(model, kwargs["hidden_states"])}
+        names = kwargs.keys() & {"hidden_states", "audio_hidden_states"}
+        return args, kwargs | {k: firsts.setdefault((model, k), kwargs[k].clone()) for k in names}
+
+    def same_time(layer, _, output):
+        return firsts.setdefault(layer, output)[:1].expand_as(output).clone()
 
     for model in denoisers:
         model.register_forward_pre_hook(same_latents, with_kwargs=True)
         model.register_forward_hook(lambda *hooked: outputs.extend(tensors_in(hooked[-1])))
     for layer in denoisers.modules():
-        if type(layer).__name__ in ("Timesteps", "TimestepEmbedder"):
-            layer.register_forward_hook(lambda layer, _, output: firsts.setdefault(layer, output))
+        if re.search("Timesteps$|TimestepEmbedder|Krea2Timestep", type(layer).__name__):
+            layer.register_forward_hook(same_time)
     return outputs, LayerCounter(denoisers).count(lambda: draw(workload))
 
 
 @pytest.fixture(scope="module", params=WORKLOADS)
 def family(request, build):
     with torch.no_grad():
-        workload = build(request.param, **SMALL)
+        workload = build(
+            request.param,
+            **SMALL | ({"width": 64, "height": 64} if "ltx2" in request.param else {}),
+        )
         # Under new noise, the right output of a skipped step is not the one before.
         if isinstance(scheduler := workload.pipeline.scheduler, DDPMScheduler):
             workload.pipeline.scheduler = DDIMScheduler.from_config(scheduler.config)
@@ -73,7 +84,8 @@ def family(request, build):
 @pytest.mark.slow
 def test_it_is_right_or_refused(family, cache):
     name, workload, expected, eager_runs = family
-    words = EXPECTED[cache][FAMILIES.index(name.removesuffix("-tiny"))]
+    row = dict(zip(OTHERS, EXPECTED[name.removesuffix("-tiny")], strict=True), extrapolate=OK)
+    words = row[cache.removeprefix("cache:")]
 
     def run():
         own = copy.deepcopy(workload)

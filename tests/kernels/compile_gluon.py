@@ -54,9 +54,11 @@ def multiply(operands, epilogue, has_lora=False):
             layer = layer._replace(low_rank=linear.LowRank(*factors))
         if epilogue == "qkv":
             norm = SimpleNamespace(weight=empty(128), eps=1e-6)
-            linear._qkv_on_hopper(x, layer, (norm, norm, empty(tokens, 128).half(), 0.5), out)
+            linear._qkv_on_hopper(
+                x, layer, linear.QKNorms(norm, norm, empty(tokens, 128).half(), 0.5), out
+            )
         elif epilogue == "swiglu":
-            linear._swiglu_on_hopper(x, layer._replace(bias=None))
+            linear._swiglu_on_hopper(x, layer._replace(bias=None), gate_half=int(has_lora))
         elif operands == FP8:
             linear._gelu_fp8_on_hopper(x, layer, (empty().float(), empty()), None)
         else:

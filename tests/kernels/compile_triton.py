@@ -17,6 +17,8 @@ from diffusers.models.transformers import (
     hunyuan_transformer_2d,
     transformer_flux,
     transformer_flux2,
+    transformer_krea2,
+    transformer_minimax_h3,
     transformer_qwenimage,
     transformer_wan,
     transformer_z_image,
@@ -28,6 +30,8 @@ from bench_backends.backends.fused.families import (
     flux2,
     hunyuan,
     image_vae,
+    krea2,
+    minimax_h3,
     qwen_image,
     video_vae,
     wan,
@@ -92,6 +96,19 @@ def blocks():
         lambda b, image, text: (
             *(empty(b, image, 1536), empty(b, text, 1536), empty(b, 6, 1536)),
             angles(1, image, 1, 128),
+        ),
+    )
+    yield (
+        krea2,
+        transformer_krea2.Krea2TransformerBlock(6144, 16384, 48, 12, 1e-5),
+        lambda b, image, _: (empty(b, image, 6144), empty(b, 1, 6 * 6144), angles(image, 128)),
+    )
+    yield (
+        minimax_h3,
+        transformer_minimax_h3.MiniMaxH3TransformerBlock(5376, 56, 128, 14336, 2688, 1e-5, 1e-5),
+        lambda b, image, _: (
+            *(empty(b, image, 5376), empty(2, 2688), empty(image, dtype=torch.long)),
+            angles(image, 96),
         ),
     )
     yield (

@@ -20,7 +20,7 @@ from bench_backends.kernels.attention import (
     HEAD_DIMS,
     INT8_ATTENTION,
 )
-from bench_backends.kernels.key_mask import gathered, kept_keys
+from bench_backends.kernels.key_mask import gathered, kept_keys, padding_of
 from bench_backends.kernels.linear_8bit import FP8
 from bench_backends.kernels.quantise_heads import quantise_heads
 from bench_backends.kernels.sparsity import KEY_BLOCK
@@ -83,6 +83,24 @@ VARIANTS = {f"{k.name}-{d}": (k, d, None) for k in ROW_LIMITS for d in HEAD_DIMS
 VARIANTS["base-two"] = (FAST_ATTENTION, 128, BASE_TWO)
 
 
+@pytest.mark.parametrize("wrong", [None, (0, 0, 1), (1, 4, 2), (1, 2, 2)])
+def test_a_mask_over_pairs_is_padding_only_if_every_pair_agrees(device, wrong):
+    counts = torch.tensor([[1, 1, 0, 1, 0], [0, 1, 1, 1, 1]], device=device).bool()
+    mask = counts[:, None] & counts[:, :, None]
+    if wrong:
+        mask[wrong] = False
+    assert padding_of(mask) is None if wrong else torch.equal(padding_of(mask), counts)
+
+
+def test_grouped_queries_are_cast_as_any_others(device):
+    query, key = torch.randn(2, 6, 70, 64, device=device), torch.randn(2, 2, 9, 64, device=device)
+    query, key, repeated = query.half(), key.half(), key.half().repeat_interleave(3, dim=1)
+    queries, keys = quantise_heads(query, key, key, torch.int8, 0.1)
+    expected = quantise_heads(query, repeated, repeated, torch.int8, 0.1)
+    assert all(map(torch.equal, queries, expected[0]))
+    assert all(map(torch.equal, keys, (each[:, ::3] for each in expected[1])))
+
+
 class TestKernels:
     pytestmark = on_hopper
 
@@ -127,6 +145,25 @@ class TestKernels:
         for n, count in enumerate(counts.tolist()):
             alone = kernel(query[n, None], key[n, None, :, :count], value[n, None, :, :count])
             assert torch.equal(got[n, None], alone)
+
+    @pytest.mark.parametrize("has_mask", [False, True])
+    def test_grouped_queries(self, kernel, has_mask):
+        query, key, value = kernel.inputs(2, 12, 300, 700)
+        shared = [each[:, :3] for each in (key, value)]
+        mask = torch.rand(2, 700, device="cuda") < 0.7 if has_mask else None
+        repeated = (each.repeat_interleave(4, dim=1) for each in shared)
+        expected = kernel.kernel(query, *repeated, kernel.scale, mask)
+        assert torch.equal(kernel.kernel(query, *shared, kernel.scale, mask), expected)
+
+    def test_a_mask_over_pairs(self, kernel):
+        query, key, value = inputs = kernel.inputs(2, 3, 300, 300)
+        counts = torch.rand(2, 300, device="cuda") < 0.7
+        mask = counts[:, None] & counts[:, :, None]
+        expected = kernel.kernel(*inputs, kernel.scale, counts) * counts[:, None, :, None]
+        assert torch.equal(kernel.kernel(*inputs, kernel.scale, mask), expected)
+        mask = torch.ones_like(mask).tril()
+        expected = torch_attention(query, key, value, mask[:, None], scale=kernel.scale)
+        assert torch.equal(kernel.kernel(*inputs, kernel.scale, mask), expected)
 
     def test_views_among_values_that_must_not_be_read(self, kernel):
         size = kernel.head_dim

@@ -90,26 +90,28 @@ def test_gelu_and_the_cast_to_fp8(problem, sizes, front_width):
 
 @pytest.mark.parametrize("sizes", [(1, 256, 16), (301, 768, 400), (4001, 2304, 1536)])
 @pytest.mark.parametrize("operands", OPERANDS, ids=str)
-def test_swiglu(problem, operands, sizes):
+@pytest.mark.parametrize("gate_half", [0, 1])
+def test_swiglu(problem, operands, sizes, gate_half):
     x, layer, product = problem(operands, *sizes, bias=False)
-    gate, value = product.chunk(2, dim=1)
-    assert_right(linear.linear_swiglu(x, layer), functional.silu(gate) * value)
+    gate, value = product.chunk(2, dim=1)[:: 1 - 2 * gate_half]
+    assert_right(linear.linear_swiglu(x, layer, gate_half), functional.silu(gate) * value)
 
 
-@pytest.mark.parametrize(("tokens", "batch", "heads"), [(1, 1, 2), (301, 3, 6), (1100, 2, 24)])
+@pytest.mark.parametrize(
+    ("tokens", "batch", "heads"), [(1, 1, [2] * 3), (301, 3, [6, 2, 2, 6]), (1100, 2, [24] * 3)]
+)
 @pytest.mark.parametrize("operands", OPERANDS, ids=str)
 def test_qk_norm_and_rotary_embedding(problem, operands, tokens, batch, heads):
-    x, layer, product = problem(operands, tokens * batch, 3 * heads * 128, 400)
+    x, layer, product = problem(operands, tokens * batch, sum(heads) * 128, 400)
     norms = [nn.RMSNorm(128, eps=0.5, device="cuda", dtype=torch.bfloat16) for _ in range(2)]
     angles = torch.randn(tokens, 64, device="cuda").repeat_interleave(2, dim=1)
     rotary = angles.cos(), angles.sin()
-    expected = product.view(tokens, batch, 3, heads, 128).transpose(0, 1)
-    for part, (norm, factor) in enumerate(zip(norms, (0.3, 1), strict=True)):
-        normed = functional.rms_norm(
-            expected[:, :, part], [128], norm.weight.normal_().double(), 0.5
-        )
-        expected[:, :, part] = apply_rotary_emb(normed, rotary, sequence_dim=1) * factor
+    expected = product.view(tokens, batch, -1, 128).transpose(0, 1).split(heads, dim=2)
+    for part, norm, factor in zip(expected, norms, (0.3, 1), strict=False):
+        normed = functional.rms_norm(part, [128], norm.weight.normal_().double(), 0.5)
+        part.copy_(apply_rotary_emb(normed, rotary, sequence_dim=1) * factor)
 
-    out = random(tokens * batch, 3 * heads * 128)
-    linear.linear_qkv(x, layer, linear.QKNorms(*norms, rotary_table(out.dtype, *rotary), 0.3), out)
+    out, widths = random(*product.shape), (128 * heads[0], 128 * heads[1])
+    table = rotary_table(out.dtype, *rotary)
+    linear.linear_qkv(x, layer, linear.QKNorms(*norms, table, 0.3, widths), out)
     assert_right(out.view(-1, 128), product.view(-1, 128))

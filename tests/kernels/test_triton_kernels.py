@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 from bench_backends.kernels.channel_norm import channel_norm_silu
+from bench_backends.kernels.gate import gated
 from bench_backends.kernels.group_norm import group_norm_silu
 from bench_backends.kernels.grouped_linear import GroupedLinear
-from bench_backends.kernels.head_norm import qk_norm_rope_, rotary_table
+from bench_backends.kernels.head_norm import RotaryInHalves, qk_norm_rope_, rotary_table
 from bench_backends.kernels.image_sum import with_bias
 from bench_backends.kernels.int8_linear import scaled_int8_linear
 from bench_backends.kernels.launching import compile_kernels_of
@@ -196,6 +197,53 @@ def test_norm_across_heads_with_complex_angles(device, matrix):
     pairs = torch.view_as_complex(exact(norm)(x.double()).reshape(5, 2, 3, 12, 2).contiguous())
     qk_norm_rope_(x, norm, rotary=rotary_table(x.dtype, angles))
     assert_near(x, torch.view_as_real(pairs * angles[:, None, None]).reshape(10, 72), 2e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("turned", "size", "heads", "is_across_heads"),
+    [(96, 128, 3, False), (128, 128, 2, True), (4, 12, 3, True), (2, 2, 1, False)],
+)
+def test_rotation_in_halves(device, matrix, dtype, turned, size, heads, is_across_heads):
+    x = matrix(6, heads * size, dtype)
+    norm = drawn(nn.RMSNorm(size * (heads if is_across_heads else 1), 0.01), device, dtype)
+    angles = torch.randn(3, 1, heads if is_across_heads else 1, size // 2, device=device)
+    angles[..., turned // 2 :] = 0
+    normed = exact(norm)(x.double().unflatten(1, (-1, len(norm.weight))))
+    first, second, rest = normed.reshape(3, 2, heads, size).tensor_split([turned // 2, turned], 3)
+    cos, sin = (f(angles[..., : turned // 2]) for f in (torch.cos, torch.sin))
+    expected = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=3)
+    table = rotary_table(dtype, torch.exp(1j * angles).flatten(1))
+    qk_norm_rope_(x, norm, rotary=RotaryInHalves(table, turned, size))
+    assert_near(x, expected.reshape(6, -1), LIMITS[dtype])
+
+
+def test_rotation_without_a_norm(device, matrix):
+    x, angles = matrix(5, 3 * 24, torch.float32), torch.randn(5, 12, dtype=torch.cfloat).to(device)
+    pairs = torch.view_as_complex(x.double().reshape(5, 3, 12, 2).contiguous())
+    qk_norm_rope_(x, None, rotary=rotary_table(x.dtype, angles), factor=0.5)
+    assert_near(x, torch.view_as_real(pairs * angles[:, None] / 2).reshape(5, 72), 2e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize("logits", [3, 72])
+def test_gate(matrix, dtype, logits):
+    x, gate = matrix(70, 72, dtype), matrix(70, logits, dtype)
+    expected = 2 * x.double() * gate.double().sigmoid().repeat_interleave(72 // logits, dim=1)
+    assert_near(gated(x, gate, 2.0), expected, LIMITS[dtype])
+
+
+def test_modulation_by_index_and_a_second_update(device, matrix):
+    x, first, second = (matrix(5, 24, torch.float32) for _ in range(3))
+    gate, scale = (matrix(3, 24, torch.float32) for _ in range(2))
+    norm, indices = nn.RMSNorm(24, 0.01).to(device), torch.tensor([2, 0, 2, 3, -1], device=device)
+    total, normed = residual_norm(
+        x, norm, update=first, second_update=second, gate=gate, scale=scale, indices=indices
+    )
+    expected = (x[:3] + gate[indices[:3]] * (first + second)[:3]).double()
+    assert_near(total[:3], expected, 2e-6)
+    assert_near(normed[:3], exact(norm)(expected) * (1 + scale[indices[:3]]), 2e-6)
+    assert normed[3:].isnan().all()  # there are no such rows
 
 
 @each_dtype

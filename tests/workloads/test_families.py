@@ -178,12 +178,15 @@ def test_other_inputs_have_another_prompt(build, name, text_encoders):
 
 
 @pytest.mark.parametrize(
-    ("name", "depth"), [(name, 4 if "hunyuan-dit" in name else 1) for name in TINY]
+    ("name", "depth"),
+    [
+        (name, 4 if "hunyuan-dit" in name else 1) for name in TINY if "2.1" not in name
+    ],  # its processor is a stand-in
 )
 @pytest.mark.slow
 def test_weights_from_a_folder_whole_and_cut(build, tmp_path, name, depth):
     original = build(name, text_encoders=False, seed=5)
-    original.pipeline.save_pretrained(tmp_path)
+    original.pipeline.save_pretrained(str(tmp_path))
     options = {"weights": str(tmp_path), "text_encoders": False, "steps": 2}
     loaded = build(name, **options).describe()
     assert loaded["fingerprint"] == original.describe()["fingerprint"]

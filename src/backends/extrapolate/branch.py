@@ -40,9 +40,9 @@ class Branch:
         return bool(self._points)
 
     def see(self, call: Call) -> None:
-        """Starts afresh on other shapes, or if an argument that stayed changes, or one returns."""
+        """Starts afresh on other forms, or if an argument that stayed changes, or one returns."""
         leaves = named_leaves(call)
-        shapes = {name: getattr(leaf, "shape", None) for name, leaf in leaves.items()}
+        shapes = {name: _form_of(leaf) for name, leaf in leaves.items()}
         marks = {name: _mark(leaf) for name, leaf in leaves.items()}
         before, last = [{}, {}, *self._recent][-2:]
         same = {name: mark for name, mark in marks.items() if _is_same(mark, last.get(name, ()))}
@@ -70,6 +70,8 @@ class Branch:
             return output
         # Copies, since a pipeline or a CUDA graph may write to them.
         tensors = [tensor.detach().clone() for tensor in tensors_in(output)]
+        if [*map(_form_of, tensors)] != [*map(_form_of, tensors_in(self._output))]:
+            self._points = []
         self._output = _filled(output, tensors)
         if self._holds_the_clean_sample:
             of_output, of_sample = self._noise.denoising(step)
@@ -111,6 +113,11 @@ class _Mark(NamedTuple):
 
     tensor: weakref.ref[Tensor]
     writes: int
+
+
+def _form_of(leaf: Any) -> Any:
+    """A text is a mode, such as whether a cache of keys and values is to be filled or read."""
+    return leaf if isinstance(leaf, str) else getattr(leaf, "shape", None)
 
 
 def _mark(leaf: Any) -> Any:
