@@ -22,6 +22,7 @@ from bench_backends.backends.fused.backend import ANY_MODEL
 from bench_backends.core.registry import Registry
 from bench_backends.core.worker.timing import Stopwatch
 from bench_backends.toolkit.models import tensors_in
+from bench_backends.toolkit.pipelines.parts import modules_of
 
 Step = Callable[[], Any]
 
@@ -55,13 +56,13 @@ def rivals_for(given: argparse.Namespace) -> dict[str, tuple[Step, dict[str, flo
     spec = Registry().workload(given.workload)
     options = spec.options(**{**spec.defaults, "text_encoders": False, **given.options})
     workload = resolve_name(spec.factory)(options, given.device, torch.bfloat16)
-    call, eager, rivals = usual_call(workload), workload.pipeline.transformer, {}
-    expected, names = eager(**call), given.backends.split(",")
-    del workload
+    call, eager, rivals = usual_call(workload), workload.pipeline, {}
+    expected, names = eager.transformer(**call), given.backends.split(",")
+    shared = {id(part): part for name, part in modules_of(eager).items() if name != "transformer"}
     for name in reversed(names):
-        model = eager if name == names[0] else copy.deepcopy(eager)
+        pipeline = eager if name == names[0] else copy.deepcopy(eager, dict(shared))
         start = time.perf_counter()
-        step = partial(optimize(model, name), **call)
+        step = partial(optimize(pipeline, name, targets=["transformer"]).transformer, **call)
         off = max(error(step(), expected) for _ in range(2))
         rivals[name] = step, {"error": off, "set_up_s": time.perf_counter() - start}
     return {name: rivals[name] for name in names}

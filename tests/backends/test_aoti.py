@@ -156,3 +156,11 @@ def test_dynamic_package_takes_other_sizes_and_refuses_what_export_assumed_away(
         for shape in ((3, 101, 8), (3, 5, 9), (5, 8)):
             with pytest.raises(Unsupported, match="built for other inputs"):
                 compiled(torch.randn(shape))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_tensor_that_a_layer_sets_in_each_call_stays_real(target_of):
+    model, x = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4))), torch.randn(2, 4)
+    compiled = Aoti(AotiOptions()).compile(target_of(model, x))
+    assert type(model[0].weight) is torch.Tensor
+    torch.testing.assert_close(compiled(x), model(x))

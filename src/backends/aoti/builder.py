@@ -88,6 +88,7 @@ class _WeightsAsInputs(nn.Module):
         self._signature = signature
         # In a closure, so that export does not take the module for a child and lift its weights.
         caller = _MethodCaller(module, getattr(module, method))
+        self._attributes = [vars(layer) for layer in module.modules()]
         self._call: Callable[..., Any] = lambda weights, args, kwargs: torch.func.functional_call(
             caller, weights, args, kwargs, tie_weights=False
         )
@@ -98,6 +99,8 @@ class _WeightsAsInputs(nn.Module):
         count = len(names) + len(self.weights.scales)
         args, kwargs = self._signature.filled(tensors[count:])
         with ExitStack() as restore:
+            for held in self._attributes:  # such as `weight_norm` sets, which would stay fake
+                restore.callback(held.update, {k: v for k, v in held.items() if torch.is_tensor(v)})
             scales = zip(self.weights.scales, tensors[len(names) : count], strict=True)
             for (scaling, adapter), scale in scales:
                 restore.callback(scaling.__setitem__, adapter, scaling[adapter])

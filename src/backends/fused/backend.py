@@ -35,8 +35,10 @@ class Fused(Backend):
         self.places_weights = options.is_offloaded
         self._models: dict[str, FusedModel] = {}
         self._rooms: dict[str, Room] = {}
+        self._has_pipeline = False
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
+        self._has_pipeline = hasattr(pipeline, "components")
         for target in targets:
             if lack := triton_obstacle(target.device.type):
                 raise Unsupported(f"{target.name} is on {target.device}, and fusing it {lack}")
@@ -87,7 +89,8 @@ class Fused(Backend):
             raise Unsupported(f"{target.name}: fusing {name} {lack}")
         family: Family | None = load_family(self._specs[name]) if name in self._specs else None
         if family is None or family.method != target.method:
-            advice = f"; the stack {ANY_MODEL} needs none" if target.method == "forward" else ""
+            stack = ANY_MODEL if self._has_pipeline else ANY_MODEL.removeprefix("fast-pipeline+")
+            advice = f"; the stack {stack} needs none" if target.method == "forward" else ""
             raise UnknownTarget(
                 f"{target.name}: the fused backends have no code for {name}.{target.method}{advice}"
             )

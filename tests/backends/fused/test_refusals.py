@@ -322,7 +322,7 @@ def test_gradients(model, inputs):
 
 
 def test_other_models_and_weights(model, device):
-    with pytest.raises(Unsupported, match=r"Linear\.forward; the stack fast-pipeline\+fp8"):
+    with pytest.raises(Unsupported, match=r"Linear\.forward; the stack fp8-linear\+"):
         optimize(nn.Linear(2, 2, device=device), "fused")
 
     sizes = {"num_attention_heads": 1, "attention_head_dim": 8, "hidden_size": 8, "num_layers": 2}

@@ -1,6 +1,7 @@
 """LTX-2. Video and sound each attend to themselves, to the text, and then to each other."""
 
 from collections.abc import Sequence
+from operator import call
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from .... import Unsupported
 from ....kernels.head_norm import Rotary
 from ....kernels.linear import Matrix
+from ....toolkit.cuda_graphs import side_by_side
 from ....toolkit.fused import (
     CrossAttention,
     Family,
@@ -142,14 +144,20 @@ class Block:
         share = perturbation_mask if block.perturbed_attn else None
 
         video_mod = _modulation(block.scale_shift_table, temb)
-        of_video.attend_to_itself(video, video_mod, rotaries[0], self_attention_mask, share)
-        text, mask = encoder_hidden_states, encoder_attention_mask
-        of_video.attend_to_text(video, video_mod, text, temb_prompt, mask)
-
         sound_mod = _modulation(block.audio_scale_shift_table, temb_audio)
-        of_sound.attend_to_itself(sound, sound_mod, rotaries[1], None, share)
-        text, mask = audio_encoder_hidden_states, audio_encoder_attention_mask
-        of_sound.attend_to_text(sound, sound_mod, text, temb_prompt_audio, mask)
+
+        def video_alone() -> None:
+            of_video.attend_to_itself(video, video_mod, rotaries[0], self_attention_mask, share)
+            text, mask = encoder_hidden_states, encoder_attention_mask
+            of_video.attend_to_text(video, video_mod, text, temb_prompt, mask)
+
+        def sound_alone() -> None:
+            of_sound.attend_to_itself(sound, sound_mod, rotaries[1], None, share)
+            text, mask = audio_encoder_hidden_states, audio_encoder_attention_mask
+            of_sound.attend_to_text(sound, sound_mod, text, temb_prompt_audio, mask)
+
+        gpu = hidden_states.device if hidden_states.is_cuda else None
+        side_by_side(call, [[sound_alone], [video_alone]], gpu)
 
         tables = (
             block.video_a2v_cross_attn_scale_shift_table,
@@ -179,7 +187,8 @@ class Block:
         for stream, update in zip(streams, updates, strict=True):
             if update:
                 stream.add(*update)
-        return of_video.finish(video, video_mod), of_sound.finish(sound, sound_mod)
+        both = (of_sound, sound, sound_mod), (of_video, video, video_mod)
+        return side_by_side(_Modality.finish, both, gpu)[::-1]
 
 
 def _modulation(table: Tensor, temb: Tensor | None) -> tuple[Tensor, ...]:
