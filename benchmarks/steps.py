@@ -27,8 +27,8 @@ from bench_backends.toolkit.pipelines.parts import modules_of
 Step = Callable[[], Any]
 
 
-class _Seen(Exception):
-    pass
+class _Seen(BaseException):
+    """A modular pipeline would log an `Exception`."""
 
 
 def usual_call(workload: Any) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Call(NamedTuple):
     def resized(self, block: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
         """As the fused block will get them."""
         if self.chains and block in self.binding.chains:
-            inputs, _ = self.binding.chains[block].without_padding(inputs)
+            inputs, _ = self.binding.chains[block].trimmed(inputs)
         return self.graphs.pad(inputs) if isinstance(self.graphs, PaddedGraphs) else inputs
 
     def run_block(self, block: nn.Module, inputs: dict[str, Any], is_followed: bool) -> Any:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ... import Unsupported
 from ...toolkit.block_graphs import BlockGraphs
-from ...toolkit.fused import Family, Kernels, Padding
+from ...toolkit.fused import Family, Kernels, Trimmed
 from ...toolkit.fused.stream import DeferredResidual
 
 
@@ -18,7 +17,7 @@ class Chain:
     blocks: Sequence[Callable[..., Any]]
     handed_on: Sequence[str]
     """The arguments that a block's results become."""
-    padding: Padding | None
+    trimmed: Callable[[dict[str, Any]], Trimmed]
 
     def __call__(self, **inputs: Any) -> Any:
         residual = DeferredResidual()
@@ -32,27 +31,11 @@ class Chain:
     def after(self, inputs: dict[str, Any], result: Any) -> dict[str, Any]:
         return inputs | dict(zip(self.handed_on, _as_tuple(result), strict=True))
 
-    def without_padding(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
-        """Also the numbers of the tokens that are left. It waits for the GPU to learn them."""
-        mask = inputs.get(self.padding.mask) if self.padding else None
-        if not self.padding or mask is None or mask.dtype != torch.bool:
-            return inputs, None
-        (_, states, rotary), by_sample = self.padding, mask.flatten(1).cpu()
-        kept = by_sample.any(0).nonzero().flatten()
-        kept = kept if len(kept) else kept.new_zeros(1)
-        needs_mask, kept = not by_sample[:, kept].all(), kept.to(mask.device)
-        changes = {self.padding.mask: mask[..., kept] if needs_mask else None}
-        changes[states] = inputs[states].index_select(1, kept)
-        if rotary:
-            changes[rotary] = tuple(each.index_select(0, kept) for each in inputs[rotary])
-        return inputs | changes, kept
-
-    def with_padding(self, inputs: dict[str, Any], kept: Tensor | None, result: Any) -> Any:
-        """The tokens that were left out come back as they went in."""
-        if not self.padding or kept is None:
-            return result
+    def run(self, inputs: dict[str, Any], graphs: BlockGraphs | None) -> Any:
+        own, kept = self.trimmed(inputs)
+        result = graphs.run(self, own) if graphs else self(**own)
         whole = tuple(
-            inputs[name].index_copy(1, kept, each) if name == self.padding.states else each
+            inputs[name].index_copy(1, kept[name], each) if name in kept else each
             for name, each in zip(self.handed_on, _as_tuple(result), strict=True)
         )
         return whole if isinstance(result, tuple) else whole[0]
@@ -66,7 +49,7 @@ def chains_of(
     for blocks in model.children() if handed_on else ():
         if isinstance(blocks, nn.ModuleList) and all(each in fused for each in blocks):
             chains |= dict.fromkeys(
-                blocks, Chain([fused[each] for each in blocks], handed_on, family.padding)
+                blocks, Chain([fused[each] for each in blocks], handed_on, family.trimmed)
             )
     return chains
 
@@ -100,9 +83,7 @@ class ChainRunner:
 
     def run(self, chain: Chain, block: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if block is chain.blocks[0]:
-            own, kept = chain.without_padding(inputs)
-            result = self._graphs.run(chain, own) if self._graphs else chain(**own)
-            self._result = chain.with_padding(inputs, kept, result)
+            self._result = chain.run(inputs, self._graphs)
             self._expected = chain.after(inputs, self._result)
         elif any(inputs.get(k) is not self._expected.get(k) for k in inputs | self._expected):
             raise Unsupported("the model did not hand a block's result straight to the next block")

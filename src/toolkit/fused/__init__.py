@@ -8,9 +8,10 @@ separate matmuls can write, at any batch size. Blocks hand each other views of s
 from ...kernels.gate import gated
 from ...kernels.head_norm import RotaryInHalves, qk_norm_rope_, rotary_table
 from .blocks import JointBlock, Mlp, ParallelBlock, SerialBlock
-from .family import Family, Kernels, Padding, once
+from .family import Family, Kernels, is_stock_step, once
+from .padding import Trimmed, to_whole_tiles, without_masked_tokens
 from .projections import CrossAttention, SelfAttention
-from .stream import Stream, joined, to_rows, to_whole_tiles
+from .stream import Stream, joined, to_rows
 
 __all__ = [
     "CrossAttention",
@@ -18,17 +19,19 @@ __all__ = [
     "JointBlock",
     "Kernels",
     "Mlp",
-    "Padding",
     "ParallelBlock",
     "RotaryInHalves",
     "SelfAttention",
     "SerialBlock",
     "Stream",
+    "Trimmed",
     "gated",
+    "is_stock_step",
     "joined",
     "once",
     "qk_norm_rope_",
     "rotary_table",
     "to_rows",
     "to_whole_tiles",
+    "without_masked_tokens",
 ]

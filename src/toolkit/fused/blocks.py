@@ -51,8 +51,9 @@ class ParallelBlock(NamedTuple):
         modulation: Tensor,
         rotary: Rotary | None,
         mask: Tensor | None = None,
+        indices: Tensor | None = None,
     ) -> Tensor:
-        stream, (shift, scale, gate) = Stream(hidden_states), modulation.chunk(3, dim=-1)
+        stream, (shift, scale, gate) = Stream(hidden_states, indices), modulation.chunk(3, dim=-1)
         x = stream.normed(self.norm, self.attention.qkv, self.mlp.up, scale=scale, shift=shift)
         attended = self.attention(x, stream, rotary, mask)
         if self.out:

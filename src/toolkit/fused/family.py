@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from ..quantised.checkpoints import dequantise_
 from .attention import Attention, AttentionChoice
 from .dense import Dense, Matmul, MatrixOf, Modulation, matrix_of, merged_layer, operands_of
 from .loras import table_of
+from .padding import Trimmed
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Matmul)
@@ -31,15 +32,6 @@ M = TypeVar("M", bound=Matmul)
 OPERANDS = {"model": None, "fp8": FP8, "int8": torch.int8}
 
 _in_this_step: ContextVar[dict[object, tuple[Any, object]]] = ContextVar("in this step")
-
-
-class Padding(NamedTuple):
-    """The names of a block's arguments, where nothing that follows reads a masked token."""
-
-    mask: str
-    """Of booleans, with the tokens last. The block must take None for it."""
-    states: str
-    rotary: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +44,8 @@ class Family:
     cuda_graphs: bool = True
     """False if the blocks run so long that launching their kernels from Python costs nothing."""
     plain_models: Collection[type] = ()
-    """Those whose `forward` keeps no state and never waits for the GPU. They get one CUDA graph,
-    which is quicker than one for each block."""
+    """With `cuda_graphs` they get one graph, which is quicker than one for each block. Their
+    `forward` must then keep no state, and never wait for the GPU."""
     defers_sums: bool = False
     """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
     straight to the next. Blocks must use their input and result only through a `Stream`."""
@@ -62,8 +54,9 @@ class Family:
     all others stay the same. Each list of blocks then runs as one, with deferred sums."""
     detours: Collection[str] = ("controlnet_block_samples", "controlnet_single_block_samples")
     """Arguments of the model with which it does more between its blocks than those two allow."""
-    padding: Padding | None = None
-    """Of the blocks in `chains`, which then leave out the tokens that every sample masks."""
+    trimmed: Callable[[dict[str, Any]], Trimmed] = lambda arguments: Trimmed(arguments, {})
+    """Takes from the arguments of a list in `chains` what would make no difference, such as masked
+    tokens. It runs before any CUDA graph, so it may wait for the GPU."""
     padded: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """Gives the arguments of a block in `chains` one of few shapes, by more tokens under a mask.
     It is used where a new shape would need new CUDA graphs, and a mask costs next to nothing."""
@@ -225,6 +218,11 @@ class Kernels:
                 quantise_(each, operands, self._device, is_rotated=is_rotated)
             dequantise_(each, self._device)
         return linears
+
+
+def is_stock_step() -> bool:
+    """True only if a block's arguments come from nothing but the library's own model."""
+    return _in_this_step.get(None) is not None
 
 
 def once(function: Callable[..., T], *arguments: Any) -> T:

@@ -7,15 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...core.errors import Unsupported
 from ...kernels.linear import Matrix
 from ...kernels.linear_8bit import FP8
 from ...kernels.residual_norm import residual_norm
 from .dense import Dense, cast_input
-
-_TILE_ROWS = 128
 
 
 class DeferredResidual:
@@ -50,11 +47,6 @@ _deferred: ContextVar[DeferredResidual | None] = ContextVar("deferred", default=
 def to_rows(x: Tensor, batch: int) -> Tensor:
     """From `[batch, tokens, width]`. What a fused block returned is not copied."""
     return x.expand(batch, -1, -1).transpose(0, 1).flatten(0, 1)
-
-
-def to_whole_tiles(x: Tensor, dim: int) -> Tensor:
-    """With zeros after its tokens, which cost no time up to the end of a matmul's tile."""
-    return functional.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, -x.shape[dim] % _TILE_ROWS))
 
 
 def joined(text: Tensor, image: Tensor) -> Tensor:
@@ -153,5 +145,6 @@ class Stream:
             return modulation
         if modulation.dim() == 2:
             return modulation.expand(self.batch, -1)
-        tokens = 1 if modulation.shape[1] == 1 else self.tokens
-        return to_rows(modulation.expand(-1, tokens, -1), self.batch)
+        if modulation.shape[1] == 1 or modulation.stride(1) == 0:
+            return to_rows(modulation[:, :1], self.batch)
+        return to_rows(modulation.expand(-1, self.tokens, -1), self.batch)

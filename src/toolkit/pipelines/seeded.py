@@ -123,7 +123,7 @@ def _amplify_short_text(model: str, name: str, weight: torch.Tensor) -> None:
     """A prompt of a dozen tokens among thousands would be lost within the rounding error, so its
     values are made larger. Where text has no layers of its own, it gets some of the channels."""
     if model.startswith("HunyuanVideo15") and name.endswith("add_v_proj.weight"):
-        weight.mul_(2 * _TEXT_GAIN)
+        weight.mul_(_TEXT_GAIN)
     elif model.startswith("MiniMaxH3") and name.endswith("adaln_proj.linear.bias"):
         _, text, _ = weight.view(3, 6, -1)  # by modality
         text[1] += _TEXT_GAIN  # the scale before attention, which queries and keys lose again

@@ -44,12 +44,11 @@ def queries_of(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_streamed_blocks_give_what_resident_ones_give(device, family, backend):
     model, twin, call = twins(family, backend, device)
+    for each in (model, twin) if family in ("krea2", "hunyuan-video", "flux3") else ():
+        [*each.children()][1].register_forward_hook(lambda *_: None)  # so neither takes a shortcut
     got = call(bb.optimize(model, backend, offload=True))
     assert 0 < error(got, call(twin)) < BACKENDS[backend][1]
-    resident = bb.optimize(twin, backend, cuda_graphs=False)
-    if family in ("krea2", "hunyuan-video"):  # with a hook, it too computes the padding
-        resident.transformer_blocks[0].register_forward_hook(lambda *_: None)
-    assert torch.equal(got, call(resident))
+    assert torch.equal(got, call(bb.optimize(twin, backend, cuda_graphs=False)))
     assert {each.device.type for each in queries_of(model)} == {"cpu"}
     assert all(each.is_pinned() for each in queries_of(model)) or device == "cpu"
 

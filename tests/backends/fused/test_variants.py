@@ -154,13 +154,24 @@ def test_another_configuration_or_call(device, family, config, arguments):
     assert 0 < error(call(optimize(model, "fused"), **arguments), expected) < 2e-5
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("krea2", 4 + 2), ("hunyuan-video", 2)])
-def test_tokens_that_every_sample_masks_are_left_out(monkeypatch, device, family, tokens):
+def test_flux3_follows_a_hook_that_gives_each_token_its_own_modulation(device):
+    model, call = small_denoiser("flux3", device=device)
+    layer = model.single_stream_modulations["image"]
+    layer.register_forward_pre_hook(lambda _, args: args[0] * ramp(4, 1).to(device))
+    expected = call(model)
+    assert 0 < error(call(optimize(model, "fused")), expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "states", "tokens"),
+    [("krea2", "hidden_states", 4 + 2), ("hunyuan-video", "encoder_hidden_states", 2)],
+)
+def test_tokens_that_every_sample_masks_are_left_out(monkeypatch, device, family, states, tokens):
     model, call = small_denoiser(family, device=device)
     lengths, run = [], Chain.__call__
 
     def measured(chain, **inputs):
-        lengths.append(inputs[chain.padding.states].shape[1])
+        lengths.append(inputs[states].shape[1])
         return run(chain, **inputs)
 
     monkeypatch.setattr(Chain, "__call__", measured)

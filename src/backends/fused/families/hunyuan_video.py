@@ -1,5 +1,6 @@
 """HunyuanVideo 1.5. Nearly all of its 1,985 tokens of text are padding."""
 
+from functools import partial
 from typing import Any
 
 from diffusers.models.transformers.transformer_hunyuan_video15 import (
@@ -8,7 +9,7 @@ from diffusers.models.transformers.transformer_hunyuan_video15 import (
 )
 from torch import Tensor
 
-from ....toolkit.fused import Family, JointBlock, Kernels, Mlp, Padding
+from ....toolkit.fused import Family, JointBlock, Kernels, Mlp, without_masked_tokens
 
 
 class Block:
@@ -38,7 +39,7 @@ FAMILY = Family(
     blocks={HunyuanVideo15TransformerBlock: Block},
     cuda_graphs=False,
     chains={HunyuanVideo15Transformer3DModel: ("hidden_states", "encoder_hidden_states")},
-    padding=Padding("attention_mask", "encoder_hidden_states"),
+    trimmed=partial(without_masked_tokens, mask="attention_mask", states="encoder_hidden_states"),
     obstacle=lambda model: (
         None if model.config.qk_norm == "rms_norm" else f"qk_norm = {model.config.qk_norm!r}"
     ),

@@ -1,5 +1,6 @@
 """Krea 2: grouped queries, a gate on attention, and norms whose gain is their weight plus one."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,12 @@ from ....toolkit.fused import (
     Family,
     Kernels,
     Mlp,
-    Padding,
     SelfAttention,
     SerialBlock,
     Stream,
     once,
     to_whole_tiles,
+    without_masked_tokens,
 )
 
 
@@ -82,6 +83,11 @@ def _padded(arguments: dict[str, Any]) -> dict[str, Any]:
 FAMILY = Family(
     blocks={Krea2TransformerBlock: Block},
     chains={Krea2Transformer2DModel: ("hidden_states",)},
-    padding=Padding("attention_mask", "hidden_states", "image_rotary_emb"),
+    trimmed=partial(
+        without_masked_tokens,
+        mask="attention_mask",
+        states="hidden_states",
+        rotary="image_rotary_emb",
+    ),
     padded=_padded,
 )

@@ -23,6 +23,7 @@ from ....toolkit.fused import (
     RotaryInHalves,
     SelfAttention,
     Stream,
+    Trimmed,
     gated,
     once,
     rotary_table,
@@ -208,6 +209,14 @@ def _rotary(dtype: torch.dtype, batch: int, cos: Tensor, sin: Tensor) -> Rotary:
     return RotaryInHalves(to_rows(rotary_table(dtype, angles), batch), head_dim, head_dim)
 
 
+def _without_empty_masks(arguments: dict[str, Any]) -> Trimmed:
+    """The pipeline fills the text's padding with learnt tokens, and so adds zeros to the logits."""
+    names = "encoder_attention_mask", "audio_encoder_attention_mask"
+    masks = {name: mask for name in names if (mask := arguments.get(name)) is not None}
+    empty = (name for name, mask in masks.items() if mask.is_floating_point() and not mask.any())
+    return Trimmed(arguments | dict.fromkeys(empty), {})
+
+
 def _obstacle(model: Any) -> str | None:
     activation = model.config.activation_fn
     return None if activation == "gelu-approximate" else f"activation_fn = {activation!r}"
@@ -216,6 +225,7 @@ def _obstacle(model: Any) -> str | None:
 FAMILY = Family(
     blocks={LTX2VideoTransformerBlock: Block},
     chains={LTX2VideoTransformer3DModel: ("hidden_states", "audio_hidden_states")},
+    trimmed=_without_empty_masks,
     detours=("spatio_temporal_guidance_blocks",),
     sensitive=("to_gate_logits",),
     obstacle=_obstacle,

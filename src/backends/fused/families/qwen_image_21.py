@@ -6,7 +6,10 @@ Their keys and values are therefore the same in every step, and the pipeline kee
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21TransformerBlock
+from diffusers.models.transformers.transformer_qwenimage21 import (
+    QwenImage21Transformer2DModel,
+    QwenImage21TransformerBlock,
+)
 from torch import Tensor
 
 from ....kernels.linear import Matrix
@@ -100,4 +103,9 @@ def _shifts_scales_and_gates(modulation: Tensor) -> tuple[Tensor | None, ...]:
     return None, scale, gate.tanh(), None, mlp_scale, mlp_gate.tanh()
 
 
-FAMILY = Family(blocks={QwenImage21TransformerBlock: Block}, cuda_graphs=False)
+FAMILY = Family(
+    blocks={QwenImage21TransformerBlock: Block},
+    cuda_graphs=False,
+    plain_models=(QwenImage21Transformer2DModel,),
+    defers_sums=True,
+)
