@@ -7,6 +7,7 @@ import json
 import re
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -135,8 +136,7 @@ def requests(figures: Sequence[Mapping[str, Any]]) -> str:
     """Of the lines from `whole_requests.py`. The first of each run names its case."""
     lines, before = [], None
     for each in figures:
-        options = [f"{name} {value}" for name, value in each["options"].items()]
-        case = ", ".join([each["workload"], *options, *(["editing"] if each["edit"] else [])])
+        case = _case_of(each)
         cells = [
             f"{each[ms]:,.{int(each[ms] < 100)}f} ({each[f'{part}_speedup']:.2f}x)"
             if ms in each
@@ -148,6 +148,25 @@ def requests(figures: Sequence[Mapping[str, Any]]) -> str:
         before = case
     header = {"case": False, "backend": False} | dict.fromkeys(_PARTS_OF_A_REQUEST.values(), True)
     return markdown.table(sheet("", header, lines))
+
+
+def steps(figures: Sequence[Mapping[str, Any]]) -> str:
+    """Of the lines from `steps.py`, with a row for each run."""
+    columns = dict.fromkeys(each["backend"] for each in figures)
+    lines = []
+    for case, rows in groupby(figures, _case_of):
+        cells = {
+            each["backend"]: f"{each['step_ms']:,.1f} ({each['speedup']:.2f}x; {each['error']:.3f})"
+            for each in rows
+        }
+        lines.append([case, *(cells.get(name, "") for name in columns)])
+    names = (re.sub(r".+\+", "8-bit stages, ", name) for name in columns)
+    return markdown.table(sheet("", {"case": False} | dict.fromkeys(names, True), lines))
+
+
+def _case_of(line: Mapping[str, Any]) -> str:
+    options = [f"{name} {value}" for name, value in line["options"].items()]
+    return ", ".join([line["workload"], *options, *(["editing"] if line.get("edit") else [])])
 
 
 def _lines_of(file: str) -> list[dict[str, Any]]:
@@ -169,6 +188,7 @@ def current_files() -> dict[Path, str]:
         "answer": time_to_answer(answer),
         **{name: serving(served, columns) for name, columns in _SERVING.items()},
         "requests": requests(_lines_of("requests.jsonl")),
+        "steps": steps(_lines_of("steps.jsonl")),
         "kernels": kernels(json.loads((STORE / "kernels.json").read_bytes())),
     }
     pages = {

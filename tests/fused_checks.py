@@ -111,9 +111,9 @@ def small_denoiser(family, dtype=torch.float32, device="cpu", depth=1, **config)
         sizes = {"in_channels": 1, "audio_in_channels": 4, "text_dim": 4, "num_refiner_layers": 0}
         sizes |= {"hidden_size": 64, "ffn_dim": 32, "time_embed_hidden_dim": 16, "rope_freq_dim": 2}
         model = d.MiniMaxH3Transformer3DModel(**two, **sizes, time_embed_dim=16)
-        text, sound, video = torch.arange(7, device=device).tensor_split([2, 3])
-        tags = torch.tensor([1, 1, 2, 0, 0, 0, 0], device=device)
-        inputs |= {"audio_hidden_states": draw(2, 1, 4), "position_ids": draw(7, 3)}
+        text, sound, video = torch.arange(8, device=device).tensor_split([2, 4])
+        tags = torch.tensor([1, 1, 2, 2, 0, 0, 0, 0], device=device)
+        inputs |= {"audio_hidden_states": draw(2, 2, 4), "position_ids": draw(8, 3)}
         inputs |= {"text_indices": text, "audio_indices": sound, "video_indices": video}
         inputs |= {"token_tags": tags, "timestep_indices": tags // 2}
     elif family == "wan":

@@ -29,6 +29,8 @@ class Catalogue(dict[str, S], Generic[S]):
     def add(self, spec: S, origin: str) -> None:
         if not isinstance(spec, self._spec_type):
             raise BenchError(f"it registered {spec!r}, which is no {self._spec_type.__name__}")
+        if isinstance(spec, FamilySpec) and self.origins.get(spec.name) == DISTRIBUTION:
+            del self[spec.name]  # a plugin's may be older than ours, and replaces it
         if spec.name in self:
             raise BenchError(
                 f"the {self.kind} name {spec.name!r} is taken by {self.origins[spec.name]}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from . import hopper
 from .key_mask import KeptKeys, gathered, kept_keys, padding_of
@@ -63,6 +64,11 @@ def attend(
     query, key, _ = inputs
     if not is_supported(*inputs, scale, mask):
         raise ValueError(f"our attention cannot take {query.dtype}{list(query.shape)} like this")
+    if plan and (extra := key.shape[2] - query.shape[2]):  # a tile needs its place among the keys
+        attended = attend(
+            operands, (functional.pad(query, (0, 0, extra, 0)), *inputs[1:]), scale, mask, plan
+        )
+        return _output_for(query).copy_(attended[:, :, extra:])
     if plan:  # it chooses blocks for each head of the queries
         inputs = query, for_each_head(key, query), for_each_head(inputs[2], query)
     tensors = (*inputs, _output_for(query))

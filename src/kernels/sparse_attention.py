@@ -22,6 +22,7 @@ from .tiles import Heads, Pointer, heads_of, times
 
 FEWEST_TOKENS = 8192
 """With fewer, choosing the blocks takes much of the time that it saves."""
+_TEXT_SHARE = 8
 _NEIGHBOURS = tl.constexpr(64)
 """Tokens before and after a tile's own, which it always takes."""
 _BLOCKS_A_WARP = 512
@@ -46,7 +47,9 @@ current_plan: ContextVar[Plan | None] = ContextVar("plan of sparse attention", d
 
 
 def is_long(query: Tensor, key: Tensor) -> bool:
-    return query.shape[2] == key.shape[2] and key.shape[2] >= FEWEST_TOKENS
+    """The first tokens may have no queries, as a text whose keys were kept has none."""
+    queries, keys = query.shape[2], key.shape[2]
+    return queries >= FEWEST_TOKENS and 0 <= keys - queries <= keys // _TEXT_SHARE
 
 
 def plan_for(query: Tensor, key: Tensor) -> Plan | None:

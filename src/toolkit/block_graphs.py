@@ -9,11 +9,11 @@ from torch import Tensor
 from .cuda_graphs import (
     CAPTURE_MODE,
     MOST_SHAPES,
+    capture_obstacle,
     capture_stream,
     drop_oldest,
     fill_slots,
     own_cublas_workspace,
-    require_capturable,
 )
 from .models import write_counts
 from .signature import Signature, split
@@ -63,14 +63,15 @@ class Slots:
 class BlockGraphs:
     """No graph leaves anything in their common pool, so they need the memory of one block."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self) -> None:
         self._shapes: dict[Signature, _Shape] = {}
         self._inputs, self._outputs = Slots(), Slots()
 
     def run(self, block: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Without a graph, if none could hold these arguments."""
         signature, tensors = split(arguments)
-        require_capturable(self._name, signature)
+        if capture_obstacle(signature):
+            return block(**arguments)
         shape = self._shapes.pop(signature, None) or self._new_shape(tensors)
         self._shapes[signature] = shape
         fill_slots(shape.inputs, tensors)

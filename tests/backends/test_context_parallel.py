@@ -23,6 +23,6 @@ def test_two_ranks_give_what_one_process_gives(tmp_path):
     for rank in (0, 1):
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
         assert "each GPU would decide by itself" in errors.pop("first-block")
-        assert len(errors) == 12
+        assert len(errors) == 13
         limits = {case: BACKENDS.get(case, BACKENDS["fused"])[1] for case in errors}
         assert {case: error for case, error in errors.items() if not error < limits[case]} == {}

@@ -60,7 +60,7 @@ def refusal(backend):
 
 
 def cases():
-    for family in ("flux", "flux2", "qwen-image", "wan"):
+    for family in ("flux", "flux2", "qwen-image", "wan", "minimax-h3"):
         yield family, step(family, "fused")
     yield "split after optimize", step("flux", "fused", is_split_first=False)
     yield "a LoRA, streamed", step("flux", "fused", has_lora=True, offload=True)

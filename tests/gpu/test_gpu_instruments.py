@@ -135,7 +135,7 @@ def test_graph_outlives_the_cublas_workspaces(of_blocks, target_of):
 
     target = target_of(torch.nn.Linear(1, 1, device=GPU))
     if of_blocks:
-        call = partial(BlockGraphs(target).run, products, {"pairs": pairs})
+        call = partial(BlockGraphs().run, products, {"pairs": pairs})
     else:
         call = partial(CudaGraphed(target, products), pairs)
     expected = call()
@@ -154,7 +154,7 @@ def test_many_shapes_are_all_kept_and_share_their_memory(of_blocks):
         calls.append(len(x))
         return (x.repeat(1, 8).sin() + bias)[:, ::8].add(x.mul_(2)), bias
 
-    graphs = BlockGraphs("block")
+    graphs = BlockGraphs()
     run = (lambda **given: graphs.run(block, given)) if of_blocks else graph_of(block)
     bias, reserved = torch.randn(8192, device=GPU), []
     for rows in [*range(4096, 3776, -16)] * 2:

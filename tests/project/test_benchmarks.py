@@ -39,3 +39,12 @@ def test_whole_requests(device):
     assert (eager["request_speedup"], other["backend"]) == (1, "int8-linear")
     ratio = eager["new_length_ms"] / other["new_length_ms"]
     assert other["new_length_speedup"] == pytest.approx(ratio, rel=0.01)
+
+
+@pytest.mark.slow
+def test_steps(device):
+    script = [sys.executable, ROOT / "benchmarks/steps.py", "--workload=qwen-image-2.1-tiny"]
+    script += ["--backends=eager,int8-linear", "--rounds=1", "--seconds=0", f"--device={device}"]
+    eager, other = map(json.loads, subprocess.check_output(script, text=True).splitlines())
+    assert eager["error"] == 0 < other["error"] < 0.1
+    assert other["speedup"] == pytest.approx(eager["step_ms"] / other["step_ms"], rel=0.01)

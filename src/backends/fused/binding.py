@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...toolkit.block_graphs import BlockGraphs
-from ...toolkit.cuda_graphs import CudaGraphed, can_capture
+from ...toolkit.cuda_graphs import CudaGraphed
 from ...toolkit.fused import Kernels
 from ...toolkit.fused.stream import DeferredResidual
 from .chain import Chain, ChainRunner, PaddedGraphs
@@ -67,7 +67,7 @@ class Call(NamedTuple):
         if self.chains and block in self.binding.chains:
             return self.chains.run(self.binding.chains[block], fused, inputs)
         with streaming.around_block(block) if streaming else nullcontext():
-            if self.graphs and can_capture(inputs):
+            if self.graphs:
                 return self.graphs.run(fused, inputs)
             with self.residual.around_block(is_followed) if self.residual else nullcontext():
                 return fused(**inputs)

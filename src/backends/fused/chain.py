@@ -58,13 +58,15 @@ class PaddedGraphs(BlockGraphs):
     """A new length of the prompt then seldom needs a new graph."""
 
     def __init__(
-        self, name: str, pad: Callable[[dict[str, Any]], dict[str, Any]], handed_on: Sequence[str]
+        self, pad: Callable[[dict[str, Any]], dict[str, Any]], handed_on: Sequence[str]
     ) -> None:
-        super().__init__(name)
+        super().__init__()
         self.pad, self._handed_on = pad, handed_on
 
     def run(self, block: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         result = super().run(block, self.pad(arguments))
+        if not self._handed_on:
+            return result
         results = zip(self._handed_on, _as_tuple(result), strict=True)
         cut = tuple(each[:, : arguments[name].shape[1]] for name, each in results)
         return cut if isinstance(result, tuple) else cut[0]

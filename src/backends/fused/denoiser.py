@@ -117,6 +117,8 @@ class FusedDenoiser(FusedModel):
         """With only the library's code between them, blocks can share work."""
         forward, binding, family = self._target.forward, self._bound(), self._family
         given = inspect.signature(forward).bind(*args, **kwargs).arguments
+        if callable(family.cuda_graphs) and not family.cuda_graphs(given):
+            graphs = None
         is_straight = all(given.get(name) is None for name in family.detours)
         can_defer = is_straight and self._is_plain and family.defers_sums and not graphs
         residual = DeferredResidual() if can_defer else None
@@ -192,18 +194,19 @@ class FusedDenoiser(FusedModel):
     def _with_graphs(self, binding: Binding) -> Binding:
         """A model that is offloaded as a whole would have to capture them for each generation."""
         target = replace(self._target, on_change=[])
-        is_wanted = self._family.cuda_graphs and self._options.cuda_graphs
+        is_wanted = bool(self._family.cuda_graphs) and self._options.cuda_graphs
         is_possible = self._device.type == "cuda" and binding.kernels.can_be_captured
         graphs = is_wanted and is_possible and not accelerate_hooks(self._model)
         note_unused(target, binding.kernels.obstacles())
         target.notes["cuda_graphs"] = graphs
-        is_whole = graphs and self._is_plain and not binding.streaming
-        pad, handed_on = self._family.padded, self._family.chains.get(type(self._model))
-        if graphs and pad and handed_on and binding.kernels.takes_masks:
-            binding = binding._replace(padded_graphs=PaddedGraphs(self._name, pad, handed_on))
+        is_whole = graphs and self._is_plain and self._family.cuda_graphs is True
+        is_whole = is_whole and not binding.streaming
+        pad, handed_on = self._family.padded, self._family.chains.get(type(self._model), ())
+        if graphs and pad and binding.kernels.takes_masks:
+            binding = binding._replace(padded_graphs=PaddedGraphs(pad, handed_on))
         whole = functools.partial(self._in_one_step, None)
         return binding._replace(
-            block_graphs=BlockGraphs(self._name) if graphs else None,
+            block_graphs=BlockGraphs() if graphs else None,
             whole_graph=CudaGraphed(target, whole) if is_whole else None,
         )
 

@@ -150,7 +150,7 @@ class Encoder:
         self._is_ours = bool(self._layers) and not (
             model.training or global_forward_hooks() or any(map(_is_taken, model.modules()))
         )
-        self._graphs = LayerGraphs(self.name, model, self._layers)
+        self._graphs = LayerGraphs(model, self._layers)
         adapters = filter(is_adapter, model.modules())
         self.lora_scalings = [each.scaling for each in adapters if hasattr(each, "scaling")]
         self._snapshot, self._code = Snapshot(model, [_MARK]), CodeWatch(model, "forward")

@@ -27,8 +27,8 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class LayerGraphs:
     """Not one of the whole encoder, whose own code waits for the GPU as it makes its masks."""
 
-    def __init__(self, name: str, encoder: nn.Module, layers: Sequence[nn.Module]) -> None:
-        self._graphs, self._rehearsed = BlockGraphs(name), set[nn.Module]()
+    def __init__(self, encoder: nn.Module, layers: Sequence[nn.Module]) -> None:
+        self._graphs, self._rehearsed = BlockGraphs(), set[nn.Module]()
         self.captured = set[nn.Module]()
         # An offloaded encoder would have to capture them for each request.
         fixed = () if accelerate_hooks(encoder) else filter(_is_plain, layers)

@@ -41,10 +41,11 @@ class Family:
     the arguments that it implements. Any other is refused if it is given."""
     method: str = "forward"
     """Of the model. Any other marks a decoder, which keeps its precision and its own weights."""
-    cuda_graphs: bool = True
-    """False if the blocks run so long that launching their kernels from Python costs nothing."""
+    cuda_graphs: bool | Callable[[Mapping[str, Any]], bool] = True
+    """False if the blocks run so long that launching their kernels from Python costs nothing. A
+    function decides that from the model's arguments."""
     plain_models: Collection[type] = ()
-    """With `cuda_graphs` they get one graph, which is quicker than one for each block. Their
+    """If `cuda_graphs` is True they get one graph, which is quicker than one for each block. Their
     `forward` must then keep no state, and never wait for the GPU."""
     defers_sums: bool = False
     """Whether a `DeferredResidual` is safe in the plain models. These must hand each block's result
@@ -58,7 +59,7 @@ class Family:
     """Takes from the arguments of a list in `chains` what would make no difference, such as masked
     tokens. It runs before any CUDA graph, so it may wait for the GPU."""
     padded: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """Gives the arguments of a block in `chains` one of few shapes, by more tokens under a mask.
+    """Gives the arguments of a block one of few shapes, by more tokens under a mask.
     It is used where a new shape would need new CUDA graphs, and a mask costs next to nothing."""
     sensitive: Sequence[str] = ()
     """Layers that 8 bits would harm, as the option `skip` names them."""

@@ -184,6 +184,6 @@ def test_a_plugins_family_as_the_manual_shows_it(device, tmp_path, monkeypatch):
         small_flux_inputs(device=device),
     )
     del inputs["pooled_projections"]
-    assert_fuses(model, **inputs)
-    with pytest.raises(Unsupported, match="the argument attention_mask"):
-        model(**inputs, attention_mask=torch.ones(1, 5, device=device))
+    mask = torch.tensor([[1.0, 0, 1, 1, 1]], device=device)  # as its pipeline makes one
+    assert_fuses(model, **inputs, attention_mask=mask)
+    assert "forward" not in vars(model.transformer_blocks[0])  # so ours was replaced

@@ -115,7 +115,7 @@ def test_a_new_length_of_the_prompt_needs_no_new_graph(
 def test_padding_a_blocks_tokens_changes_nothing(device, monkeypatch, family, name):
     """Without the graphs themselves, which need a GPU."""
     lengths, [handed_on] = set(), family.FAMILY.chains.values()
-    graphs = chain.PaddedGraphs("model", family.FAMILY.padded, handed_on)
+    graphs = chain.PaddedGraphs(family.FAMILY.padded, handed_on)
 
     def run(_, block, arguments):
         lengths.add(arguments[handed_on[0]].shape[1])

@@ -9,7 +9,10 @@ import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
 from bench_backends import optimize
-from bench_backends.backends.fused.chain import Chain
+from bench_backends.backends.fused.binding import Call
+from bench_backends.backends.fused.chain import Chain, PaddedGraphs
+from bench_backends.backends.fused.families import qwen_image_21
+from bench_backends.toolkit.block_graphs import BlockGraphs
 from bench_backends.toolkit.pipelines.variants import another_prompt
 from fused_checks import error, seeded, small_denoiser
 
@@ -36,6 +39,7 @@ def steps_of(workload, generate):
 
 def calls_of(workload, prompts):
     calls, model = [], workload.pipeline.transformer
+    workload.pipeline.vae.decode = lambda latents, *_, **__: [latents[:, :3]]  # to save its time
     with model.register_forward_pre_hook(lambda *call: calls.append(call[2]), with_kwargs=True):
         for prompt in prompts:
             workload.generate_sample(prompt, 0)
@@ -199,6 +203,59 @@ def test_qwen_image_2_1_shares_its_kept_keys_and_values_with_eager(device):
         )
         got = call(later, **inputs, kv_cache=cache, kv_cache_mode="cached")
         assert 0 < error(got, expected[:, -4:]) < 2e-5
+
+
+def test_qwen_image_2_1s_kept_keys_become_tensors_of_few_shapes(device, monkeypatch):
+    """Without the graphs themselves, which need a GPU."""
+    graphs, kept = PaddedGraphs(qwen_image_21.FAMILY.padded, ()), []
+
+    def run(_, block, arguments):
+        kept.append(arguments["layer_cache"][0].shape[1])
+        return block(**arguments)
+
+    model, call = small_denoiser("qwen-image-2.1", device=device)
+    cache = {"kv_cache": QwenImage21KVCache(2)}
+    expected = call(model, **cache, kv_cache_mode="extract")[:, -4:]
+    optimize(model, "fused")
+    monkeypatch.setattr(BlockGraphs, "run", run)
+    monkeypatch.setattr(Call, "graphs", graphs)
+    monkeypatch.setattr("bench_backends.backends.fused.denoiser.DeferredResidual", lambda: None)
+    assert 0 < error(call(model, **cache, kv_cache_mode="cached"), expected) < 2e-5
+    assert kept == [128, 128]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen-image-2.1", "krea2"])
+def test_a_new_length_of_the_prompt_needs_no_new_graph(build, monkeypatch, name):
+    options = {"height": 512, "width": 512, "steps": 2, "depth": 2, "text_encoders": False}
+    workload = build(name, torch.bfloat16, "cuda", **options, call={"output_type": "latent"})
+    expected = workload.generate_sample(PROMPTS[1], 0)[0]
+    optimize(workload.pipeline, "fused", targets=["transformer"])
+    with monkeypatch.context() as patch:
+        patch.delattr(BlockGraphs, "_capture")
+        with pytest.raises(AttributeError, match="_capture"):  # so graphs are in use
+            workload.generate_sample(PROMPTS[0], 0)
+    workload.generate_sample(PROMPTS[0], 0)
+    monkeypatch.delattr(BlockGraphs, "_capture")
+    assert 0 < error(workload.generate_sample(PROMPTS[1], 0)[0], expected) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_sparse_attention_skips_work_and_is_exact_at_a_density_of_one(build, name):
+    gc.collect()
+    options = {"ltx2": {"frames": 177}, "hunyuan-video-1.5": {"frames": 21}}
+    options |= {"minimax-h3": {"height": 448, "width": 512}}
+    options = options.get(name, {"height": 1472, "width": 1472})
+    workload = build(name, torch.bfloat16, "cuda", **options, depth=1, text_encoders=False, steps=2)
+    model, call = workload.pipeline.transformer, calls_of(workload, PROMPTS[:1])[-1]
+    expected, errors = model(**call)[0], []
+    for density in 1.0, 0.1:
+        options = {"density": density, "dense_steps": 0, "dense_layers": 0}
+        sparse = optimize(copy.deepcopy(model), "sparse-attention+fused", **options)
+        errors.append(error(sparse(**call)[0], expected))
+    assert errors[0] < LIMITS["fused"]
+    assert errors[1] > 1.5 * errors[0]
 
 
 def test_chroma_in_its_pipeline(build, device):

@@ -3,6 +3,7 @@
 Their keys and values are therefore the same in every step, and the pipeline keeps the first step's.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,19 @@ from diffusers.models.transformers.transformer_qwenimage21 import (
 from torch import Tensor
 
 from ....kernels.linear import Matrix
-from ....toolkit.fused import Family, Kernels, Mlp, SelfAttention, SerialBlock, Stream, once
+from ....toolkit.fused import (
+    Family,
+    Kernels,
+    Mlp,
+    SelfAttention,
+    SerialBlock,
+    Stream,
+    once,
+    to_whole_tiles,
+)
+
+_MANY_ROWS = 4096
+"""From these on, a block outlasts its launches, and its graph's copies would only cost time."""
 
 Segments = list[tuple[int, int, bool]]
 """The start and end of each text or picture before the image, and whether it is text."""
@@ -47,7 +60,7 @@ class Block:
         stream = Stream(hidden_states, once(_modulation_rows, target_token_mask, batch))
 
         def attend(x: Matrix) -> Tensor:
-            kept = layer_cache.get() if layer_cache and kv_cache_mode == "cached" else ()
+            kept = _kept_in(layer_cache) if layer_cache and kv_cache_mode == "cached" else ()
             first = kept[0].shape[1] * batch if kept else 0
             qkv = attention.qkv.empty(first + stream.tokens * batch)
             attention.project(x, self._kernels.rotary(rotary_emb), qkv[first:])
@@ -90,6 +103,33 @@ class Block:
         return torch.cat(results)
 
 
+def _kept_in(layer_cache: Any) -> Sequence[Tensor]:
+    kept: Sequence[Tensor] = layer_cache if isinstance(layer_cache, tuple) else layer_cache.get()
+    return kept
+
+
+def _padded(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A graph can hold the kept keys and values only as tensors. Their number is the prompt's."""
+    if arguments.get("kv_cache_mode") != "cached":
+        return arguments
+    kept, mask = arguments["layer_cache"].get(), arguments.get("attention_mask")
+    count = kept[0].shape[1]
+    if mask is None:
+        keys = count + arguments["hidden_states"].shape[1]
+        mask = kept[0].new_ones(1, 1, 1, keys, dtype=torch.bool)
+    return arguments | {
+        "layer_cache": tuple(to_whole_tiles(each, dim=1) for each in kept),
+        "attention_mask": torch.cat([to_whole_tiles(mask[..., :count], 3), mask[..., count:]], 3),
+    }
+
+
+def _is_small(arguments: Mapping[str, Any]) -> bool:
+    return (
+        bool(arguments.get("kv_cache"))
+        and arguments["hidden_states"].shape[:2].numel() < _MANY_ROWS
+    )
+
+
 def _modulation_rows(is_image: Tensor | None, batch: int) -> Tensor | None:
     """Its last row is for a timestep of zero, which all before the image has."""
     if is_image is None:
@@ -105,7 +145,8 @@ def _shifts_scales_and_gates(modulation: Tensor) -> tuple[Tensor | None, ...]:
 
 FAMILY = Family(
     blocks={QwenImage21TransformerBlock: Block},
-    cuda_graphs=False,
+    cuda_graphs=_is_small,
+    padded=_padded,
     plain_models=(QwenImage21Transformer2DModel,),
     defers_sums=True,
 )
