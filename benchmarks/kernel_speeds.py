@@ -1,7 +1,8 @@
 """Each kernel beside the fastest library's, under sustained load and in alternating rounds.
 
 With `--output FILE` the times are stored, and `--stored FILE` prints the table of such a file.
-cuDNN's fp8 attention takes part if nvidia-cudnn-frontend is installed.
+FlashAttention 3 takes part if fa3-fwd is installed, and cuDNN's fp8 attention if
+nvidia-cudnn-frontend is.
 """
 
 import argparse
@@ -122,6 +123,13 @@ def cudnn_fp8_attention(*inputs: Tensor) -> Callable[[], None]:
     return call
 
 
+def flash_attention_3(operands: torch.dtype, *inputs: Tensor) -> object:
+    """In fp8, with a plain cast of each input, and no search for their scales."""
+    from fa3_fwd_interface import flash_attn_func
+
+    return flash_attn_func(*(x.transpose(1, 2).to(operands) for x in inputs))
+
+
 def sparse_attention(
     operands: torch.dtype, q: Tensor, k: Tensor, v: Tensor, scale: float
 ) -> Tensor:
@@ -146,6 +154,9 @@ def attentions() -> Iterator[Race]:
         theirs: Calls = {n: partial(library_attention, b, *inputs) for n, b in LIBRARIES.items()}
         if find_spec("cudnn"):
             theirs["cuDNN in fp8"] = cudnn_fp8_attention(*inputs)
+        if find_spec("fa3_fwd"):
+            theirs["FlashAttention 3"] = partial(flash_attention_3, torch.bfloat16, *inputs)
+            theirs["FlashAttention 3 in fp8"] = partial(flash_attention_3, FP8, *inputs)
         kernels = (FAST_ATTENTION, INT8_ATTENTION, FP8_ATTENTION)
         ours: Calls = {each.name: partial(each.operator, *inputs, scale) for each in kernels}
         scaled = (inputs[0] * (scale / BASE_TWO), *inputs[1:], BASE_TWO)

@@ -1,6 +1,7 @@
 """One step of a workload's denoiser under `optimize`. Prints a line of JSON for each backend.
 
 The backends take turns in one process, and the first is the one that the others are held against.
+A name that ends in `-graphs` is that backend with the option `cuda_graphs`.
 """
 
 import argparse
@@ -62,7 +63,9 @@ def rivals_for(given: argparse.Namespace) -> dict[str, tuple[Step, dict[str, flo
     for name in reversed(names):
         pipeline = eager if name == names[0] else copy.deepcopy(eager, dict(shared))
         start = time.perf_counter()
-        step = partial(optimize(pipeline, name, targets=["transformer"]).transformer, **call)
+        graphs = {"cuda_graphs": True} if name.endswith("-graphs") else {}
+        optimize(pipeline, name.removesuffix("-graphs"), targets=["transformer"], **graphs)
+        step = partial(pipeline.transformer, **call)
         off = max(error(step(), expected) for _ in range(2))
         rivals[name] = step, {"error": off, "set_up_s": time.perf_counter() - start}
     return {name: rivals[name] for name in names}

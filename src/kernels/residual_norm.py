@@ -53,13 +53,15 @@ def residual_norm(
     rows, own_width = x.shape
     width = own_width + (0 if skip is None else skip.shape[1])
     per_sample = {"gate": gate, "scale": scale, "shift": shift}
-    batch = max((len(each) for each in per_sample.values() if each is not None), default=1)
+    counts = {name: len(each) for name, each in per_sample.items() if each is not None}
+    batch = counts.get("scale") or counts.get("shift") or counts.get("gate", 1)
+    gates = counts.get("gate", 1) if indices is None else batch
     for name, tensor in per_sample.items():
-        require_shape(name, tensor, batch, width)
+        require_shape(name, tensor, gates if name == "gate" else batch, width)
     require_shape("update", update, rows, own_width)
     require_shape("second_update", second_update, rows, own_width)
     require_shape("indices", indices, rows)
-    indices = indices if any(each is not None for each in per_sample.values()) else None
+    indices = indices if counts else None
     require_shape("skip", skip, rows, width - own_width)
     for each in (norm, update_norm):
         require_shape("a norm's weight", getattr(each, "weight", None), width)
@@ -89,6 +91,7 @@ def residual_norm(
         *out,
         rows,
         batch,
+        gates,
         is_rounded,
         CENTRED=isinstance(norm, nn.LayerNorm),
         OWN_WIDTH=own_width,
@@ -100,7 +103,7 @@ def residual_norm(
     return total, total if norm is None else out if fp8 else out[0]
 
 
-@triton.jit(do_not_specialize=["rows", "batch", "is_rounded"])
+@triton.jit(do_not_specialize=["rows", "batch", "gates", "is_rounded"])
 def _residual_norm(
     x: Pointer,
     x_stride: tl.tensor,
@@ -128,6 +131,7 @@ def _residual_norm(
     out_scales: Pointer,
     rows: tl.tensor,
     batch: tl.tensor,
+    gates: tl.tensor,
     is_rounded: tl.tensor,
     CENTRED: tl.constexpr,
     OWN_WIDTH: tl.constexpr,
@@ -137,6 +141,7 @@ def _residual_norm(
 ) -> None:
     row = own_rows(TILE_ROWS)[:, None]
     sample = (row.to(tl.int32) % batch).to(tl.int64)
+    gate_row = (row.to(tl.int32) % gates).to(tl.int64)
     column = tl.arange(0, PADDED_WIDTH)[None, :]
     inside = (row < rows) & (column < WIDTH)
     is_own = (row < rows) & (column < OWN_WIDTH)
@@ -146,6 +151,7 @@ def _residual_norm(
         index = tl.load(indices + row, row < rows, other=0).to(tl.int64)
         sample = tl.minimum(tl.maximum(index, 0), batch - 1)
         tile += tl.where(sample == index, 0.0, float("nan"))  # where torch would raise
+        gate_row = sample
     if update is not None:
         change = load_float(update + row * update_stride + column, is_own)
         if second_update is not None:
@@ -153,7 +159,7 @@ def _residual_norm(
         if update_eps is not None:
             change = _normed(change, update_weight, update_bias, update_eps, column, WIDTH)
         if gate is not None:
-            change *= load_float(gate + sample * gate_stride + column, is_own)
+            change *= load_float(gate + gate_row * gate_stride + column, is_own)
         tile += change
         if x.dtype.element_ty == tl.float16:
             tile = tl.clamp(tile, -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL)

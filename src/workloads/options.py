@@ -177,6 +177,10 @@ class MiniMaxOptions(VideoOptions):
     def __post_init__(self) -> None:
         if not 124 <= self.frames <= 345:  # its pipeline makes 5 to 15 seconds
             raise ValueError(f"frames must be from 124 to 345, got {self.frames}")
+        if self.batch != 1:
+            raise ValueError(f"batch must be 1, as its pipeline takes no other; got {self.batch}")
+        if self.steps < 2:
+            raise ValueError(f"steps must be at least 2 for its scheduler, got {self.steps}")
         super().__post_init__()
 
 

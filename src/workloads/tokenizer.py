@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -15,6 +15,7 @@ from .. import ConfigError
 _PADDING = 0
 _USUAL_LENGTH = 77
 _ANSWER = "<|im_start|>assistant\n"
+_NO_PICTURES = "a picture in the prompt needs weights = 'pretrained'"
 _WORD = re.compile(r"<\|\w+\|>| ?[A-Za-z]+| ?(?!<\|)\S|[\s<]")
 
 
@@ -57,7 +58,7 @@ class SeededTokenizer:
         **_: Any,
     ) -> Any:
         if images is not None:
-            raise ConfigError("a picture in the prompt needs weights = 'pretrained'")
+            raise ConfigError(_NO_PICTURES)
         rows = [self._ids(prompt) for prompt in ([text] if isinstance(text, str) else text)]
         # With "longest", pipelines only want to know whether they cut the prompt short.
         limit = max_length or (1 if padding == "longest" else self.model_max_length)
@@ -74,6 +75,9 @@ class SeededTokenizer:
     @property
     def tokenizer(self) -> Self:
         return self
+
+    def image_processor(self, *_: Any, **__: Any) -> NoReturn:
+        raise ConfigError(_NO_PICTURES)
 
     def apply_chat_template(
         self,

@@ -385,8 +385,10 @@ def test_inputs_that_a_kernel_would_overrun_are_refused(device):
     x, norm = torch.randn(4, 8, device=device), nn.LayerNorm(8, device=device)
     with pytest.raises(ValueError, match=r"update has shape \[2, 8\], expected \[4, 8\]"):
         residual_norm(x, norm, update=x[:2])
+    with pytest.raises(ValueError, match="shift has shape"):
+        residual_norm(x, norm, shift=x[:1], scale=x[:2])
     with pytest.raises(ValueError, match="gate has shape"):
-        residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2])
+        residual_norm(x, norm, update=x, gate=x[:1], scale=x[:2], indices=x[:, 0].long())
     with pytest.raises(ValueError, match="3 positions for 4 rows"):
         qk_norm_rope_(x, norm, rotary=x[:3])
     with pytest.raises(ValueError, match="concat_input has shape"):

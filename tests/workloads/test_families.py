@@ -306,6 +306,8 @@ def test_reference_runs_with_native_attention(build):
         ("ltx2", {"height": 720}, "multiple of 32"),
         ("minimax-h3", {"frames": 125}, "5 more than a multiple of 17, such as 124"),
         ("minimax-h3", {"frames": 22}, "from 124 to 345"),
+        ("minimax-h3", {"batch": 2}, "batch must be 1"),
+        ("minimax-h3", {"steps": 1}, "steps must be at least 2"),
         ("z-image", {"width": 1000}, "multiple of 16"),
         ("sdxl", {"width": 1004}, "multiple of 8"),
         ("flux-dev", {"frames": 5}, "unknown key 'frames'"),

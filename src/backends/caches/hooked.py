@@ -111,7 +111,7 @@ class HookedCache(BlockCache):
                 self.skippable = [layer for layer, _, _ in added() if layer is not model]
                 problem = None if self.skippable else "its options match no layer"
             except (ValueError, IndexError) as error:  # for blocks that it does not know or find
-                problem = summarise(error)
+                problem = summarise(error).removesuffix(".")
             if problem:
                 for layer, name, _ in added():
                     layer._diffusers_hook.remove_hook(name, recurse=False)

@@ -90,7 +90,9 @@ class Fused(Backend):
         family: Family | None = load_family(self._specs[name]) if name in self._specs else None
         if family is None or family.method != target.method:
             stack = ANY_MODEL if self._has_pipeline else ANY_MODEL.removeprefix("fast-pipeline+")
-            advice = f"; the stack {stack} needs none" if target.method == "forward" else ""
+            has_denoiser = any(isinstance(each, FusedDenoiser) for each in self._models.values())
+            is_denoiser = target.method == "forward" and not has_denoiser
+            advice = f"; the stack {stack} needs none" if is_denoiser else ""
             raise UnknownTarget(
                 f"{target.name}: the fused backends have no code for {name}.{target.method}{advice}"
             )

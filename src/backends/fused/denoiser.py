@@ -196,6 +196,8 @@ class FusedDenoiser(FusedModel):
         target = replace(self._target, on_change=[])
         is_wanted = bool(self._family.cuda_graphs) and self._options.cuda_graphs
         is_possible = self._device.type == "cuda" and binding.kernels.can_be_captured
+        if callable(self._family.cuda_graphs):  # such a model's arguments need `padded`
+            is_possible = is_possible and binding.kernels.takes_masks
         graphs = is_wanted and is_possible and not accelerate_hooks(self._model)
         note_unused(target, binding.kernels.obstacles())
         target.notes["cuda_graphs"] = graphs

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ...core.errors import Unsupported
 from ...kernels.head_norm import rotary_table
-from ...kernels.launching import run_in_threads
+from ...kernels.launching import is_rehearsal, run_in_threads
 from ...kernels.linear import matmul_obstacle
 from ...kernels.linear_8bit import FP8
 from ...kernels.low_rank import LoraTable
@@ -43,7 +43,7 @@ class Family:
     """Of the model. Any other marks a decoder, which keeps its precision and its own weights."""
     cuda_graphs: bool | Callable[[Mapping[str, Any]], bool] = True
     """False if the blocks run so long that launching their kernels from Python costs nothing. A
-    function decides that from the model's arguments."""
+    function decides that from the model's arguments, and only where `padded` is used."""
     plain_models: Collection[type] = ()
     """If `cuda_graphs` is True they get one graph, which is quicker than one for each block. Their
     `forward` must then keep no state, and never wait for the GPU."""
@@ -228,6 +228,8 @@ def is_stock_step() -> bool:
 
 def once(function: Callable[..., T], *arguments: Any) -> T:
     """The blocks of a step share its result, if they give it the very same objects."""
+    if is_rehearsal():  # its kernels do not run, so their outputs hold nothing
+        return function(*arguments)
     known, key = _in_this_step.get({}), (function, *map(id, arguments))
     if key not in known:
         known[key] = function(*arguments), arguments  # or their ids could be used again

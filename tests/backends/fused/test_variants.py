@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextvars import copy_context
 
 import diffusers as d
 import pytest
@@ -12,7 +13,9 @@ from bench_backends import optimize
 from bench_backends.backends.fused.binding import Call
 from bench_backends.backends.fused.chain import Chain, PaddedGraphs
 from bench_backends.backends.fused.families import qwen_image_21
+from bench_backends.kernels import launching
 from bench_backends.toolkit.block_graphs import BlockGraphs
+from bench_backends.toolkit.fused import Kernels, once
 from bench_backends.toolkit.pipelines.variants import another_prompt
 from fused_checks import error, seeded, small_denoiser
 
@@ -121,6 +124,9 @@ def ramp(*shape):
     return torch.linspace(0.1, 0.9, torch.Size(shape).numel()).view(shape)
 
 
+FROM_A_PICTURE = {"timestep": ramp(2, 4), "audio_timestep": ramp(2), "audio_sigma": ramp(2)}
+
+
 @pytest.mark.parametrize(
     ("family", "config", "arguments"),
     [
@@ -137,7 +143,9 @@ def ramp(*shape):
         ("sd3", {}, {"block_controlnet_hidden_states": [ramp(2, 2, 32)]}),
         ("hunyuan-video", {}, {"image_embeds": ramp(2, 1, 4)}),
         ("ltx2", {"rope_type": "interleaved"}, {"spatio_temporal_guidance_blocks": [0]}),
-        ("ltx2", {}, {"timestep": ramp(2, 4), "audio_timestep": ramp(2)}),
+        ("ltx2", {}, FROM_A_PICTURE),
+        ("ltx2", {}, FROM_A_PICTURE | {"use_cross_timestep": True}),
+        ("ltx2", LTX_2_3, FROM_A_PICTURE | {"use_cross_timestep": True}),
         (
             "ltx2",
             {},
@@ -156,6 +164,26 @@ def test_another_configuration_or_call(device, family, config, arguments):
     arguments = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), arguments)
     expected = call(model, **arguments)
     assert 0 < error(call(optimize(model, "fused"), **arguments), expected) < 2e-5
+
+
+def test_what_a_rehearsal_derives_is_not_shared_with_the_step():
+    def rehearse():
+        launching._requested.set({})
+        return once(torch.clone, text).fill_(torch.nan)  # as if its kernel had not run
+
+    text = torch.ones(2)
+    with Kernels.step():
+        copy_context().run(rehearse)
+        assert once(torch.clone, text) is once(torch.clone, text)
+        assert once(torch.clone, text).tolist() == [1, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["wan", "hunyuan", "ltx2"])
+def test_the_first_call_in_8_bits_equals_the_second(family):
+    model, call = small_denoiser(family, torch.bfloat16, "cuda", depth=2)
+    optimize(model, "fused-int8", cuda_graphs=False)
+    assert torch.equal(call(model), call(model))
 
 
 def test_flux3_follows_a_hook_that_gives_each_token_its_own_modulation(device):

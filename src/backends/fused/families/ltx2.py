@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import call
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.transformers.transformer_ltx2 import (
@@ -32,6 +32,9 @@ from ....toolkit.fused import (
 
 Angles = tuple[Tensor, Tensor]
 
+_VIDEO_ATTENDS, _SOUND_ATTENDS = slice(0, 2), slice(2, 4)
+"""Where each modality's `across_table` has the scale and shift for that. Its gate follows."""
+
 
 class _Output:
     """An attention's output layer. From LTX-2.3 on, a gate for each head comes before it."""
@@ -47,8 +50,12 @@ class _Output:
 class _Modality:
     """The layers of the video or of the sound."""
 
-    def __init__(self, block: Any, prefix: str, to_other: Any, kernels: Kernels) -> None:
+    def __init__(self, block: Any, prefix: str, kernels: Kernels) -> None:
         self._block, self._prefix = block, prefix
+        own, other = ("audio", "video") if prefix else ("video", "audio")
+        self.across_norm = getattr(block, f"{other}_to_{own}_norm")
+        self.across_table = getattr(block, f"{own}_a2v_cross_attn_scale_shift_table")
+        to_other = getattr(block, f"{other}_to_{own}_attn")
         attentions = self.own("attn1"), self.own("attn2"), to_other
         self._self = SelfAttention(attentions[0], kernels)
         self._text, self.to_other = (CrossAttention(each, kernels) for each in attentions[1:])
@@ -102,13 +109,34 @@ class _Modality:
         return stream.result()
 
 
+class _Side(NamedTuple):
+    """A modality, as it takes part in the attention between the two."""
+
+    layers: _Modality
+    stream: Stream
+    rotary: Rotary
+    temb: Tensor
+    gate_temb: Tensor
+
+    def attend_to(self, other: "_Side", direction: slice) -> tuple[Tensor, Tensor]:
+        """An update, and its gate."""
+        attention, out = self.layers.to_other, self.layers.other_out
+        x = self.normed(direction, attention.q, *out.gates)
+        context = other.normed(direction, attention.kv)
+        attended = attention(x, [context], self.stream.batch, (self.rotary, other.rotary))
+        return out(attended, x), _modulation(self.layers.across_table[4:], self.gate_temb)[0]
+
+    def normed(self, direction: slice, *readers: Any) -> Matrix:
+        scale, shift = _modulation(self.layers.across_table[:4], self.temb)[direction]
+        return self.stream.normed(self.layers.across_norm, *readers, scale=scale, shift=shift)
+
+
 class Block:
     def __init__(self, block: Any, kernels: Kernels) -> None:
         if kernels.attention(block.attn1.head_dim).is_among_gpus:
             raise Unsupported("the fused backends do not split LTX-2's tokens among GPUs")
         self._block, self._dtype = block, kernels.dtype
-        self._video = _Modality(block, "", block.audio_to_video_attn, kernels)
-        self._sound = _Modality(block, "audio_", block.video_to_audio_attn, kernels)
+        self._video, self._sound = (_Modality(block, prefix, kernels) for prefix in ("", "audio_"))
 
     def __call__(
         self,
@@ -160,32 +188,13 @@ class Block:
         gpu = hidden_states.device if hidden_states.is_cuda else None
         side_by_side(call, [[sound_alone], [video_alone]], gpu)
 
-        tables = (
-            block.video_a2v_cross_attn_scale_shift_table,
-            block.audio_a2v_cross_attn_scale_shift_table,
-        )
-        # A scale and a shift for the video's attention to the sound, and then for the sound's.
-        across = (
-            _modulation(tables[0][:4], temb_ca_scale_shift),
-            _modulation(tables[1][:4], temb_ca_audio_scale_shift),
-        )
-        streams, norms = (video, sound), (block.audio_to_video_norm, block.video_to_audio_norm)
-
-        def to_other(layers: _Modality, own: int, gate_temb: Tensor) -> tuple[Tensor, Tensor]:
-            def normed(side: int, *readers: Any) -> Matrix:
-                scale, shift = across[side][2 * own : 2 * own + 2]
-                return streams[side].normed(norms[side], *readers, scale=scale, shift=shift)
-
-            attention, out = layers.to_other, layers.other_out
-            x, context = normed(own, attention.q, *out.gates), normed(1 - own, attention.kv)
-            attended = attention(x, [context], video.batch, (rotaries[2 + own], rotaries[3 - own]))
-            return out(attended, x), _modulation(tables[own][4:], gate_temb)[0]
-
+        seen = _Side(of_video, video, rotaries[2], temb_ca_scale_shift, temb_ca_gate)
+        heard = _Side(of_sound, sound, rotaries[3], temb_ca_audio_scale_shift, temb_ca_audio_gate)
         updates = (  # both read the streams as they were
-            to_other(of_video, 0, temb_ca_gate) if use_a2v_cross_attention else None,
-            to_other(of_sound, 1, temb_ca_audio_gate) if use_v2a_cross_attention else None,
+            seen.attend_to(heard, _VIDEO_ATTENDS) if use_a2v_cross_attention else None,
+            heard.attend_to(seen, _SOUND_ATTENDS) if use_v2a_cross_attention else None,
         )
-        for stream, update in zip(streams, updates, strict=True):
+        for stream, update in zip((video, sound), updates, strict=True):
             if update:
                 stream.add(*update)
         both = (of_sound, sound, sound_mod), (of_video, video, video_mod)

@@ -41,7 +41,7 @@ class Block:
     ) -> Tensor:
         stream = Stream(hidden_states, adaln_indices)
         rotary = once(_rotary, self._dtype, self._head_dim, *rotary_emb)
-        [tables] = self._modulation(temb.to(self._dtype))
+        [tables] = self._modulation(once(Tensor.to, temb, self._dtype))
         modulation = tables.reshape(-1, 6, hidden_states.shape[2]).unbind(1)
         return self._block(stream, modulation, lambda x: self._attention(x, stream, rotary))
 
