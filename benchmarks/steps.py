@@ -63,9 +63,9 @@ def rivals_for(given: argparse.Namespace) -> dict[str, tuple[Step, dict[str, flo
     for name in reversed(names):
         pipeline = eager if name == names[0] else copy.deepcopy(eager, dict(shared))
         start = time.perf_counter()
-        graphs = {"cuda_graphs": True} if name.endswith("-graphs") else {}
-        optimize(pipeline, name.removesuffix("-graphs"), targets=["transformer"], **graphs)
         step = partial(pipeline.transformer, **call)
+        graphs = {"cuda_graphs": True, "example": step} if name.endswith("-graphs") else {}
+        optimize(pipeline, name.removesuffix("-graphs"), targets=["transformer"], **graphs)
         off = max(error(step(), expected) for _ in range(2))
         rivals[name] = step, {"error": off, "set_up_s": time.perf_counter() - start}
     return {name: rivals[name] for name in names}

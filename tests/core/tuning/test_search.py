@@ -7,9 +7,13 @@ from itertools import combinations, product
 
 import pytest
 
+from bench_backends.backends.fused.backend import ANY_MODEL
 from bench_backends.core.contract.specs import KINDS
+from bench_backends.core.planning.stacks import Stack
+from bench_backends.core.registry import Registry
 from bench_backends.core.results.model import Choice
 from bench_backends.core.tuning.search import EAGER, Search, Stage
+from bench_backends.core.tuning.space import _clash
 from support import pipeline_row
 
 
@@ -158,6 +162,21 @@ def test_eager_wins_when_nothing_is_better():
         broken=Planted("attention", [(4, 0)], status="failed"),
     )
     assert world.search().best() == EAGER
+
+
+def test_a_model_with_no_family_gets_the_stack_that_the_refusal_names():
+    registry = Registry()
+
+    class OurStages(World):
+        def clash(self, a, b):
+            return _clash(Stack.named(a, registry), Stack.named(b, registry))
+
+    effects = {"fast-pipeline": (1.1, 0), "inductor-regional": (1.3, 0), "inductor": (1.2, 0)}
+    effects |= {"fp8-linear": (1.4, 0.3), "int8-linear": (1.2, 0.2), "fp8-attention": (1.1, 0.2)}
+    effects |= {"fast-attention": (1.04, 0), "fused": (1.5, 0), "fused-fp8": (2.4, 0.5)}
+    world = OurStages({k: Planted(registry.backends[k].kind, [v]) for k, v in effects.items()})
+    world["fused"].status = world["fused-fp8"].status = "unavailable"
+    assert names(world.search().best()) == set(ANY_MODEL.split("+"))
 
 
 def test_a_cache_that_cannot_run_costs_one_row():
