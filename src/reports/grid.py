@@ -1,5 +1,6 @@
 """Lay a sheet out in fixed-width text. Rich's tables would take minutes over a large sweep."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -39,9 +40,21 @@ def laid_out(sheet: Sheet, width: int) -> Iterator[str]:
         for line in sheet.lines:
             cells = [line[column] for column in columns]
             if cell_len(cells[0]) > widths[0]:
-                yield cells[0]
+                yield from _folded(cells[0], width)
                 cells[0] = ""
             yield _line(sheet, columns, widths, cells)
+
+
+def _folded(name: str, width: int) -> Iterator[str]:
+    """Between the stages of a stack, or between its options."""
+    pieces = re.split(r"(?<=[+ ])", name)
+    line = pieces[0]
+    for piece in pieces[1:]:
+        if cell_len((line + piece).rstrip()) > width:
+            yield line.rstrip()
+            line = " "
+        line += piece
+    yield line
 
 
 def _packed(sheet: Sheet, widths: Sequence[int], width: int) -> list[list[int]]:

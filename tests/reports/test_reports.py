@@ -102,6 +102,17 @@ def test_long_names_and_statuses_still_fit_eighty_columns():
     assert max(map(len, tables)) <= 80
 
 
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_name_wider_than_the_terminal_is_folded_between_its_stages(verbose):
+    name = "fast-pipeline+torchao-int8-linear+attention:_native_flash+cache:first-block+"
+    name += "inductor-regional"
+    rows = [pipeline_row("eager", 1000), pipeline_row(name, 500, swept={"threshold": 0.12})]
+    lines = shown(run_of(*rows), 80, verbose).partition("The fastest")[0].splitlines()[1:]
+    assert max(map(len, lines)) <= 80
+    first = lines.index(name.removesuffix("inductor-regional"))
+    assert lines[first + 1] == " " + rows[1].label.rpartition("+")[2]
+
+
 def test_a_run_ends_with_one_table_the_verdict_and_one_line():
     memory = {"peak_memory_bytes": 34 * 2**30, "needs_example": False}
     rows = [
