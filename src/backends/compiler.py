@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import Backend, BenchError, Target, Unsupported
-from ..toolkit.blocks import Block, repeated_blocks, run_examples
+from .. import Backend, BenchError, Target
+from ..toolkit.blocks import Block, refuse_frame_loop, repeated_blocks, run_examples
 from ..toolkit.cuda_graphs import CudaGraphed, require_capturable
-from ..toolkit.models import LayerCounter, tensors_in
+from ..toolkit.models import LayerCounter
 from ..toolkit.signature import split
 from .options import CompilerOptions
 from .prepare import fuse_qkv, require_fusable, to_channels_last
@@ -44,12 +44,7 @@ class Compiler(Backend, ABC):
         for target in targets:
             if self.options.cuda_graphs:
                 require_capturable(target.name, split([*target.calls])[0])
-            is_named = isinstance(self.options.targets, list)
-            if not is_named and _decodes_frame_by_frame(pipeline, target):
-                raise Unsupported(
-                    "it decodes in a Python loop over frames, which tracing would unroll; "
-                    "name it in targets to compile it all the same"
-                )
+            refuse_frame_loop(pipeline, target, self.options.targets)
         if self.options.fuse_qkv:
             require_fusable(targets)
 
@@ -104,12 +99,3 @@ class Compiler(Backend, ABC):
             target.notes["fused_qkv_layers"] = fuse_qkv(target)
         if self.options.channels_last:
             target.notes["channels_last_weights"] = to_channels_last(target.module)
-
-
-def _decodes_frame_by_frame(pipeline: Any, target: Target) -> bool:
-    """As the causal VAEs of Wan and Qwen-Image do, with a cache of features between frames."""
-    if target.method != "decode" or not hasattr(target.module, "clear_cache"):
-        return False
-    if not target.calls:
-        return hasattr(pipeline, "video_processor") or not hasattr(pipeline, "image_processor")
-    return any(each.dim() == 5 and each.shape[2] > 1 for each in tensors_in(target.calls[0]))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..core.contract.backend import Call, Target
+from ..core.contract.backend import Call, Target, TargetChoice
 from ..core.errors import ConfigError, Unsupported
 from .generations import outside_generations
 from .models import copied, observing, shapes_in, tensors_in, weights_in
@@ -130,6 +131,24 @@ def is_cast_around_calls(target: Target) -> bool:
     given = {tensor.dtype for tensor in tensors_in(target.calls[0])}
     held = {weight.dtype for weight in weights_in(target.module)}
     return torch.float32 in given and torch.float16 in held
+
+
+def refuse_frame_loop(pipeline: Any, target: Target, chosen: TargetChoice) -> None:
+    """For the `check` of a compiler that traces. `chosen` is its option `targets`."""
+    if not isinstance(chosen, list) and _decodes_frame_by_frame(pipeline, target):
+        raise Unsupported(
+            "it decodes in a Python loop over frames, which tracing would unroll; "
+            "name it in targets to compile it all the same"
+        )
+
+
+def _decodes_frame_by_frame(pipeline: Any, target: Target) -> bool:
+    """As the causal VAEs of Wan and Qwen-Image do, with a cache of features between frames."""
+    if target.method != "decode" or not hasattr(target.module, "clear_cache"):
+        return False
+    if not target.calls:
+        return hasattr(pipeline, "video_processor") or not hasattr(pipeline, "image_processor")
+    return any(each.dim() == 5 and each.shape[2] > 1 for each in tensors_in(target.calls[0]))
 
 
 def _is_listed_block(parent: nn.Module, child: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from support import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.installs]
 
-
+PLUGINS = ["example", "torchao", "cache-dit", "onnxruntime"]
 QUICK = [
     "--workload",
     "flux-tiny",
@@ -60,8 +60,9 @@ def test_git_url_runs(tmp_path):
 def with_plugins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     sources = copy_of_sources(folder / "sources")
-    plugins = [sources / "plugins" / name for name in ("example", "torchao", "cache-dit")]
-    return pip_install_beside(folder / "venv", sources, *plugins, "torchao", "cache-dit")
+    plugins = [sources / "plugins" / name for name in PLUGINS]
+    onnx = ["flatbuffers", "ml_dtypes", "onnx", "onnx-ir", "onnxruntime", "onnxscript"]
+    return pip_install_beside(folder / "venv", sources, *plugins, "torchao", "cache-dit", *onnx)
 
 
 @pytest.mark.xdist_group("plugins")
@@ -91,7 +92,7 @@ class TestPlugins:
         planned = [line.split()[0] for line in run.stdout.splitlines() if " flux-dev " in line]
         assert planned == [row.backend for row in stored]
 
-    @pytest.mark.parametrize("plugin", ["example", "torchao", "cache-dit"])
+    @pytest.mark.parametrize("plugin", PLUGINS)
     def test_they_pass_their_conformance_tests(self, with_plugins, plugin):
         command = [with_plugins / "python", "-m", "pytest", "-q", ROOT / "plugins" / plugin]
         done = subprocess.run(command, capture_output=True, text=True)

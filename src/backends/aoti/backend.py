@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import Call, ConfigError, Target, Unsupported
-from ...toolkit.blocks import Block, is_cast_around_calls, run_examples
+from ... import Call, ConfigError, Target
+from ...toolkit.blocks import Block, run_examples
 from ...toolkit.cuda_graphs import CudaGraphed
-from ...toolkit.hooks import hooks_of
+from ...toolkit.export import require_exportable, split_example
 from ...toolkit.models import observing
-from ...toolkit.quantised.checkpoints import format_of
-from ...toolkit.signature import Signature, split_call
+from ...toolkit.signature import Signature
 from ..compiler import Compiler
 from ..options import AotiOptions
 from .builder import PackageBuilder
@@ -37,9 +36,7 @@ class Aoti(Compiler):
 
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in () if self._saved else targets:
-            next(iter(target.calls))  # says so, before anything is changed, if there is no example
-            if obstacle := _obstacle(target):
-                raise Unsupported(f"torch.export cannot take {target.name}: {obstacle}")
+            require_exportable(target)
         super().check(pipeline, targets)
 
     def save(self, folder: Path) -> None:
@@ -56,7 +53,7 @@ class Aoti(Compiler):
 
     def compile_whole(self, target: Target, cuda_graphs: bool) -> Callable[..., Any]:
         # A pipeline's last call is the typical one: the first may have other strides.
-        examples = {} if self._saved else dict(_example(target, call) for call in target.calls)
+        examples = {} if self._saved else dict(split_example(target, call) for call in target.calls)
         compiled = self._packaged(target, "", target.method, examples)
         return CudaGraphed(target, compiled) if cuda_graphs else compiled
 
@@ -95,7 +92,7 @@ class Aoti(Compiler):
         identities: dict[nn.Module, dict[Signature, str]] = {block: {} for block in blocks}
 
         def observe(block: nn.Module, call: Call) -> None:
-            signature, inputs = _example(target, call)
+            signature, inputs = split_example(target, call)
             if signature not in identities[block]:
                 identities[block][signature] = self._builder.identity(block, "forward", signature)
             latest[identities[block][signature]] = inputs
@@ -108,29 +105,6 @@ class Aoti(Compiler):
             block: {signature: latest[identity] for signature, identity in calls.items()}
             for block, calls in identities.items()
         }
-
-
-def _example(target: Target, call: Call) -> tuple[Signature, list[torch.Tensor]]:
-    signature, inputs = split_call(*call)
-    if opaque := signature.opaque_types():
-        raise Unsupported(
-            f"torch.export cannot take {target.name}: it would freeze what is inside arguments "
-            f"of the type {' and '.join(opaque)}; use inductor-regional"
-        )
-    return signature, inputs
-
-
-def _obstacle(target: Target) -> str | None:
-    if is_cast_around_calls(target):
-        return "the pipeline casts its weights around each call"
-    for layer in target.module.modules():
-        if "_hf_hook" in vars(layer):
-            return "offloading moves its weights"
-        if (quantised := format_of(layer)) and type(layer.weight) is not nn.Parameter:
-            return f"its weights are quantised, as {quantised}, in a subclass of Tensor"
-        for name in hooks_of(layer):
-            return f"diffusers' hook {name} changes its weights or state as it runs"
-    return None
 
 
 def check(options: AotiOptions) -> None:

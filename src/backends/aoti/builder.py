@@ -1,19 +1,18 @@
 """Export and compile packages, each distinct graph only once."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...toolkit.export import LiveWeights, WeightsAsInputs
 from ...toolkit.models import attributes_of, copied, digest
 from ...toolkit.signature import Signature, split
 from ..torch_private import aoti_compile, aoti_load, size_conditions
 from .package import Package, contiguous_strides, with_strides, writable_strides
-from .weights import LiveWeights
 
 
 class PackageBuilder:
@@ -44,14 +43,14 @@ class PackageBuilder:
             examples = list(map(with_strides, copied(inputs), strides))
             args, kwargs = signature.filled(copied(examples))
             output, _ = split(getattr(module, method)(*args, **kwargs))
-            file, conditions = self._compile(_WeightsAsInputs(module, method, signature), examples)
+            file, conditions = self._compile(WeightsAsInputs(module, method, signature), examples)
             self._packages[identity] = Package(
                 file, aoti_load(file, device), None if conditions else strides, output, conditions
             )
         return self._packages[identity]
 
     def _compile(
-        self, flat: "_WeightsAsInputs", examples: list[torch.Tensor]
+        self, flat: WeightsAsInputs, examples: list[torch.Tensor]
     ) -> tuple[Path, str | None]:
         weights = [weight.detach() for weight in flat.weights.current()]
         inputs = (*weights, *examples)
@@ -73,45 +72,3 @@ class PackageBuilder:
         if not program.constants:
             self._built_by_graph[graph] = built
         return built
-
-
-class _WeightsAsInputs(nn.Module):
-    """A module's method as a function from tensors to tensors, its weights first.
-
-    With no weights among its constants, a package is small, nothing of one block can be folded
-    into code that the others share, and one loaded library serves them all.
-    """
-
-    def __init__(self, module: nn.Module, method: str, signature: Signature) -> None:
-        super().__init__()
-        self.weights = LiveWeights(module)
-        self._signature = signature
-        # In a closure, so that export does not take the module for a child and lift its weights.
-        caller = _MethodCaller(module, getattr(module, method))
-        self._attributes = [vars(layer) for layer in module.modules()]
-        self._call: Callable[..., Any] = lambda weights, args, kwargs: torch.func.functional_call(
-            caller, weights, args, kwargs, tie_weights=False
-        )
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        names = [f"module.{name}" for name in self.weights.names]
-        weights = dict(zip(names, tensors[: len(names)], strict=True))
-        count = len(names) + len(self.weights.scales)
-        args, kwargs = self._signature.filled(tensors[count:])
-        with ExitStack() as restore:
-            for held in self._attributes:  # such as `weight_norm` sets, which would stay fake
-                restore.callback(held.update, {k: v for k, v in held.items() if torch.is_tensor(v)})
-            scales = zip(self.weights.scales, tensors[len(names) : count], strict=True)
-            for (scaling, adapter), scale in scales:
-                restore.callback(scaling.__setitem__, adapter, scaling[adapter])
-                scaling[adapter] = scale
-            return tuple(split(self._call(weights, args, kwargs))[1])
-
-
-class _MethodCaller(nn.Module):
-    """`functional_call` can only call `forward`, and would run the module's hooks again."""
-
-    def __init__(self, module: nn.Module, method: Callable[..., Any]) -> None:
-        super().__init__()
-        self.module = module
-        self.forward = method

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from ... import Unsupported
+from ...toolkit.export import LiveWeights
 from ...toolkit.signature import Signature, split_call
 from ..torch_private import sizes_satisfy
-from .weights import LiveWeights
 
 _ALIGNMENT_BYTES = 16
 
