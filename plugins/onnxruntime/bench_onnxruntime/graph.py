@@ -1,12 +1,14 @@
 """One kind of call as an ONNX graph. Its weights are inputs, so that an export holds none."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript import opset18
 
 from bench_backends import Target, Unsupported
 from bench_backends.toolkit.export import WeightsAsInputs
@@ -29,10 +31,15 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
     flat = WeightsAsInputs(target.module, target.method, signature).eval()
     weights = [weight.detach() for weight in flat.weights.current()]
     try:
-        traced = torch.export.export(flat, (*weights, *copied(inputs)), strict=False)
-        program = torch.onnx.export(traced, dynamo=True, verbose=False)
+        program = torch.onnx.export(
+            flat,
+            (*weights, *copied(inputs)),
+            dynamo=True,
+            verbose=False,
+            custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze},
+        )
     except torch.onnx.OnnxExporterError as error:
-        *_, cause = _causes(error)
+        cause = str(_first_cause(error)).partition("\n")[0]
         raise Unsupported(f"torch.onnx.export cannot take {target.name}: {cause}") from error
     assert program is not None
     assert program.exported_program is not None
@@ -60,7 +67,10 @@ def load_graphs(folder: Path) -> dict[str, list[Graph]]:
     return by_target
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
+def _squeeze(tensor: Any, dim: int) -> Any:
+    """torch leaves a longer dimension alone, where ONNX's operator fails."""
+    return opset18.Squeeze(tensor, [dim]) if tensor.shape[dim] == 1 else opset18.Identity(tensor)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error

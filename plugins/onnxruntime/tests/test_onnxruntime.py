@@ -1,0 +1,115 @@
+import pytest
+import torch
+from torch import nn
+
+import bench_backends as bb
+from bench_backends.testing import (
+    check_backend,
+    check_changes,
+    check_plugin,
+    check_restore,
+    check_threads,
+)
+
+CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # which has no operators
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def small():
+    return nn.Sequential(nn.Linear(8, 8), nn.SiLU()).eval(), torch.randn(3, 8)
+
+
+def test_plugin_loads():
+    check_plugin("bench-backends-onnxruntime")
+
+
+def test_a_miniature_is_compiled_with_its_decoder():
+    row = check_backend("onnxruntime", "flux-tiny", device="cpu", workload_options={"depth": 1})
+    assert [each.notes["providers"] for each in row.targets.values()] == [[CPU], [CPU]]
+
+
+def test_an_export_of_a_trained_model_holds_no_weights_and_serves_others(tmp_path):
+    from diffusers import DiffusionPipeline
+
+    name, saved = "google/ddpm-cifar10-32", tmp_path / "saved"
+    settings = {"workload_options": {"steps": 2}, "out": tmp_path / "run", "keep_compiled": True}
+    check_backend("onnxruntime", name, device="cpu", **settings)
+    bb.export(tmp_path / "run", backend="onnxruntime", to=saved)
+    assert sum(file.stat().st_size for file in saved.rglob("*")) < 10e6  # the weights are 143 MB
+
+    pipe = DiffusionPipeline.from_pretrained(name)
+    pipe.unet.conv_out.bias += 1
+    call = torch.randn(1, 3, 32, 32), torch.tensor(500)
+    expected = pipe.unet(*call).sample
+    bb.optimize(pipe, saved=saved)
+    torch.testing.assert_close(pipe.unet(*call).sample, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_changes_are_refused_and_it_restores_and_serves_threads():
+    assert check_changes("onnxruntime")["load_state_dict"] == "refused"
+    assert check_restore("onnxruntime") == "restored"
+    check_threads("onnxruntime")
+
+
+def test_another_layout_is_right_and_another_shape_is_refused():
+    model, x = small()
+    strided = torch.randn(8, 3).T
+    expected = model(strided)
+    bb.optimize(model, "onnxruntime", example=x)
+    torch.testing.assert_close(model(strided), expected)
+    with pytest.raises(bb.Unsupported, match=r"argument 0 was float32\[3, 8\].*\[4, 8\]"):
+        model(torch.randn(4, 8))
+
+
+def test_weights_above_2_gb():
+    model, rows = nn.Embedding(2**19 + 2**14, 1024, _freeze=True), torch.tensor([0, 2**19 + 7])
+    assert model.weight.nbytes > 2**31
+    expected = model(rows)
+    assert torch.equal(bb.optimize(model.eval(), "onnxruntime", example=rows)(rows), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"providers": ["AbsentExecutionProvider", CPU]}, "has no AbsentExecutionProvider"),
+        ({"providers": [IDLE]}, "fallback to CPU EP has been explicitly disabled"),
+        ({"provider_options": {IDLE: {}}}, "not among the providers"),
+    ],
+)
+def test_the_cpu_never_stands_in_unasked(options, cause):
+    model, x = small()
+    with pytest.raises(bb.Unsupported, match=cause):
+        bb.optimize(model, "onnxruntime", example=x, **options)
+
+
+def test_a_model_that_writes_to_its_input_is_refused():
+    class Doubles(nn.Module):
+        def forward(self, x):
+            return x.mul_(2) + 1
+
+    with pytest.raises(bb.Unsupported, match="writes to an input"):
+        bb.optimize(Doubles().eval(), "onnxruntime", example=torch.ones(4))
+
+
+def test_a_branch_on_values_is_refused():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.sum() > 0 else x - 1
+
+    with pytest.raises(bb.Unsupported, match="data-dependent"):
+        bb.optimize(Branches().eval(), "onnxruntime", example=torch.ones(4))
+
+
+def test_squeezing_leaves_a_longer_dimension_alone():
+    class Squeezes(nn.Module):
+        def forward(self, x):
+            return x.squeeze(0).squeeze(-1) + 1
+
+    x = torch.randn(3, 1)
+    model = bb.optimize(Squeezes().eval(), "onnxruntime", example=x)
+    assert torch.equal(model(x), x[:, 0] + 1)
