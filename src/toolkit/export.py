@@ -1,6 +1,6 @@
 """For backends that build on `torch.export`: a model as a function of its weights and inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,10 +11,12 @@ from ..core.contract.backend import Call, Target
 from ..core.errors import Unsupported
 from .blocks import is_cast_around_calls
 from .hooks import hooks_of
-from .models import own_tensors, tensor_scales
+from .models import copied, own_tensors, tensor_scales
 from .quantised import QuantisedWeight
 from .quantised.checkpoints import format_of
-from .signature import Signature, split, split_call
+from .signature import Constant, Signature, split, split_call
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def require_exportable(target: Target) -> None:
@@ -31,6 +33,30 @@ def split_example(target: Target, call: Call) -> tuple[Signature, list[torch.Ten
             f"of the type {' and '.join(opaque)}; use inductor-regional"
         )
     return signature, inputs
+
+
+def separate_copies(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Export would read a tensor that an example passes twice as one input, in every later call."""
+    return [copied(tensor) for tensor in inputs]
+
+
+def eager_output(
+    module: nn.Module, method: str, signature: Signature, inputs: Sequence[torch.Tensor]
+) -> Signature:
+    """What stands around the tensors that the exported code returns."""
+    before = dict(module.named_buffers())
+    args, kwargs = signature.filled(copied(inputs))
+    output, _ = split(getattr(module, method)(*args, **kwargs))
+    for name, now in module.named_buffers():
+        if before.get(name, now) is not now and not torch.equal(before[name], now):
+            raise _frozen(module, f"its buffer {name}, which each call replaces")
+    if opaque := output.opaque_types():
+        raise _frozen(module, f"what is inside outputs of the type {' and '.join(opaque)}")
+    return output
+
+
+def _frozen(module: nn.Module, what: str) -> Unsupported:
+    return Unsupported(f"torch.export cannot take {type(module).__name__}: it would freeze {what}")
 
 
 class LiveWeights:
@@ -80,6 +106,7 @@ class WeightsAsInputs(nn.Module):
         super().__init__()
         self.weights = LiveWeights(module)
         self._signature = signature
+        self._refusal = _frozen(module, "an output that is a Python number")
         # In a closure, so that export does not take the module for a child and lift its weights.
         caller = _MethodCaller(module, getattr(module, method))
         self._attributes = [vars(layer) for layer in module.modules()]
@@ -99,7 +126,10 @@ class WeightsAsInputs(nn.Module):
             for (scaling, adapter), scale in scales:
                 restore.callback(scaling.__setitem__, adapter, scaling[adapter])
                 scaling[adapter] = scale
-            return tuple(split(self._call(weights, args, kwargs))[1])
+            output, results = split(self._call(weights, args, kwargs))
+        if any(isinstance(leaf, Constant) and leaf.kind in _SYMBOLS for leaf in output.leaves):
+            raise self._refusal
+        return tuple(results)
 
 
 class _MethodCaller(nn.Module):

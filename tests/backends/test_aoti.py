@@ -1,12 +1,13 @@
 """AOTInductor gives wrong answers without raising; the backend must not."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
 from torch import nn
 
-from bench_backends import Call, Target, Unsupported
+from bench_backends import Call, Target, Unsupported, optimize
 from bench_backends.backends.aoti.backend import Aoti
 from bench_backends.backends.options import AotiOptions
 
@@ -164,3 +165,42 @@ def test_a_tensor_that_a_layer_sets_in_each_call_stays_real(target_of):
     compiled = Aoti(AotiOptions()).compile(target_of(model, x))
     assert type(model[0].weight) is torch.Tensor
     torch.testing.assert_close(compiled(x), model(x))
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+@dataclass
+class Boxed:
+    value: torch.Tensor
+
+
+def counting(model, x):
+    model.count = model.count + 1
+    return x + model.count
+
+
+@pytest.mark.parametrize(
+    ("function", "what"),
+    [
+        (lambda _, x: (x + 1, Boxed(x * 2)), "outputs of the type Boxed"),
+        (lambda _, x: (x + 1, x.sum().item()), "an output that is a Python number"),
+        (counting, "its buffer count"),
+    ],
+)
+def test_a_result_that_would_be_frozen_is_refused(function, what):
+    with pytest.raises(Unsupported, match=f"would freeze .*{what}"):
+        optimize(Function(function).eval(), "aoti", example=torch.ones(4))
+
+
+def test_a_tensor_that_the_example_passes_twice_is_two_inputs():
+    x = torch.ones(4)
+    model = optimize(Function(lambda _, a, b: a - 2 * b).eval(), "aoti", example=(x, x))
+    assert torch.equal(model(x, x * 0), x)

@@ -4,18 +4,20 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18
+from onnxscript import optimizer
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bench_backends import Target, Unsupported
-from bench_backends.toolkit.export import WeightsAsInputs
-from bench_backends.toolkit.models import copied
-from bench_backends.toolkit.signature import Signature, split
+from bench_backends.toolkit.export import WeightsAsInputs, eager_output, separate_copies
+from bench_backends.toolkit.signature import Signature
+
+from .translations import TRANSLATIONS
 
 _INDEX_FILE = "graphs.json"
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -26,25 +28,28 @@ class Graph:
 
 
 def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor]) -> Graph:
-    args, kwargs = signature.filled(copied(inputs))
-    output, _ = split(target.forward(*args, **kwargs))
+    def refusal(cause: object) -> Unsupported:
+        return Unsupported(f"ONNX cannot take {target.name}: {str(cause).splitlines()[0]}")
+
+    output = eager_output(target.module, target.method, signature, inputs)
     flat = WeightsAsInputs(target.module, target.method, signature).eval()
     weights = [weight.detach() for weight in flat.weights.current()]
     try:
+        traced = torch.export.export(flat, (*weights, *separate_copies(inputs)), strict=False)
+        # The exporter's own rewrites take an epsilon of 1e-8 for zero, and delete it.
         program = torch.onnx.export(
-            flat,
-            (*weights, *copied(inputs)),
-            dynamo=True,
-            verbose=False,
-            custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze},
+            traced, verbose=False, optimize=False, custom_translation_table=TRANSLATIONS
         )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(_first_cause(error)).partition("\n")[0]
-        raise Unsupported(f"torch.onnx.export cannot take {target.name}: {cause}") from error
+    except (GuardOnDataDependentSymNode, torch.onnx.OnnxExporterError) as error:
+        raise refusal(_first_cause(error)) from error
     assert program is not None
     assert program.exported_program is not None
     if program.exported_program.graph_signature.user_inputs_to_mutate:
-        raise Unsupported(f"{target.name} writes to an input or a buffer, which ONNX cannot do")
+        raise refusal("it writes to an input or a buffer")
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
+    if any(node.op_type.startswith(_RANDOM) for node in program.model.graph.all_nodes()):
+        raise refusal("it draws random numbers, which would not follow torch's seed")
     return Graph(program.model, signature, output)
 
 
@@ -65,11 +70,6 @@ def load_graphs(folder: Path) -> dict[str, list[Graph]]:
         graph = Graph(ir.load(folder / f"{number}.onnx"), inputs, output)
         by_target.setdefault(entry["target"], []).append(graph)
     return by_target
-
-
-def _squeeze(tensor: Any, dim: int) -> Any:
-    """torch leaves a longer dimension alone, where ONNX's operator fails."""
-    return opset18.Squeeze(tensor, [dim]) if tensor.shape[dim] == 1 else opset18.Identity(tensor)
 
 
 def _first_cause(error: BaseException) -> BaseException:

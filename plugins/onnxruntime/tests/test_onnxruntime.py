@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
 
 import bench_backends as bb
 from bench_backends.testing import (
@@ -18,6 +19,19 @@ CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # which has no ope
 def no_grad():
     with torch.no_grad():
         yield
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def optimized(function, *example):
+    return bb.optimize(Function(function).eval(), "onnxruntime", example=example)
 
 
 def small():
@@ -87,29 +101,42 @@ def test_the_cpu_never_stands_in_unasked(options, cause):
         bb.optimize(model, "onnxruntime", example=x, **options)
 
 
-def test_a_model_that_writes_to_its_input_is_refused():
-    class Doubles(nn.Module):
-        def forward(self, x):
-            return x.mul_(2) + 1
-
-    with pytest.raises(bb.Unsupported, match="writes to an input"):
-        bb.optimize(Doubles().eval(), "onnxruntime", example=torch.ones(4))
-
-
-def test_a_branch_on_values_is_refused():
-    class Branches(nn.Module):
-        def forward(self, x):
-            return x + 1 if x.sum() > 0 else x - 1
-
-    with pytest.raises(bb.Unsupported, match="data-dependent"):
-        bb.optimize(Branches().eval(), "onnxruntime", example=torch.ones(4))
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.mul_(2) + 1, "writes to an input"),
+        (lambda x: x + 1 if x.sum() > 0 else x - 1, "data-dependent"),
+        (lambda x: x + torch.randn_like(x), "random numbers"),
+        (lambda x: (x + 1, x.sum().item()), "Python number"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_is_refused(function, cause):
+    with pytest.raises(bb.Unsupported, match=cause):
+        optimized(function, torch.ones(4))
 
 
-def test_squeezing_leaves_a_longer_dimension_alone():
-    class Squeezes(nn.Module):
-        def forward(self, x):
-            return x.squeeze(0).squeeze(-1) + 1
+def attend(x, mask):
+    return scaled_dot_product_attention(x, x, x, mask)
 
-    x = torch.randn(3, 1)
-    model = bb.optimize(Squeezes().eval(), "onnxruntime", example=x)
-    assert torch.equal(model(x), x[:, 0] + 1)
+
+HEADS = torch.arange(8.0).view(1, 1, 2, 4) / 8
+SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (lambda x: x.squeeze(0).squeeze(-1) + x.sum().squeeze(0), [torch.ones(3, 1)]),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean() + 1e-8), [torch.full([4], 1e-5)]),
+        (attend, [HEADS, SECOND_SEES_NOTHING]),
+        (attend, [HEADS, SECOND_SEES_NOTHING.float().log()]),
+    ],
+    ids=["squeeze", "epsilon", "mask of booleans", "mask of floats"],
+)
+def test_it_computes_what_torch_does(function, inputs):
+    torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
+
+
+def test_a_tensor_that_the_example_passes_twice_is_two_inputs():
+    x = torch.ones(4)
+    assert torch.equal(optimized(lambda a, b: a - 2 * b, x, x)(x, x * 0), x)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...toolkit.export import LiveWeights, WeightsAsInputs
-from ...toolkit.models import attributes_of, copied, digest
-from ...toolkit.signature import Signature, split
+from ...toolkit.export import LiveWeights, WeightsAsInputs, eager_output, separate_copies
+from ...toolkit.models import attributes_of, digest
+from ...toolkit.signature import Signature
 from ..torch_private import aoti_compile, aoti_load, size_conditions
 from .package import Package, contiguous_strides, with_strides, writable_strides
 
@@ -40,9 +40,8 @@ class PackageBuilder:
         identity = self.identity(module, method, signature)
         if identity not in self._packages:
             strides = list(map(contiguous_strides if self._dynamic else writable_strides, inputs))
-            examples = list(map(with_strides, copied(inputs), strides))
-            args, kwargs = signature.filled(copied(examples))
-            output, _ = split(getattr(module, method)(*args, **kwargs))
+            examples = list(map(with_strides, separate_copies(inputs), strides))
+            output = eager_output(module, method, signature, examples)
             file, conditions = self._compile(WeightsAsInputs(module, method, signature), examples)
             self._packages[identity] = Package(
                 file, aoti_load(file, device), None if conditions else strides, output, conditions
