@@ -35,6 +35,23 @@ if not torch.cuda.is_available():
         import_module("triton.experimental.gluon")  # the first launch would, and must agree
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fp8_is_rounded_as_on_a_gpu():
+    """Triton's interpreter drops the carry when it rounds up, which more than doubles the error."""
+    interpreter = import_module("triton.runtime.interpreter")
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, *mode):
+        if not (source.is_fp32() and target.is_fp8e4nv()):
+            return convert(values, source, target, *mode)
+        return (
+            torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        )
+
+    with patch.object(interpreter, "_convert_float", rounded):
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

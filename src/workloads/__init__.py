@@ -29,7 +29,7 @@ def _lumiere(name: str, **fields: Any) -> WorkloadSpec:
 def bench_register_workloads() -> list[WorkloadSpec]:
     return [
         *model_specs(),
-        _lumiere("lumiere", description="Lumiere on 2x3x8x256x256; extra: lumiere"),
+        _lumiere("lumiere", description="Lumiere video; extra: lumiere"),
         _lumiere(
             "lumiere-tiny",
             description="Lumiere in miniature; extra: lumiere",

@@ -169,7 +169,9 @@ def variant(build, encode_prompt):
 
 
 def states_of(pipeline, prompt, length=16):
-    tokens = pipeline.tokenizer(prompt, max_length=length)
+    tokens = pipeline.tokenizer(
+        prompt, max_length=length, padding="max_length", return_tensors="pt"
+    )
     return pipeline.text_encoder(**tokens, output_hidden_states=True).hidden_states
 
 

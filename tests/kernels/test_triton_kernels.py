@@ -62,10 +62,6 @@ def assert_quantises(got, expected):
     peaks = expected.abs().amax(dim=1, keepdim=True)
     torch.testing.assert_close(got.scales.double() * 448, peaks, rtol=1e-4, atol=0)
     error = got.values.double() * got.scales - expected
-    if not expected.is_cuda:
-        # The interpreter drops the carry when it rounds up to a power of two.
-        carries = torch.frexp(expected / got.scales).mantissa.abs() > 0.96
-        error[carries] = 0
     # Half of the last of three mantissa bits, or one step among the subnormal numbers.
     assert (error.abs() <= expected.abs() / 15.9 + got.scales * 2**-7).all()
 

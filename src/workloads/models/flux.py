@@ -18,7 +18,7 @@ from .definition import (
 
 DEV = NamedModel(
     name="flux-dev",
-    description="FLUX.1-dev, 12 B parameters",
+    description="FLUX.1-dev, 12 B",
     options=FluxOptions,
     defaults={**FULL_SIZE, "steps": 28, "repository": "black-forest-labs/FLUX.1-dev"},
     spec_fields={"cpu_dtype": "bfloat16", "default_priority": 4, "gpu_memory_gib": 40},
@@ -46,7 +46,7 @@ DEV = NamedModel(
 SCHNELL = replace(
     DEV,
     name="flux-schnell",
-    description="FLUX.1-schnell: 4 steps, no guidance",
+    description="FLUX.1-schnell, 12 B, 4 steps",
     defaults={
         **FULL_SIZE,
         "steps": 4,

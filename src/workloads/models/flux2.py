@@ -6,7 +6,7 @@ from .definition import FULL_SIZE, QWEN3_4B, TINY_QWEN3, TINY_SIZE, TINY_VAE, Na
 
 KLEIN = NamedModel(
     name="flux2-klein",
-    description="FLUX.2 klein, 4 B parameters",
+    description="FLUX.2 klein, 4 B",
     defaults={
         **FULL_SIZE,
         "steps": 4,

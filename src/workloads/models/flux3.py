@@ -19,7 +19,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 FLUX3 = NamedModel(
     name="flux3",
-    description="FLUX.3 klein base, 5.5 B parameters",
+    description="FLUX.3 klein base, 5.5 B",
     defaults={
         **FULL_SIZE,
         "steps": 50,

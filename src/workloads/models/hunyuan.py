@@ -43,7 +43,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 DIT = NamedModel(
     name="hunyuan-dit",
-    description="HunyuanDiT v1.1, 1.5 B parameters",
+    description="HunyuanDiT v1.1, 1.5 B",
     options=HunyuanOptions,
     defaults={**FULL_SIZE, "steps": 50, "repository": "Tencent-Hunyuan/HunyuanDiT-v1.1-Diffusers"},
     spec_fields={"cuda_dtype": "float16"},

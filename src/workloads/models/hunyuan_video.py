@@ -35,7 +35,7 @@ def _shorten_texts(pipeline: Any) -> None:
 
 HUNYUAN_VIDEO = NamedModel(
     name="hunyuan-video-1.5",
-    description="HunyuanVideo 1.5, 8 B parameters",
+    description="HunyuanVideo 1.5, 8 B",
     options=VideoOptions,
     defaults={
         "height": 480,

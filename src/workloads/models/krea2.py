@@ -7,7 +7,7 @@ from .qwen_vl import QWEN3_VL_4B, TINY_QWEN3_VL
 
 KREA2 = NamedModel(
     name="krea2",
-    description="Krea 2, 13 B parameters",
+    description="Krea 2, 13 B",
     defaults={**FULL_SIZE, "steps": 28, "guidance": 4.5, "repository": "krea/Krea-2-Raw"},
     spec_fields={"cpu_dtype": "bfloat16"},
     requires=("diffusers>=0.39",),

@@ -45,7 +45,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 LTX2 = NamedModel(
     name="ltx2",
-    description="LTX-2 video and sound, 19 B parameters",
+    description="LTX-2 video and sound, 19 B",
     options=Ltx2Options,
     defaults={
         "height": 512,

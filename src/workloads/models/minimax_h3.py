@@ -20,7 +20,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 MINIMAX_H3 = NamedModel(
     name="minimax-h3",
-    description="MiniMax-H3 video and sound, 33 B parameters",
+    description="MiniMax-H3 video and sound, 33 B",
     options=MiniMaxOptions,
     defaults={
         "height": 768,

@@ -27,7 +27,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 QWEN_IMAGE = NamedModel(
     name="qwen-image",
-    description="Qwen-Image, 20 B parameters",
+    description="Qwen-Image, 20 B",
     defaults={**FULL_SIZE, "steps": 50, "guidance": 4.0, "repository": "Qwen/Qwen-Image"},
     spec_fields={"cpu_dtype": "bfloat16"},
     requires=("diffusers>=0.35",),
@@ -68,7 +68,7 @@ TINY = replace(
 
 QWEN_IMAGE_2_1 = NamedModel(
     name="qwen-image-2.1",
-    description="Qwen-Image 2.1, 7 B parameters",
+    description="Qwen-Image 2.1, 7 B",
     options=QwenImage21Options,
     defaults={**FULL_SIZE, "steps": 40, "guidance": 1.0, "repository": "Qwen/Qwen-Image-2.1"},
     spec_fields={"cpu_dtype": "bfloat16"},

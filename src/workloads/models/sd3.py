@@ -34,7 +34,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 LARGE = NamedModel(
     name="sd3.5-large",
-    description="Stable Diffusion 3.5, 8 B parameters",
+    description="Stable Diffusion 3.5, 8 B",
     defaults={
         **FULL_SIZE,
         "steps": 28,

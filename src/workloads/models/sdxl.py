@@ -34,7 +34,7 @@ def _embeddings(draw: Draw, config: Any, lengths: Mapping[str, int]) -> dict[str
 
 SDXL = NamedModel(
     name="sdxl",
-    description="Stable Diffusion XL, 2.6 B parameters",
+    description="Stable Diffusion XL, 2.6 B",
     options=SdxlOptions,
     defaults={
         **FULL_SIZE,

@@ -9,7 +9,7 @@ _TRANSFORMER_14B = diffusers("WanTransformer3DModel")
 
 WAN_1_3B = NamedModel(
     name="wan-1.3b",
-    description="Wan 2.1 text-to-video, 1.4 B parameters",
+    description="Wan 2.1 text-to-video, 1.4 B",
     options=VideoOptions,
     defaults={
         "height": 480,
@@ -46,7 +46,7 @@ WAN_1_3B = NamedModel(
 A14B = replace(
     WAN_1_3B,
     name="wan-a14b",
-    description="Wan 2.2 text-to-video, 2 x 14 B parameters",
+    description="Wan 2.2 text-to-video, 2 x 14 B",
     defaults={
         "height": 720,
         "width": 1280,

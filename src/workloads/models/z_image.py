@@ -15,7 +15,7 @@ from .definition import (
 
 TURBO = NamedModel(
     name="z-image",
-    description="Z-Image-Turbo, 6 B parameters",
+    description="Z-Image-Turbo, 6 B",
     defaults={**FULL_SIZE, "steps": 8, "guidance": 0.0, "repository": "Tongyi-MAI/Z-Image-Turbo"},
     spec_fields={"cpu_dtype": "bfloat16", "default_priority": 3, "gpu_memory_gib": 28},
     requires=("diffusers>=0.36",),

@@ -111,7 +111,8 @@ def test_fused_is_a_default_only_for_its_models():
     [
         ('{"_class_name": "FluxPipeline"}', True),
         ('\ufeff{"_class_name": "HunyuanDiTPipeline"}', True),
-        ('{"_class_name": "StableDiffusion3Pipeline"}', False),
+        ('{"_class_name": "StableDiffusion3Pipeline"}', True),
+        ('{"_class_name": "StableDiffusionXLPipeline"}', False),
         ("[]", False),
         ("{", False),
     ],
