@@ -13,7 +13,6 @@ from ..toolkit.pipelines.seeded import seeded_tensor
 from ..toolkit.pipelines.workload import DiffusersWorkload
 from .from_config import import_class, random_components
 from .models.definition import NamedModel
-from .modular import without_components
 from .options import NamedOptions
 from .tokenizer import SeededTokenizer, SeededWordTokenizer, count_words
 
@@ -96,10 +95,15 @@ class NamedPipeline(DiffusersWorkload):
         template = self._model.template_tokens
         return longest if template is None else min(longest, template + count_words(text or ""))
 
+    def _modular(self, source: str | None = None) -> Any:
+        from .modular import without_components  # diffusers 0.34 has no modular pipelines
+
+        return without_components(self._model, self.options, source)
+
     def _assembled(self, components: dict[str, Any]) -> Any:
         if not self._model.is_modular:
             return import_class("diffusers", self._model.pipeline)(**components)
-        pipeline = without_components(self._model, self.options)
+        pipeline = self._modular()
         pipeline.register_components(
             **{k: components[k] for k in components.keys() & pipeline.component_names}
         )
@@ -114,7 +118,7 @@ class NamedPipeline(DiffusersWorkload):
                 return import_class("diffusers", model.pipeline).from_pretrained(
                     source, torch_dtype=self.dtype, variant=variant, **arguments
                 )
-            pipeline = without_components(model, self.options, source)
+            pipeline = self._modular(source)
             # One at a time, since `load_components` only logs one that fails to load.
             for name in names.intersection(pipeline.pretrained_component_names):
                 spec = pipeline.get_component_spec(name)
