@@ -28,10 +28,8 @@ def require_exportable(target: Target) -> None:
 def split_example(target: Target, call: Call) -> tuple[Signature, list[torch.Tensor]]:
     signature, inputs = split_call(*call)
     if opaque := signature.opaque_types():
-        raise Unsupported(
-            f"torch.export cannot take {target.name}: it would freeze what is inside arguments "
-            f"of the type {' and '.join(opaque)}; use inductor-regional"
-        )
+        what = f"what is inside arguments of the type {' and '.join(opaque)}"
+        raise _frozen(target.name, f"{what}; use inductor-regional")
     return signature, inputs
 
 
@@ -43,20 +41,22 @@ def separate_copies(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def eager_output(
     module: nn.Module, method: str, signature: Signature, inputs: Sequence[torch.Tensor]
 ) -> Signature:
-    """What stands around the tensors that the exported code returns."""
+    """The signature of eager's output, to fill with the exported code's tensors."""
     before = dict(module.named_buffers())
     args, kwargs = signature.filled(copied(inputs))
     output, _ = split(getattr(module, method)(*args, **kwargs))
     for name, now in module.named_buffers():
         if before.get(name, now) is not now and not torch.equal(before[name], now):
-            raise _frozen(module, f"its buffer {name}, which each call replaces")
+            raise _frozen(type(module).__name__, f"its buffer {name}, which each call replaces")
     if opaque := output.opaque_types():
-        raise _frozen(module, f"what is inside outputs of the type {' and '.join(opaque)}")
+        raise _frozen(
+            type(module).__name__, f"what is inside outputs of the type {' and '.join(opaque)}"
+        )
     return output
 
 
-def _frozen(module: nn.Module, what: str) -> Unsupported:
-    return Unsupported(f"torch.export cannot take {type(module).__name__}: it would freeze {what}")
+def _frozen(name: str, what: str) -> Unsupported:
+    return Unsupported(f"torch.export cannot take {name}: it would freeze {what}")
 
 
 class LiveWeights:
@@ -106,7 +106,7 @@ class WeightsAsInputs(nn.Module):
         super().__init__()
         self.weights = LiveWeights(module)
         self._signature = signature
-        self._refusal = _frozen(module, "an output that is a Python number")
+        self._name = type(module).__name__
         # In a closure, so that export does not take the module for a child and lift its weights.
         caller = _MethodCaller(module, getattr(module, method))
         self._attributes = [vars(layer) for layer in module.modules()]
@@ -128,7 +128,7 @@ class WeightsAsInputs(nn.Module):
                 scaling[adapter] = scale
             output, results = split(self._call(weights, args, kwargs))
         if any(isinstance(leaf, Constant) and leaf.kind in _SYMBOLS for leaf in output.leaves):
-            raise self._refusal
+            raise _frozen(self._name, "an output that is a Python number")
         return tuple(results)
 
 

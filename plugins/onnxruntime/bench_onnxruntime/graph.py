@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bench_backends import Target, Unsupported
 from bench_backends.toolkit.export import WeightsAsInputs, eager_output, separate_copies
+from bench_backends.toolkit.options import summarise
 from bench_backends.toolkit.signature import Signature
 
 from .translations import TRANSLATIONS
@@ -28,8 +29,8 @@ class Graph:
 
 
 def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor]) -> Graph:
-    def refusal(cause: object) -> Unsupported:
-        return Unsupported(f"ONNX cannot take {target.name}: {str(cause).splitlines()[0]}")
+    def refusal(cause: str) -> Unsupported:
+        return Unsupported(f"ONNX cannot take {target.name}: {cause}")
 
     output = eager_output(target.module, target.method, signature, inputs)
     flat = WeightsAsInputs(target.module, target.method, signature).eval()
@@ -41,7 +42,7 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
             traced, verbose=False, optimize=False, custom_translation_table=TRANSLATIONS
         )
     except (GuardOnDataDependentSymNode, torch.onnx.OnnxExporterError) as error:
-        raise refusal(_first_cause(error)) from error
+        raise refusal(summarise(_first_cause(error))) from error
     assert program is not None
     assert program.exported_program is not None
     if program.exported_program.graph_signature.user_inputs_to_mutate:
