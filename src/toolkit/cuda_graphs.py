@@ -144,6 +144,11 @@ class CudaGraphed:
                 drop_oldest(self._graphs)
             other = next(iter(self._graphs.values()), None)
             graph = _Graph(self._function, signature, tensors, other)
+            if opaque := graph.output.opaque_types():
+                raise Unsupported(
+                    f"{self._name} returns a {opaque[0]}, whose tensors a CUDA graph would "
+                    "overwrite in its next call; set cuda_graphs = false"
+                )
         self._graphs[signature] = graph
         return graph.replay(tensors)
 
@@ -171,10 +176,10 @@ class _Graph:
             pool = sharing_with._graph.pool() if sharing_with else None
             capture = torch.cuda.graph(self._graph, pool, stream, CAPTURE_MODE)
             with own_cublas_workspace(), capture:
-                self._output_signature, self._outputs = split(run())
+                self.output, self._outputs = split(run())
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
         fill_slots(self._inputs, tensors)
         self._graph.replay()
         # The next replay writes into the same memory.
-        return self._output_signature.filled([output.clone() for output in self._outputs])
+        return self.output.filled([output.clone() for output in self._outputs])

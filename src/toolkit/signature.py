@@ -1,12 +1,14 @@
 """What static code is specialised on: everything about a call but the values in its tensors."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
+
+from ..core.models.tensors import named_tensors
 
 
 class TensorSlot(NamedTuple):
@@ -30,10 +32,11 @@ class Constant(NamedTuple):
     @property
     def is_opaque(self) -> bool:
         """Comparing two calls cannot tell whether its contents changed, as with a KV cache."""
-        if not isinstance(self.value, Hashable):
+        value = self.value
+        if not isinstance(value, Hashable) or (is_dataclass(value) and named_tensors(value)):
             return True
-        has_state = bool(getattr(self.value, "__dict__", None)) and not callable(self.value)
-        return has_state and hash(self.value) == object.__hash__(self.value)
+        has_state = getattr(value, "__dict__", None) or getattr(value, "__slots__", None)
+        return bool(has_state) and not callable(value) and hash(value) == object.__hash__(value)
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,18 @@ class Boxed:
     value: torch.Tensor
 
 
+@dataclass(frozen=True)
+class Frozen:
+    value: torch.Tensor
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
 def counting(model, x):
     model.count = model.count + 1
     return x + model.count
@@ -191,6 +203,8 @@ def counting(model, x):
     ("function", "what"),
     [
         (lambda _, x: (x + 1, Boxed(x * 2)), "outputs of the type Boxed"),
+        (lambda _, x: (x + 1, Frozen(x * 2)), "outputs of the type Frozen"),
+        (lambda _, x: (x + 1, Slotted(x * 2)), "outputs of the type Slotted"),
         (lambda _, x: (x + 1, x.sum().item()), "an output that is a Python number"),
         (counting, "its buffer count"),
     ],

@@ -7,6 +7,7 @@ import torch
 from bench_backends import Target
 from bench_backends.toolkit import cuda_graphs
 from bench_backends.toolkit.block_graphs import Slots
+from bench_backends.toolkit.signature import split
 
 
 def test_capture_and_replay_happen_on_the_models_gpu(monkeypatch):
@@ -19,6 +20,8 @@ def test_capture_and_replay_happen_on_the_models_gpu(monkeypatch):
         current.pop()
 
     class Graph:
+        output = split(None)[0]
+
         def __init__(self, *_):
             seen.append(("capture", current[-1]))
 

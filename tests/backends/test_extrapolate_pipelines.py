@@ -97,14 +97,34 @@ def test_under_a_compiler_it_gives_the_same(build, device, compiler, options):
         assert error < (0.05 if device == "cuda" else 1e-4)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [torch.randn_like, lambda x: x.roll(1, dims=1), lambda x: x.copy_(x.roll(1, dims=1))],
+    ids=["replaced", "moved", "moved in place"],
+)
+def test_latents_that_jump_are_refused_and_a_nudge_is_not(build, edit):
+    workload = build("flux-tiny", **SMALL)
+    optimize(workload.pipeline, CACHE)
+
+    def edited_by(change):
+        def callback(pipeline, step, timestep, tensors):
+            return {"latents": change(tensors["latents"])} if step == 1 else {}
+
+        return draw(workload, callback_on_step_end=callback)
+
+    with pytest.raises(Unsupported, match="latents jumped"):
+        edited_by(edit)
+    assert edited_by(lambda x: x + 0.3 * torch.randn_like(x)).isfinite().all()
+
+
 @pytest.mark.gpu
-def test_after_the_first_step_the_host_never_waits(build):
+def test_between_the_first_step_and_the_last_the_host_never_waits(build):
     workload = build("flux-tiny", torch.bfloat16, "cuda", **SMALL)
     weights = [[1.0], [1.0], [-0.5, 1.5], [-0.5, 1.5], *[[0.25, -0.75, 1.5]] * 4]
     optimize(workload.pipeline, CACHE, schedule="x-x-x-x-", weights=weights)
 
     def forbid_syncs(pipeline, step, timestep, tensors):
-        torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 1 else "default")
+        torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 2 else "default")
         return tensors
 
     try:

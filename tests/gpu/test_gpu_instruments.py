@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,6 +112,13 @@ def test_cuda_graph_follows_its_inputs_and_its_outputs_last():
     assert [out["y"].tolist() for out in outputs] == [[2] * 4, [10] * 4, [3] * 4, [2] * 2]
     with pytest.raises(Unsupported, match="CPU tensor"):
         graphed(ones, torch.tensor(2.0))
+
+
+def test_cuda_graph_refuses_an_output_that_it_cannot_copy():
+    graphed = graph_of(lambda x: SimpleNamespace(y=x * 2))
+    for _ in range(2):
+        with pytest.raises(Unsupported, match="returns a SimpleNamespace"):
+            graphed(torch.ones(2, device=GPU))
 
 
 def test_graph_captured_in_inference_mode_replays_outside_it():

@@ -15,7 +15,7 @@ from bench_backends.toolkit.export import WeightsAsInputs, eager_output, separat
 from bench_backends.toolkit.options import summarise
 from bench_backends.toolkit.signature import Signature
 
-from .translations import TRANSLATIONS
+from .translations import TRANSLATIONS, propagate_nan
 
 _INDEX_FILE = "graphs.json"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -47,6 +47,8 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
     assert program.exported_program is not None
     if program.exported_program.graph_signature.user_inputs_to_mutate:
         raise refusal("it writes to an input or a buffer")
+    optimizer.inline(program.model)
+    propagate_nan(program.model.graph)
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)
     if any(node.op_type.startswith(_RANDOM) for node in program.model.graph.all_nodes()):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import max_pool1d, scaled_dot_product_attention
 
 import bench_backends as bb
 from bench_backends.testing import (
@@ -135,6 +135,16 @@ SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
 )
 def test_it_computes_what_torch_does(function, inputs):
     torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
+
+
+def test_extremes_keep_nan_and_large_integers_divide_exactly():
+    def results(x, n):
+        extremes = x.max(), x.amin(1), *x.max(1), x.argmin(), n.max(), max_pool1d(x[None], 2)
+        return *extremes, *(torch.div(n, 7, rounding_mode=each) for each in ("floor", "trunc"))
+
+    inputs = torch.tensor([[1, torch.nan, 3, 0], [4, 2, 0, 1]]), torch.tensor([2**40 + 1, -(2**60)])
+    got = optimized(results, *inputs)(*inputs)
+    torch.testing.assert_close(got, results(*inputs), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_tensor_that_the_example_passes_twice_is_two_inputs():

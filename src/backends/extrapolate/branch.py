@@ -15,6 +15,9 @@ from .noise import NoiseLevels
 Mix = Mapping[int, float]
 """By step, the weight of its output."""
 
+_UNRELATED = 0.2
+"""A cosine between samples. One step of a scheduler that adds no noise leaves far more."""
+
 
 class _Point(NamedTuple):
     step: int
@@ -34,6 +37,9 @@ class Branch:
         """The arguments that were the same in its last two calls, such as a prompt's embeddings."""
         self._recent: list[dict[str, Any]] = []
         """The marks of those calls' arguments."""
+        self._sample: Tensor | None = None
+        self.has_jumped: Tensor | bool = False
+        """Whether a sample was unrelated to the one before. Reading it waits for the GPU."""
 
     @property
     def can_guess(self) -> bool:
@@ -54,6 +60,8 @@ class Branch:
         if shapes != self._shapes or any(was_seen):
             self._points = []
         self._shapes, self._fixed, self._recent = shapes, same if last else marks, [last, marks]
+        if not self._noise.is_stochastic:
+            self._follow(next((each for each in tensors_in(call) if each.ndim > 2), None))
 
     def is_told_from(self, other: "Branch") -> bool:
         """Whether `see` would notice one of the other's calls."""
@@ -86,6 +94,12 @@ class Branch:
             noisy = _with_sample(tensors[0], 1 / of_output, call, -of_sample / of_output)
             tensors[0] = noisy.to(tensors_in(self._output)[0].dtype)
         return _filled(self._output, tensors)
+
+    def _follow(self, sample: Tensor | None) -> None:
+        before = self._sample
+        now = self._sample = None if sample is None else sample.to(torch.float32, copy=True)
+        if self._points and before is not None and now is not None:
+            self.has_jumped |= (before * now).sum().abs() < _UNRELATED * before.norm() * now.norm()
 
     def _on_line(self, level: float) -> list[Tensor]:
         last = self._points[-1]
