@@ -73,6 +73,12 @@ def bench(folder, *arguments, config=None, command=WARM_COMMAND, **variables):
     return Finished(done.returncode, done.stdout, done.stderr, folder / "out")
 
 
+def says(text, *facts):
+    """Whether the text gives these facts in this order, as whole words, in any sentence."""
+    words = (rf"(?<![\w.-]){re.escape(fact)}(?![\w-]|\.\d)" for fact in facts)
+    return bool(re.search(".*".join(words), text, re.DOTALL))
+
+
 def doc_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

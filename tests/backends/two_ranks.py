@@ -75,7 +75,7 @@ def cases():
 
 if __name__ == "__main__":
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
-    dist.init_process_group("gloo")
+    dist.init_process_group("cpu:gloo")  # without the device, diffusers gathers sizes on a GPU
     torch.manual_seed(0)
     with torch.no_grad():
         Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(dict(cases())))

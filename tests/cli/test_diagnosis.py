@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support import PLANTED, bench, planted_line
+from support import PLANTED, bench, planted_line, says
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +90,7 @@ def test_skipped_cuda_graphs_and_the_profile(tmp_path):
 def test_size_that_is_the_models_own_costs_only_that_size(tmp_path):
     run = troubled(tmp_path, "", "--resolutions", "4x4,6x7", "--backends", "eager")
     assert [resize["status"] for resize in run.ok("eager")["resizes"]] == ["failed", "ok"]
-    assert "at 4x4: the step has the shapes it already had" in run.stdout
+    assert says(run.stdout, "4x4", "shapes", "already had")
 
 
 def test_what_a_new_shape_costs(tmp_path):

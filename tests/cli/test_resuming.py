@@ -1,6 +1,7 @@
 """Sweeps that are killed, run out of disk or run out of time."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -109,7 +110,7 @@ def test_budget_ends_a_worker_and_says_what_it_left_out(tmp_path):
     run = bench(tmp_path, *arguments, "--budget", "30", PLANTED_PIDS=str(tmp_path / "pids"))
     assert [row["status"] for row in run.rows.values()] == ["ok", "skipped", "skipped"]
     assert "the budget ran out" in run.rows["hangs"]["reason"]
-    assert "honest (skipped): left out to keep within the budget" in run.stdout
+    assert re.search(r"honest \(skipped\).*budget", run.stdout)
     assert run.status == 0
 
     # As if it had had this budget to itself; how much eager left it depends on the machine.

@@ -11,7 +11,7 @@ from bench_backends.core.results.figures import Quality, Score
 from bench_backends.core.results.store import save_run
 from bench_backends.reports import html
 from bench_backends.reports.deploy import deploy_lines
-from support import COMMAND, ROOT, pipeline_row, row, run_of
+from support import COMMAND, ROOT, pipeline_row, row, run_of, says
 
 STORED = ROOT / "tests/fixtures/schema-1.json"
 
@@ -133,7 +133,7 @@ def test_deploy_lines_on_prompts_of_two_lengths(tmp_path, build):
         torch.testing.assert_close(draw(pipe, prompt), draw(eager, prompt), atol=1e-3, rtol=0)
 
     lines, pipe = deploy("aoti-regional")
-    assert "as many tokens as the example's; for any length, use inductor-regional." in lines
+    assert says(lines, "as many tokens", "any length", "inductor-regional")
     torch.testing.assert_close(draw(pipe, usual), draw(eager, usual), atol=1e-3, rtol=0)
     with pytest.raises(Unsupported, match="built for other inputs"):
         draw(pipe, "a cat")

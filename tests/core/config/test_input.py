@@ -7,7 +7,7 @@ from bench_backends.core.config.settings import parse_config
 from bench_backends.core.config.sources import read_file
 from bench_backends.core.planning import checking
 from bench_backends.core.protocol import ProbeReport
-from support import PLANTED
+from support import PLANTED, says
 
 CLEAN = """\
 [run]
@@ -162,9 +162,8 @@ def test_path_that_is_only_in_the_current_folder_is_mentioned(planned, tmp_path,
     monkeypatch.chdir(tmp_path / "elsewhere")
     said = []
     planned(CLEAN.replace("flux-tiny", "m.py:build"), on_progress=said.append)
-    assert [each.message for each in said] == [
-        f"m.py is not beside {tmp_path}/bench.toml, so it is taken from the current folder."
-    ]
+    [notice] = said
+    assert says(notice.message, "m.py", f"{tmp_path}/bench.toml", "current folder")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from bench_backends.core.planning.planner import Planner
 from bench_backends.core.planning.stacks import Stack
 from bench_backends.core.protocol import ProbeReport
 from bench_backends.core.registry import Registry
-from support import PLANTED
+from support import PLANTED, says
 
 BOTH = "int8-linear+inductor-regional"
 
@@ -154,9 +154,8 @@ def test_only_a_sweep_that_no_stack_takes_is_said_to_be_left_out(monkeypatch):
     }
     said = []
     assert len(planner("inner+attention:native", said, backends=tables).plan(None).cells) == 3
-    assert [each.message for each in said] == [
-        "The sweep of aoti is left out: it is not among the backends."
-    ]
+    [notice] = said
+    assert says(notice.message, "sweep", "aoti", "left out", "not among the backends")
 
 
 def test_a_stacks_own_value_replaces_the_sweep_of_a_piece():

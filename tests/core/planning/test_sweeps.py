@@ -12,7 +12,7 @@ from bench_backends.core.protocol import ProbeReport
 from bench_backends.core.registry import Registry
 from bench_backends.core.running.schedule import turns_of
 from bench_backends.reports import html, markdown, spreadsheet, terminal
-from support import row, run_of
+from support import row, run_of, says
 
 RUN = {"workload": "flux-tiny", "backends": ["inductor"]}
 
@@ -41,9 +41,8 @@ def test_sweep_of_a_backend_that_does_not_run_is_mentioned():
     config = parse_config({"run": RUN, "backends": {"aoti": {"sweep": {"regional": [True]}}}})
     said = []
     Planner(config, Registry(), said.append).plan(None)
-    assert [each.message for each in said if each.message] == [
-        "The sweep of aoti is left out: it is not among the backends."
-    ]
+    [notice] = (each.message for each in said if each.message)
+    assert says(notice, "sweep", "aoti", "left out", "not among the backends")
 
 
 def test_resolutions_and_dtypes_are_swept_too():

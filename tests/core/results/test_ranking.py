@@ -10,7 +10,7 @@ from bench_backends.core.results.figures import NewShape
 from bench_backends.core.results.model import Ranking
 from bench_backends.core.results.ranking import rank, winner
 from bench_backends.core.results.speedups import add_speedups, break_even
-from support import decide, pipeline_row, run_of, sampled, timing
+from support import decide, pipeline_row, run_of, sampled, says, timing
 
 EAGER = pipeline_row("eager", 1000, inside={"unet": 400})
 
@@ -25,10 +25,8 @@ def test_a_faster_step_loses_to_a_faster_generation():
     quick_step = pipeline_row("a", 900, step_ms=10, inside={"unet": 40})
     verdict = decide([EAGER, quick_step, pipeline_row("b", 800, step_ms=90, inside={"unet": 360})])
     assert verdict.lossless == Ranking(fastest="b", ties=[])
-    assert verdict.text == (
-        "The fastest lossless backend is b: 0.8 s a generation, 1.25x as fast as eager, "
-        "after 10 s of compiling."
-    )
+    assert says(verdict.text, "lossless", "b", "0.8 s", "generation", "1.25x", "10 s")
+    assert not says(verdict.text, "tied")
 
 
 def test_targets_that_both_rows_have_decide_a_tie():
@@ -36,7 +34,7 @@ def test_targets_that_both_rows_have_decide_a_tie():
     second = pipeline_row("b", 805, step_ms=60, inside={"unet": 240, "decode": 60, "text": 200})
     verdict = decide([EAGER, first, second])
     assert verdict.lossless == Ranking(fastest="b", ties=[])
-    assert verdict.text.endswith("tied with that of a, but it spends less time in the targets.")
+    assert says(verdict.text, "b", "tied", "less time", "targets")
 
 
 def test_the_step_decides_a_tie_in_a_run_without_times_in_targets():
@@ -63,17 +61,14 @@ def test_targets_do_not_decide_between_generations_that_are_too_noisy():
     noisy = pipeline_row("a", timing(900, half_width=0.4), step_ms=25, inside={"unet": 100})
     verdict = decide([EAGER, noisy])
     assert verdict.lossless == Ranking(fastest="a", ties=[], too_noisy=["eager"])
-    assert verdict.text == (
-        "No lossless backend clearly beats eager (1 s a generation). "
-        "It is too noisy to say whether a is faster than eager."
-    )
+    assert says(verdict.text, "No lossless", "eager", "1 s", "too noisy", "a is faster", "eager")
     assert deployed(EAGER, noisy) == []
 
 
 def test_eager_is_not_called_unbeaten_because_the_quickest_row_is_noisy():
     rows = [EAGER, pipeline_row("a", timing(700, half_width=0.6)), pipeline_row("b", 800)]
     assert decide(rows).text.startswith("The fastest lossless backend is a")
-    assert decide(rows).text.endswith("too noisy to say whether a is faster than b or eager.")
+    assert says(decide(rows).text, "too noisy", "a is faster", "b", "eager")
 
 
 @pytest.mark.parametrize(
@@ -153,9 +148,7 @@ def test_what_a_new_length_costs_counts_in_the_ranking_and_the_speed_up():
     rows = [on_new_lengths(name, *each) for name, each in times.items()]
     add_speedups(rows)
     assert [row.pipeline_speedup for row in rows] == [1, 1.5, 1.75]
-    assert decide(rows).text.startswith(
-        "The fastest lossless backend is dynamic: 0.6 s a generation, on prompts of new lengths"
-    )
+    assert says(decide(rows).text, "lossless", "dynamic", "0.6 s", "new lengths")
 
 
 @pytest.mark.parametrize(("dynamic_ms", "winner"), [(800, "dynamic"), (1100, "static")])

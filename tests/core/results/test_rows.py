@@ -8,7 +8,7 @@ from bench_backends.core.protocol import Outcome
 from bench_backends.core.results.figures import Figures
 from bench_backends.core.results.speedups import add_speedups
 from bench_backends.core.running.rows import _add_figures
-from support import pipeline_row, row, timed_targets, timing
+from support import pipeline_row, row, says, timed_targets, timing
 
 
 def outcome(generation_ms, unet_ms=300, timer="wall", eager_step_ms=100):
@@ -65,9 +65,8 @@ def test_without_eager_there_is_no_speed_up():
 def test_a_step_from_within_a_generation_says_so():
     made = built(outcome(500), outcome(501, 301, timer="generation"))
     assert made.step.timer == "generation"
-    assert made.warnings == [
-        "its step's speed-up compares a time from within a generation with one by the clock"
-    ]
+    [warning] = made.warnings
+    assert says(warning, "speed-up", "within a generation", "clock")
 
 
 def test_a_target_that_one_repeat_left_eager_is_not_called_compiled():

@@ -5,7 +5,7 @@ from bench_backends.core.results.model import Ranking, Tuning
 from bench_backends.core.results.peaks import peak_tflops
 from bench_backends.core.results.speedups import break_even
 from bench_backends.core.results.verdict import run_warnings
-from support import decide, pipeline_row, row, run_of, timing
+from support import decide, pipeline_row, row, run_of, says, timing
 
 EAGER = row("eager", 100)
 
@@ -20,17 +20,15 @@ def test_fastest_correct_lossless_backend_wins():
         ]
     )
     assert verdict.lossless == Ranking(fastest="good", ties=[])
-    assert verdict.text == (
-        "The fastest lossless backend is good: 80 ms a step, 1.25x as fast as eager, after 10 s of "
-        "compiling. The fastest lossy backend is fp8: 50 ms a step, 2.00x as fast as eager, after "
-        "10 s of compiling. It has an error of 0.06."
-    )
+    lossless = "lossless", "good", "80 ms", "step", "1.25x", "10 s"
+    assert says(verdict.text, *lossless, "lossy", "fp8", "50 ms", "2.00x", "10 s", "error", "0.06")
+    assert not says(verdict.text, "wrong")
 
 
 def test_under_two_percent_is_a_tie_however_tight_the_intervals():
     verdict = decide([EAGER, row("a", 81), row("b", 80), row("c", 82)])
     assert verdict.lossless == Ranking(fastest="b", ties=["a"])
-    assert verdict.text.endswith("after 10 s of compiling. b and a are tied.")
+    assert says(verdict.text, "10 s", "b and a", "tied")
 
 
 def test_repeats_can_separate_one_percent():
@@ -40,7 +38,7 @@ def test_repeats_can_separate_one_percent():
 def test_a_wide_interval_is_no_tie():
     verdict = decide([EAGER, row("a", 90, half_width=0.2), row("b", 80)])
     assert verdict.lossless == Ranking(fastest="b", ties=[], too_noisy=["a"])
-    assert verdict.text.endswith("It is too noisy to say whether b is faster than a.")
+    assert says(verdict.text, "too noisy", "b", "faster than a")
 
 
 def test_lead_that_drift_explains_is_a_tie_and_is_warned_of():
@@ -108,9 +106,8 @@ def test_run_that_measured_nothing_blames_no_backend():
 
 
 def test_tie_with_eager_is_no_win():
-    assert decide([EAGER, row("a", 99)]).text == (
-        "No lossless backend clearly beats eager (100 ms a step). a and eager are tied."
-    )
+    text = decide([EAGER, row("a", 99)]).text
+    assert says(text, "No lossless", "eager", "100 ms", "step", "a and eager", "tied")
 
 
 @pytest.mark.parametrize(

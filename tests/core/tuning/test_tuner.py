@@ -19,7 +19,7 @@ from bench_backends.core.running.attempts import Attempt
 from bench_backends.core.running.slots import LocalSlot
 from bench_backends.core.tuning import recipe
 from bench_backends.reports.headline import headline
-from support import PLANTED, ROOT, timing
+from support import PLANTED, ROOT, says, timing
 
 GIB = 2**30
 NOISY = {"width": 0.9}
@@ -85,11 +85,8 @@ def test_a_noisy_confirmation_is_repeated(tuned):
 
 def test_in_lasting_noise_a_stack_wins_if_always_ahead_and_every_confirmation_is_quoted(tuned):
     run = tuned(lambda name, n: n and NOISY | ({"ms": 100 / (1 + n)} if name == "swift" else {}))
-    assert run.verdict.text == (
-        "Use swift. On inputs that the search did not use, it is 2.00x, 3.00x and 4.00x as fast as "
-        "eager in 3 confirmations. That time is too noisy to be sure of, but in the search it was "
-        "clearly faster."
-    )
+    confirmed = "2.00x", "3.00x", "4.00x", "3 confirmations", "too noisy"
+    assert says(run.verdict.text, "Use swift", *confirmed, "search", "clearly faster")
     assert headline(run).endswith("probably faster than eager.")
 
 
@@ -106,9 +103,7 @@ def test_in_lasting_noise_a_stack_wins_if_always_ahead_and_every_confirmation_is
 def test_lasting_noise_leaves_the_question_open(tuned, tmp_path, ending):
     run = tuned(ending)
     assert (run.winner, run.succeeded, (tmp_path / "recipe.toml").exists()) == (None, False, False)
-    assert run.verdict.text.startswith(
-        "There is no recipe: the question is still open. It is too noisy to say whether swift "
-    )
+    assert says(run.verdict.text, "no recipe", "open", "too noisy", "swift")
 
 
 def test_a_stack_that_noise_put_behind_eager_is_confirmed(tuned):

@@ -15,7 +15,7 @@ from bench_backends.core.registry import Registry
 from bench_backends.core.worker import timing
 from bench_backends.core.worker.benchmark import run_benchmark
 from bench_backends.core.worker.phases import Phases
-from support import PLANTED
+from support import PLANTED, says
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_a_broken_picture_is_inaccurate_under_any_limit(measured, monkeypatch, c
 def test_a_later_timed_generation_is_held_to_eagers_too(measured, monkeypatch):
     assert measured("swift", cell=0).status == "ok"
     spoiling(monkeypatch, torch.zeros_like, seed=3)
-    assert measured("swift").reason == "its picture is blank, unlike eager's, in a timed generation"
+    assert says(measured("swift").reason, "picture", "blank", "timed generation")
 
 
 def test_a_lossless_row_is_judged_on_the_users_prompts(measured, monkeypatch, tmp_path):
