@@ -144,7 +144,7 @@ class CudaGraphed:
                 drop_oldest(self._graphs)
             other = next(iter(self._graphs.values()), None)
             graph = _Graph(self._function, signature, tensors, other)
-            if opaque := graph.output.opaque_types():
+            if opaque := graph.output.object_types():
                 raise Unsupported(
                     f"{self._name} returns a {opaque[0]}, whose tensors a CUDA graph would "
                     "overwrite in its next call; set cuda_graphs = false"

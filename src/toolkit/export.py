@@ -48,7 +48,7 @@ def eager_output(
     for name, now in module.named_buffers():
         if before.get(name, now) is not now and not torch.equal(before[name], now):
             raise _frozen(type(module).__name__, f"its buffer {name}, which each call replaces")
-    if opaque := output.opaque_types():
+    if opaque := output.object_types():
         raise _frozen(
             type(module).__name__, f"what is inside outputs of the type {' and '.join(opaque)}"
         )

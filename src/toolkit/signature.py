@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, is_dataclass
+from enum import Enum
+from numbers import Number
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
 from ..core.models.tensors import named_tensors
+
+_PLAIN = (NoneType, Number, str, Enum, torch.dtype, torch.device)
 
 
 class TensorSlot(NamedTuple):
@@ -66,6 +70,11 @@ class Signature:
     def opaque_types(self) -> list[str]:
         opaque = (leaf for leaf in self.leaves if isinstance(leaf, Constant) and leaf.is_opaque)
         return list(dict.fromkeys(leaf.kind.__name__ for leaf in opaque))
+
+    def object_types(self) -> list[str]:
+        """Of an output's leaves that may hide tensors, which would stay those of the first call."""
+        kinds = (leaf.kind for leaf in self.leaves if isinstance(leaf, Constant))
+        return list(dict.fromkeys(kind.__name__ for kind in kinds if not issubclass(kind, _PLAIN)))
 
     def to_json(self) -> dict[str, Any]:
         return {"structure": treespec_dumps(self.structure), "leaves": [*map(_dumped, self.leaves)]}

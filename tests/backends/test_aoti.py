@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -205,6 +206,7 @@ def counting(model, x):
         (lambda _, x: (x + 1, Boxed(x * 2)), "outputs of the type Boxed"),
         (lambda _, x: (x + 1, Frozen(x * 2)), "outputs of the type Frozen"),
         (lambda _, x: (x + 1, Slotted(x * 2)), "outputs of the type Slotted"),
+        (lambda _, x: (x + 1, partial(torch.add, x * 2)), "outputs of the type partial"),
         (lambda _, x: (x + 1, x.sum().item()), "an output that is a Python number"),
         (counting, "its buffer count"),
     ],

@@ -1,5 +1,6 @@
 """`cache:extrapolate`: which calls it skips, what it answers, and what it refuses."""
 
+import copy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -244,3 +245,32 @@ def test_weights_are_refused_under_a_scheduler_that_adds_noise():
     pipe = guided(scheduler=diffusers.DDPMScheduler(), schedule="x-", weights=[[1.0], [1.0]])
     with pytest.raises(Unsupported, match="for a scheduler that adds no noise"):
         pipe(steps=2)
+
+
+class Tiled(Guided):
+    def __call__(self, shift=0, text_at=lambda step: 1.0, callback=None):
+        x = torch.randn(1, 2, 16, 16, generator=torch.manual_seed(0))
+        self.scheduler.set_timesteps(12)
+        for step, t in enumerate(self.scheduler.timesteps):
+            text = torch.full((1, 1), text_at(step))
+            x = self.scheduler.step(self.transformer(x.roll(shift * step, 3), t, text)[0], t, x)[0]
+        return x
+
+
+def tiled():
+    pipe = Tiled(Field(0), diffusers.FlowMatchEulerDiscreteScheduler())
+    return pipe, optimize(copy.deepcopy(pipe), CACHE, schedule="xx----------")
+
+
+def test_tiles_that_move_are_all_computed():
+    _, pipe = tiled()
+    with pytest.warns(UserWarning, match="could skip no call"):
+        pipe(shift=1)
+    assert len(pipe.transformer.calls) == 12
+
+
+def test_with_a_callback_a_text_that_is_remade_in_each_step_is_followed_by_its_values():
+    eager, pipe = tiled()
+    call = {"text_at": lambda step: 1.0 if step < 6 else 2.0, "callback": print}
+    torch.testing.assert_close(pipe(**call), eager(**call))
+    assert len(pipe.transformer.calls) == 3

@@ -97,38 +97,45 @@ def test_under_a_compiler_it_gives_the_same(build, device, compiler, options):
         assert error < (0.05 if device == "cuda" else 1e-4)
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [torch.randn_like, lambda x: x.roll(1, dims=1), lambda x: x.copy_(x.roll(1, dims=1))],
-    ids=["replaced", "moved", "moved in place"],
-)
-def test_latents_that_jump_are_refused_and_a_nudge_is_not(build, edit):
-    workload = build("flux-tiny", **SMALL)
-    optimize(workload.pipeline, CACHE)
+EDITS = {
+    "replaced": torch.randn_like,
+    "negated": torch.neg,
+    "moved in place": lambda x: x.copy_(x.roll(1, dims=1)),
+    "one picture": lambda x: torch.stack([x[0], torch.randn_like(x[1])]),
+    "half of each": lambda x: torch.cat([x[:, :2], torch.randn_like(x[:, 2:])], dim=1),
+}
 
-    def edited_by(change):
-        def callback(pipeline, step, timestep, tensors):
-            return {"latents": change(tensors["latents"])} if step == 1 else {}
 
-        return draw(workload, callback_on_step_end=callback)
+@pytest.mark.parametrize("edit", [*EDITS, "nothing"])
+def test_the_step_after_a_callback_edits_the_latents_is_computed(build, edit):
+    workload = build("flux-tiny", **SMALL | {"steps": 20, "batch": 2})
+    optimize(workload.pipeline, CACHE, schedule="xxx" + "-" * 17)
+    calls = counting(workload.pipeline, "transformer")
 
-    with pytest.raises(Unsupported, match="latents jumped"):
-        edited_by(edit)
-    assert edited_by(lambda x: x + 0.3 * torch.randn_like(x)).isfinite().all()
+    def callback(pipeline, step, timestep, tensors):
+        return {"latents": EDITS[edit](tensors["latents"])} if step == 9 and edit in EDITS else {}
+
+    draw(workload, callback_on_step_end=callback)
+    assert len(calls) == 3 + (edit in EDITS)
 
 
 @pytest.mark.gpu
-def test_between_the_first_step_and_the_last_the_host_never_waits(build):
+def test_after_the_second_step_the_host_never_waits(build, monkeypatch):
     workload = build("flux-tiny", torch.bfloat16, "cuda", **SMALL)
     weights = [[1.0], [1.0], [-0.5, 1.5], [-0.5, 1.5], *[[0.25, -0.75, 1.5]] * 4]
     optimize(workload.pipeline, CACHE, schedule="x-x-x-x-", weights=weights)
+    scheduler = workload.pipeline.scheduler
+    own_step = scheduler.step
 
-    def forbid_syncs(pipeline, step, timestep, tensors):
-        torch.cuda.set_sync_debug_mode("error" if step < SMALL["steps"] - 2 else "default")
-        return tensors
+    def forbid_syncs(*args, **kwargs):
+        result = own_step(*args, **kwargs)
+        is_amid = 1 < scheduler.step_index < SMALL["steps"]
+        torch.cuda.set_sync_debug_mode("error" if is_amid else "default")
+        return result
 
+    monkeypatch.setattr(scheduler, "step", forbid_syncs)
     try:
-        assert draw(workload, callback_on_step_end=forbid_syncs).isfinite().all()
+        assert draw(workload).isfinite().all()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

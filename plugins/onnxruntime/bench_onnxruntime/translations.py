@@ -62,6 +62,8 @@ def propagate_nan(graph: ir.Graph) -> None:
     """torch takes NaN for both the largest value and the smallest, where ONNX Runtime skips it."""
     for node in [each for each in graph if each.op_type in _LARGEST]:
         tape, (tensor, *axes), usual = ir.tape.Tape(), node.inputs, node.outputs[0]
+        if tensor is None or (tensor.dtype and not tensor.dtype.is_floating_point()):
+            continue
         as_float, attributes = {"to": ir.DataType.FLOAT}, dict(node.attributes)
         flags = tape.op("Cast", [tape.op("IsNaN", [tape.op("Cast", [tensor], as_float)])], as_float)
         found = tape.op(_LARGEST[node.op_type], [flags, *axes], attributes)

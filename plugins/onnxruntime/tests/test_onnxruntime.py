@@ -128,10 +128,11 @@ SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
     [
         (lambda x: x.squeeze(0).squeeze(-1) + x.sum().squeeze(0), [torch.ones(3, 1)]),
         (lambda x: x * torch.rsqrt(x.pow(2).mean() + 1e-8), [torch.full([4], 1e-5)]),
+        (lambda x: ((x > 2).max(), (x > 0).max(1).values), [torch.eye(2)]),
         (attend, [HEADS, SECOND_SEES_NOTHING]),
         (attend, [HEADS, SECOND_SEES_NOTHING.float().log()]),
     ],
-    ids=["squeeze", "epsilon", "mask of booleans", "mask of floats"],
+    ids=["squeeze", "epsilon", "booleans", "mask of booleans", "mask of floats"],
 )
 def test_it_computes_what_torch_does(function, inputs):
     torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))

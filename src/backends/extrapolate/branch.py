@@ -10,13 +10,11 @@ from torch import Tensor
 from ... import Call, Unsupported
 from ...toolkit.models import map_tensors, named_leaves, tensors_in, write_counts
 from . import MIXED_OUTPUTS, Method
+from .edits import EditWatch
 from .noise import NoiseLevels
 
 Mix = Mapping[int, float]
 """By step, the weight of its output."""
-
-_UNRELATED = 0.2
-"""A cosine between samples. One step of a scheduler that adds no noise leaves far more."""
 
 
 class _Point(NamedTuple):
@@ -37,16 +35,14 @@ class Branch:
         """The arguments that were the same in its last two calls, such as a prompt's embeddings."""
         self._recent: list[dict[str, Any]] = []
         """The marks of those calls' arguments."""
-        self._sample: Tensor | None = None
-        self.has_jumped: Tensor | bool = False
-        """Whether a sample was unrelated to the one before. Reading it waits for the GPU."""
+        self._edits = EditWatch(noise)
 
     @property
     def can_guess(self) -> bool:
         return bool(self._points)
 
-    def see(self, call: Call) -> None:
-        """Starts afresh on other forms, or if an argument that stayed changes, or one returns."""
+    def see(self, step: int, call: Call) -> None:
+        """Starts afresh on an edit, other forms, a change to what stayed, or one that returns."""
         leaves = named_leaves(call)
         shapes = {name: _form_of(leaf) for name, leaf in leaves.items()}
         marks = {name: _mark(leaf) for name, leaf in leaves.items()}
@@ -57,11 +53,9 @@ class Branch:
             for name, mark in marks.items()
             if name in before and name not in same
         )
-        if shapes != self._shapes or any(was_seen):
+        if self._edits.sees_edit(step, leaves) or shapes != self._shapes or any(was_seen):
             self._points = []
         self._shapes, self._fixed, self._recent = shapes, same if last else marks, [last, marks]
-        if not self._noise.is_stochastic:
-            self._follow(next((each for each in tensors_in(call) if each.ndim > 2), None))
 
     def is_told_from(self, other: "Branch") -> bool:
         """Whether `see` would notice one of the other's calls."""
@@ -94,12 +88,6 @@ class Branch:
             noisy = _with_sample(tensors[0], 1 / of_output, call, -of_sample / of_output)
             tensors[0] = noisy.to(tensors_in(self._output)[0].dtype)
         return _filled(self._output, tensors)
-
-    def _follow(self, sample: Tensor | None) -> None:
-        before = self._sample
-        now = self._sample = None if sample is None else sample.to(torch.float32, copy=True)
-        if self._points and before is not None and now is not None:
-            self.has_jumped |= (before * now).sum().abs() < _UNRELATED * before.norm() * now.norm()
 
     def _on_line(self, level: float) -> list[Tensor]:
         last = self._points[-1]

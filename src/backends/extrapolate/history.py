@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -41,14 +40,15 @@ class History:
             is_denoiser = "controlnet" not in name.lower()
             branches.append(Branch(self.noise, self._options.method, is_denoiser))
         branch = branches[number]
-        branch.see(call)
+        branch.see(step, call)
         is_skipped = self._schedule[step - self.first] != COMPUTED
         if branch.can_guess and (is_skipped or self._options.weights):  # they mix every step
             self._guessed_in[name] = step
-        if step == len(self.noise.levels) - 1:
-            self._check_last_step()
-        if branch.can_guess and is_skipped:
-            return branch.guess(step, call, self._mix()), None
+            if is_skipped:
+                return branch.guess(step, call, self._mix()), None
+        steps = len(self.noise.levels)
+        if step == steps - 1 and self._options.skips_any_of(steps) and not self._guessed_in:
+            warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
         return None, torch.compiler.disable(lambda output: self.add(branch, call, output))
 
     def add(self, branch: Branch, call: Call, output: Any) -> Any:
@@ -58,16 +58,6 @@ class History:
         position, weights = self.step - self.first, self._options.weights
         steps = (self.first + each for each in latest_computed(self._schedule, position))
         return dict(zip(steps, weights[position], strict=False)) if weights else {}
-
-    def _check_last_step(self) -> None:
-        if not self._guessed_in:
-            if self._options.skips_any_of(len(self.noise.levels)):
-                warnings.warn("cache:extrapolate could skip no call of this pipeline", stacklevel=1)
-        elif any(each.has_jumped for each in chain(*self._branches.values())):
-            raise Unsupported(
-                "the latents jumped from one step to the next, as when a callback replaces them or "
-                "tiles move, and cache:extrapolate would continue the old ones; leave the cache off"
-            )
 
     def _end_step(self) -> None:
         """Where guidance begins or ends, a place in the order may now be the other half's."""
