@@ -6,7 +6,7 @@ A table stands between `<!-- figures: NAME -->` and `<!-- end -->`.
 import json
 import re
 import runpy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ _COLUMNS = (
     "peak GiB",
     "error",
 )
+_STOCK, _OURS = "Best stock compiler", ("Ours, lossless", "Ours, 8 bits")
+_CLASSES = ("Eager", _STOCK, "torchao-fp8", *_OURS)
 _PARTS_OF_A_REQUEST = {
     "request": "request, ms",
     "new_length": "of a new length",
@@ -59,38 +61,47 @@ _SERVING = {
 }
 
 
-def _is_stock(row: Row) -> bool:
-    return row.use.startswith(("inductor", "aoti"))
-
-
-_CLASSES: dict[str, Callable[[Row], bool]] = {
-    "Best stock compiler": _is_stock,
-    "Our best lossless": lambda row: not (row.lossy or row.is_baseline or _is_stock(row)),
-    "Our best lossy": lambda row: row.lossy and "torchao" not in row.use,
-}
+def _class_of(row: Row) -> str:
+    if row.is_baseline:
+        return "Eager"
+    if "torchao" in row.use:
+        return "torchao-fp8"
+    if row.use.startswith(("inductor", "aoti")):
+        return _STOCK
+    return "Ours, 8 bits" if row.lossy else "Ours, lossless"
 
 
 def headline(runs: Sequence[Run]) -> str:
+    """The fastest correct row of each class, with our ratio to the stock compiler."""
     lines = []
     for run in runs:
         rows = fastest_first([row for row in run if row.status == "ok"])
-        eager = next(row for row in rows if row.is_baseline)
-        card = eager.environment["device"].split()[1]
-        best = [next(filter(belongs, rows), None) for belongs in _CLASSES.values()]
-        cells = [
-            row and f"{_seconds(row)}, {row.pipeline_speedup:.2f}x: {row.label}" for row in best
-        ]
-        lines.append(
-            [f"{eager.workload}, {eager.params['steps']} steps", card, _seconds(eager), *cells]
-        )
-    return markdown.table(
-        sheet("", dict.fromkeys(("Model", "Card", "Eager", *_CLASSES), False), lines)
-    )
+        best = {_class_of(row): _request_s(row) for row in reversed(rows)}
+        cells = {name: f"{figure(seconds)} s" for name, seconds in best.items()}
+        for name in best.keys() & _OURS:
+            cells[name] += f" ({best[_STOCK] / best[name]:.2f}x)"
+        model = f"{rows[0].workload}, {rows[0].params['steps']} steps"
+        lines.append([model, *map(cells.get, _CLASSES)])
+    return markdown.table(sheet("", {"Model": False} | dict.fromkeys(_CLASSES, True), lines))
 
 
-def _seconds(row: Row) -> str:
-    assert row.pipeline
-    return f"{figure(row.pipeline.median_ms / 1000)} s"
+def _request_s(row: Row) -> float:
+    timing = row.new_length or row.pipeline
+    assert timing
+    return timing.median_ms / 1000
+
+
+def rows_of(runs: Sequence[Run]) -> str:
+    """Every row behind the headline, in one table."""
+    shown = ("speed-up", "step ms", "peak GiB", "error")
+    columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in shown)]
+    lines = [
+        [row.workload if row.is_baseline else "", *(column.cell(row) for column in columns)]
+        for run in runs
+        for row in run
+    ]
+    header = {"model": False} | {column.title: column is not BACKEND for column in columns}
+    return markdown.table(sheet("", header, lines))
 
 
 def _sections(runs: Sequence[Run]) -> str:
@@ -183,7 +194,7 @@ def current_files() -> dict[Path, str]:
     kernels = runpy.run_path(str(ROOT / "benchmarks/kernel_speeds.py"))["table"]
     tables = {
         "headline": headline(runs),
-        "runs": _sections(runs),
+        "runs": rows_of(runs),
         "compilers": _sections(compilers),
         "answer": time_to_answer(answer),
         **{name: serving(served, columns) for name, columns in _SERVING.items()},

@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import shutil
@@ -82,6 +83,15 @@ def _own_gpu_lock(request, monkeypatch):
     """No test asserts a speed, so those on a GPU need not take turns."""
     if request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("BENCH_BACKENDS_LOCKS", str(request.getfixturevalue("tmp_path")))
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory_goes_back():
+    """Or each process would keep what its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

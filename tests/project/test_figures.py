@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from bench_backends import compare, load_results
-from support import ROOT, pipeline_row, run_of
+from support import ROOT, pipeline_row, run_of, timing
 
 SCRIPT = runpy.run_path(ROOT / "benchmarks/figures.py")
 
@@ -18,23 +18,23 @@ def test_the_docs_are_current():
 
 
 def test_the_headline_takes_the_fastest_correct_row_of_each_class():
-    shared = {"params": {"steps": 4}, "environment": {"device": "NVIDIA H100 80GB"}}
+    shared = {"params": {"steps": 4}}
     rows = [
         pipeline_row("eager", 1000, **shared),
         pipeline_row("inductor", 800, **shared),
         pipeline_row("graphs", 625, use="inductor-regional", **shared),
-        pipeline_row("fused", 500, **shared),
+        pipeline_row("fused", 400, new_length=timing(500), **shared),
         pipeline_row("torchao-fp8", 200, lossy=True, **shared),
         pipeline_row("fused-fp8", 100, lossy=True, status="inaccurate", **shared),
         pipeline_row("fused-int8", 250, lossy=True, **shared),
     ]
     assert SCRIPT["headline"]([run_of(*rows)]).splitlines()[-1].strip("| ").split(" | ") == [
         "toy, 4 steps",
-        "H100",
         "1.00 s",
-        "0.625 s, 1.60x: graphs",
-        "0.500 s, 2.00x: fused",
-        "0.250 s, 4.00x: fused-int8",
+        "0.625 s",
+        "0.200 s",
+        "0.500 s (1.25x)",
+        "0.250 s (2.50x)",
     ]
 
 

@@ -171,7 +171,7 @@ def test_parts_that_it_has_no_code_for_stay_eager(flux, device):
 
 
 def test_a_plugins_family_as_the_manual_shows_it(device, tmp_path, monkeypatch):
-    for block in doc_blocks("docs/fused.md", "python")[1:]:
+    for block in doc_blocks("docs/families.md", "python"):
         (tmp_path / block.partition("\n")[0].removeprefix("# ")).write_text(block)
     (info := tmp_path / "chroma-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: chroma\nVersion: 1")
