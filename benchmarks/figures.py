@@ -13,9 +13,9 @@ from typing import Any
 
 from bench_backends import Row, Run, load_results
 from bench_backends.reports import markdown
-from bench_backends.reports.content import BACKEND, COST, SPEED, figure, heading, remarks
+from bench_backends.reports.content import BACKEND, COST, SPEED, Column, figure, heading, remarks
 from bench_backends.reports.sheets import sheet, sheet_of
-from bench_backends.toolkit.results import REPEAT_FILE, fastest_first, repeat_config
+from bench_backends.toolkit.results import REPEAT_FILE, fastest_first, repeat_config, request_ms
 
 ROOT = Path(__file__).parent.parent
 STORE = ROOT / "docs/figures"
@@ -30,8 +30,9 @@ _COLUMNS = (
     "peak GiB",
     "error",
 )
-_STOCK, _OURS = "Best stock compiler", ("Ours, lossless", "Ours, 8 bits")
-_CLASSES = ("Eager", _STOCK, "torchao-fp8", *_OURS)
+_EAGER, _STOCK, _TORCHAO = "Eager", "Best stock compiler", "torchao-fp8"
+_LOSSLESS, _LOSSY = "Ours, lossless", "Ours, 8 bits"
+_CLASSES = (_EAGER, _STOCK, _TORCHAO, _LOSSLESS, _LOSSY)
 _PARTS_OF_A_REQUEST = {
     "request": "request, ms",
     "new_length": "of a new length",
@@ -63,12 +64,12 @@ _SERVING = {
 
 def _class_of(row: Row) -> str:
     if row.is_baseline:
-        return "Eager"
+        return _EAGER
     if "torchao" in row.use:
-        return "torchao-fp8"
+        return _TORCHAO
     if row.use.startswith(("inductor", "aoti")):
         return _STOCK
-    return "Ours, 8 bits" if row.lossy else "Ours, lossless"
+    return _LOSSY if row.lossy else _LOSSLESS
 
 
 def headline(runs: Sequence[Run]) -> str:
@@ -76,25 +77,18 @@ def headline(runs: Sequence[Run]) -> str:
     lines = []
     for run in runs:
         rows = fastest_first([row for row in run if row.status == "ok"])
-        best = {_class_of(row): _request_s(row) for row in reversed(rows)}
+        best = {_class_of(row): request_ms(row) / 1000 for row in reversed(rows)}
         cells = {name: f"{figure(seconds)} s" for name, seconds in best.items()}
-        for name in best.keys() & _OURS:
+        for name in best.keys() & {_LOSSLESS, _LOSSY}:
             cells[name] += f" ({best[_STOCK] / best[name]:.2f}x)"
         model = f"{rows[0].workload}, {rows[0].params['steps']} steps"
         lines.append([model, *map(cells.get, _CLASSES)])
     return markdown.table(sheet("", {"Model": False} | dict.fromkeys(_CLASSES, True), lines))
 
 
-def _request_s(row: Row) -> float:
-    timing = row.new_length or row.pipeline
-    assert timing
-    return timing.median_ms / 1000
-
-
-def rows_of(runs: Sequence[Run]) -> str:
+def all_rows(runs: Sequence[Run]) -> str:
     """Every row behind the headline, in one table."""
-    shown = ("speed-up", "step ms", "peak GiB", "error")
-    columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in shown)]
+    columns = _columns(("speed-up", "step ms", "peak GiB", "error"))
     lines = [
         [row.workload if row.is_baseline else "", *(column.cell(row) for column in columns)]
         for run in runs
@@ -104,12 +98,16 @@ def rows_of(runs: Sequence[Run]) -> str:
     return markdown.table(sheet("", header, lines))
 
 
+def _columns(titles: Sequence[str]) -> list[Column]:
+    return [BACKEND, *(column for column in (*SPEED, *COST) if column.title in titles)]
+
+
 def _sections(runs: Sequence[Run]) -> str:
     return "\n\n".join(filter(None, _paragraphs(runs)))
 
 
 def _paragraphs(runs: Sequence[Run]) -> Iterator[str]:
-    columns = [BACKEND, *(column for column in (*SPEED, *COST) if column.title in _COLUMNS)]
+    columns = _columns(_COLUMNS)
     for run in runs:
         yield f"### {run.results[0].workload}"
         targets = dict.fromkeys(name for row in run for name in row.applied_to)
@@ -194,7 +192,7 @@ def current_files() -> dict[Path, str]:
     kernels = runpy.run_path(str(ROOT / "benchmarks/kernel_speeds.py"))["table"]
     tables = {
         "headline": headline(runs),
-        "runs": rows_of(runs),
+        "runs": all_rows(runs),
         "compilers": _sections(compilers),
         "answer": time_to_answer(answer),
         **{name: serving(served, columns) for name, columns in _SERVING.items()},

@@ -9,11 +9,12 @@ from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode, aten_floor_divide
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
-_LARGEST = {
+_FINDS_NAN = {
     **dict.fromkeys(("ReduceMax", "ReduceMin"), "ReduceMax"),
     **dict.fromkeys(("ArgMax", "ArgMin"), "ArgMax"),
     "MaxPool": "MaxPool",
 }
+"""For each operator that skips NaN, the one that finds it among flags from `IsNaN`."""
 
 
 def _squeeze(tensor: Any, dim: int) -> Any:
@@ -60,13 +61,13 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
 
 def propagate_nan(graph: ir.Graph) -> None:
     """torch takes NaN for both the largest value and the smallest, where ONNX Runtime skips it."""
-    for node in [each for each in graph if each.op_type in _LARGEST]:
+    for node in [each for each in graph if each.op_type in _FINDS_NAN]:
         tape, (tensor, *axes), usual = ir.tape.Tape(), node.inputs, node.outputs[0]
         if tensor is None or (tensor.dtype and not tensor.dtype.is_floating_point()):
             continue
         as_float, attributes = {"to": ir.DataType.FLOAT}, dict(node.attributes)
         flags = tape.op("Cast", [tape.op("IsNaN", [tape.op("Cast", [tensor], as_float)])], as_float)
-        found = tape.op(_LARGEST[node.op_type], [flags, *axes], attributes)
+        found = tape.op(_FINDS_NAN[node.op_type], [flags, *axes], attributes)
         if node.op_type.startswith("Arg"):
             axis = tape.op("Constant", [], {"value_ints": [node.attributes.get_int("axis", 0)]})
             keeps = {"keepdims": node.attributes.get_int("keepdims", 1)}

@@ -22,7 +22,7 @@ class EditWatch:
     """
 
     def __init__(self, noise: NoiseLevels) -> None:
-        self._noise, self._goes_on, self._is_over = noise, _has_outside_code(), False
+        self._noise, self._expects_edits, self._has_stopped = noise, _has_outside_code(), False
         self._last: dict[str, Tensor] = {}
         self._level = 0.0
         self._constant: set[str] | None = None
@@ -30,7 +30,7 @@ class EditWatch:
         """For each picture, how far its sample last moved for a unit of the noise level."""
 
     def sees_edit(self, step: int, leaves: Mapping[str, Any]) -> bool:
-        if self._is_over:
+        if self._has_stopped:
             return False
         now = {
             k: v.detach().clone() for k, v in leaves.items() if torch.is_tensor(v) and v.ndim > 1
@@ -46,9 +46,9 @@ class EditWatch:
         is_edited = bool(was_constant - self._constant)
         if sample and not self._noise.is_stochastic:
             is_edited |= self._has_jumped(last[sample], now[sample], length)
-        self._goes_on |= is_edited
-        if not self._goes_on:
-            self._is_over, self._last = True, {}
+        self._expects_edits |= is_edited
+        if not self._expects_edits:
+            self._has_stopped, self._last = True, {}
         return is_edited
 
     def _has_jumped(self, last: Tensor, now: Tensor, length: float) -> bool:
