@@ -11,7 +11,7 @@ import torch
 from ..core.contract.backend import Target
 from ..core.errors import Unsupported
 from ..core.models.torch_private import clear_cublas_workspaces
-from .signature import Signature, TensorSlot, split, split_call
+from .signature import Signature, split, split_call
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def require_no_cache(name: str, module: Any, is_cached: bool) -> None:
 
 def capture_obstacle(inputs: Signature) -> str | None:
     """An input whose contents a graph would bake in, and replay for every later call."""
-    if any(isinstance(each, TensorSlot) and each.device.type != "cuda" for each in inputs.leaves):
+    if any(slot.device.type != "cuda" for slot in inputs.slots):
         return "a CPU tensor"
     return next((f"a {name}" for name in inputs.opaque_types()), None)
 

@@ -50,6 +50,10 @@ class Signature:
     structure: Any
     leaves: tuple[TensorSlot | Constant, ...]
 
+    @property
+    def slots(self) -> list[TensorSlot]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, TensorSlot)]
+
     def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
         supply = iter(tensors)
         leaves = [

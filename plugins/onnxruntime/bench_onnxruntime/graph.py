@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from onnxscript import optimizer
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -47,10 +48,13 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
     assert program.exported_program is not None
     if program.exported_program.graph_signature.user_inputs_to_mutate:
         raise refusal("it writes to an input or a buffer")
+    if any(each.shape is None or each.shape.is_dynamic() for each in program.model.graph.outputs):
+        raise refusal("the shape of an output depends on values")
     optimizer.inline(program.model)
     propagate_nan(program.model.graph)
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)
+    _write_each_output(program.model.graph, output)
     if any(node.op_type.startswith(_RANDOM) for node in program.model.graph.all_nodes()):
         raise refusal("it draws random numbers, which would not follow torch's seed")
     return Graph(program.model, signature, output)
@@ -73,6 +77,18 @@ def load_graphs(folder: Path) -> dict[str, list[Graph]]:
         graph = Graph(ir.load(folder / f"{number}.onnx"), inputs, output)
         by_target.setdefault(entry["target"], []).append(graph)
     return by_target
+
+
+def _write_each_output(graph: ir.Graph, output: Signature) -> None:
+    """ONNX Runtime does not fill the tensor of an output that is also an input or another output.
+
+    The node is a cast, since the exporter leaves some results of half precision in float32.
+    """
+    for index, (value, slot) in enumerate(zip(graph.outputs, output.slots, strict=True)):
+        dtype = from_torch_dtype(slot.dtype)
+        result = ir.val(f"result.{index}", dtype, slot.shape)
+        graph.append(ir.node("Cast", [value], {"to": dtype}, outputs=[result]))
+        graph.outputs[index] = result
 
 
 def _first_cause(error: BaseException) -> BaseException:

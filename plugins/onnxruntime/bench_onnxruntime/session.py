@@ -12,7 +12,6 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from bench_backends import Unsupported
-from bench_backends.toolkit.signature import TensorSlot
 
 from . import OnnxRuntimeOptions
 from .graph import Graph
@@ -45,7 +44,7 @@ def choose_providers(options: OnnxRuntimeOptions, device: torch.device) -> Provi
 class Session:
     def __init__(self, graph: Graph, weights: Sequence[torch.Tensor], providers: Providers) -> None:
         self._output = graph.output
-        self._slots = [leaf for leaf in graph.output.leaves if isinstance(leaf, TensorSlot)]
+        self._slots = graph.output.slots
         self._input_names = [value.name for value in graph.model.graph.inputs[len(weights) :]]
         self._output_names = [value.name for value in graph.model.graph.outputs]
         with tempfile.TemporaryDirectory(prefix="onnxruntime-") as folder:
@@ -61,11 +60,13 @@ class Session:
         for name, tensor in zip(self._input_names, inputs, strict=True):
             binding.bind_input(name, *_described(tensor))
         for name, tensor in zip(self._output_names, outputs, strict=True):
-            binding.bind_output(name, *_described(tensor))
+            if tensor.numel():  # an empty one has no address
+                binding.bind_output(name, *_described(tensor))
         # ONNX Runtime has a stream of its own, and waits for it before it returns.
         for device in {tensor.device for tensor in (*inputs, *outputs) if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        self._session.run_with_iobinding(binding)
+        if any(tensor.numel() for tensor in outputs):
+            self._session.run_with_iobinding(binding)
         return self._output.filled(outputs)
 
 

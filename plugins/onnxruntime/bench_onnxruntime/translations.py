@@ -61,7 +61,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
 
 def propagate_nan(graph: ir.Graph) -> None:
     """torch takes NaN for both the largest value and the smallest, where ONNX Runtime skips it."""
-    for node in [each for each in graph if each.op_type in _FINDS_NAN]:
+    for node in [each for each in graph.all_nodes() if each.op_type in _FINDS_NAN]:
         tape, (tensor, *axes), usual = ir.tape.Tape(), node.inputs, node.outputs[0]
         if tensor is None or (tensor.dtype and not tensor.dtype.is_floating_point()):
             continue
@@ -81,4 +81,4 @@ def propagate_nan(graph: ir.Graph) -> None:
         result.type, result.shape = usual.type, usual.shape
         usual.replace_all_uses_with(result, replace_graph_outputs=True)
         tape.nodes[-1].replace_input_with(2, usual)
-        graph.insert_after(node, tape.nodes)
+        node.append(tape.nodes)

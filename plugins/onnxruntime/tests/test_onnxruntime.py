@@ -108,6 +108,7 @@ def test_the_cpu_never_stands_in_unasked(options, cause):
         (lambda x: x + 1 if x.sum() > 0 else x - 1, "data-dependent"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
         (lambda x: (x + 1, x.sum().item()), "Python number"),
+        (lambda x: x[x > 0], "shape of an output depends on values"),
     ],
 )
 def test_what_a_graph_would_get_wrong_is_refused(function, cause):
@@ -129,10 +130,12 @@ SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
         (lambda x: x.squeeze(0).squeeze(-1) + x.sum().squeeze(0), [torch.ones(3, 1)]),
         (lambda x: x * torch.rsqrt(x.pow(2).mean() + 1e-8), [torch.full([4], 1e-5)]),
         (lambda x: ((x > 2).max(), (x > 0).max(1).values), [torch.eye(2)]),
+        (lambda x: x.amax(1), [torch.eye(2).half()]),
+        (lambda x: (x[:0] * 2, *[x + 1] * 2, x), [torch.eye(2)]),
         (attend, [HEADS, SECOND_SEES_NOTHING]),
         (attend, [HEADS, SECOND_SEES_NOTHING.float().log()]),
     ],
-    ids=["squeeze", "epsilon", "booleans", "mask of booleans", "mask of floats"],
+    ids=["squeeze", "epsilon", "booleans", "half", "odd outputs", "bool mask", "float mask"],
 )
 def test_it_computes_what_torch_does(function, inputs):
     torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
@@ -141,11 +144,23 @@ def test_it_computes_what_torch_does(function, inputs):
 def test_extremes_keep_nan_and_large_integers_divide_exactly():
     def results(x, n):
         extremes = x.max(), x.amin(1), *x.max(1), x.argmin(), n.max(), max_pool1d(x[None], 2)
-        return *extremes, *(torch.div(n, 7, rounding_mode=each) for each in ("floor", "trunc"))
+        in_a_branch = torch.cond(n[0] > 0, lambda x: x.amax(1), lambda x: x.amin(1), [x])
+        return (
+            in_a_branch,
+            *extremes,
+            *(torch.div(n, 7, rounding_mode=each) for each in ("floor", "trunc")),
+        )
 
     inputs = torch.tensor([[1, torch.nan, 3, 0], [4, 2, 0, 1]]), torch.tensor([2**40 + 1, -(2**60)])
     got = optimized(results, *inputs)(*inputs)
     torch.testing.assert_close(got, results(*inputs), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_weight_and_a_constant_can_be_outputs():
+    model, x = small()
+    model.forward = lambda x: (model[0].bias, x + 1, torch.ones(2), model[0].bias)
+    expected = model(x)
+    torch.testing.assert_close(bb.optimize(model, "onnxruntime", example=x)(x), expected)
 
 
 def test_a_tensor_that_the_example_passes_twice_is_two_inputs():
