@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import Backend, BenchError, Target
 from ..toolkit.blocks import Block, refuse_frame_loop, repeated_blocks, run_examples
 from ..toolkit.cuda_graphs import CudaGraphed, require_capturable
@@ -43,7 +45,9 @@ class Compiler(Backend, ABC):
     def check(self, pipeline: Any, targets: Sequence[Target]) -> None:
         for target in targets:
             if self.options.cuda_graphs:
-                require_capturable(target.name, split([*target.calls])[0])
+                # Without an example, all that is known of the inputs is their device.
+                inputs = [*target.calls] if target.calls else torch.empty(0, device=target.device)
+                require_capturable(target.name, split(inputs)[0])
             refuse_frame_loop(pipeline, target, self.options.targets)
         if self.options.fuse_qkv:
             require_fusable(targets)

@@ -108,6 +108,10 @@ def _judge(
     return "followed" if effect > limit else "no effect"
 
 
+def is_within_rounding(got: Tensor, expected: Tensor) -> bool:
+    return _distance(got, expected) <= _FLOOR.get(expected.dtype, 0)
+
+
 def _distance(got: Tensor, expected: Tensor) -> float:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return torch.inf

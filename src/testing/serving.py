@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import Unsupported
 from ..core.models.snapshot import Snapshot
 from ..core.models.tensors import map_tensors, synchronize, tensors_in
+from .changes import is_within_rounding
 from .subject import Subject
 
 _THREADS, _STREAMS, _ROUNDS = 4, 2, 3
@@ -33,7 +34,7 @@ def try_restore(subject: Subject) -> tuple[Literal["restored", "refused"], list[
     problems = [f"after restore, {each.text}" for each in Snapshot(model).differences_from(before)]
     if not _equal(_outputs(subject, model), eager):
         problems.append("after restore, the output is not eager's")
-    if not _equal(_outputs(subject, subject.optimize(model)), optimized):
+    if not _equal(_outputs(subject, subject.optimize(model)), optimized, _agree_across_builds):
         problems.append("applied again after restore, it gives another output")
     return "restored", problems
 
@@ -78,5 +79,12 @@ def _copies(output: Any) -> list[Tensor]:
     return [each.clone() for each in tensors_in(output)]
 
 
-def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(map(torch.equal, first, second))
+def _equal(
+    first: list[Tensor], second: list[Tensor], agree: Callable[[Tensor, Tensor], bool] = torch.equal
+) -> bool:
+    return len(first) == len(second) and all(map(agree, first, second))
+
+
+def _agree_across_builds(first: Tensor, second: Tensor) -> bool:
+    """On a GPU, compilers choose kernels by timing them, and each kernel sums in its own order."""
+    return torch.equal(first, second) or (first.is_cuda and is_within_rounding(first, second))

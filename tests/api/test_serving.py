@@ -68,6 +68,22 @@ def test_cuda_graphs_are_restored_and_serve_threads(backend):
     check_threads(backend, device="cuda", cuda_graphs=True)
 
 
+@pytest.mark.parametrize("backend", ["inductor", "inductor-regional"])
+def test_cuda_graphs_need_a_gpu_and_no_example(backend, device):
+    model, inputs = small_model(device)
+    expected = model(**inputs)
+    if device == "cpu":
+        with pytest.raises(bb.Unsupported, match="every input on a GPU"):
+            bb.optimize(model, backend, cuda_graphs=True)
+        return
+    bb.optimize(model, backend, cuda_graphs=True)
+    for _ in range(3):
+        model(**inputs)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(model(**inputs), expected)
+    assert any("GraphLaunch" in event.name for event in profile.events())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["fused", "fused-fp8"])
 @pytest.mark.parametrize("name", ["flux2-klein", "z-image"])
@@ -96,6 +112,25 @@ def test_the_checks_fail_a_backend_that_shares_its_output_or_leaves_a_trace(monk
     monkeypatch.setattr(functional, "layer_norm", functional.layer_norm)
     with pytest.raises(AssertionError, match="the output is not eager's"):
         check_restore("patchestorch")
+
+
+def test_a_second_build_may_differ_by_rounding_and_only_on_a_gpu(monkeypatch, device):
+    def check(growth):
+        monkeypatch.setattr("planted_bench.backends.Drifts.growth", growth)
+        return check_restore("drifts", device=device)
+
+    assert check(1 + 1e-6 if device == "cuda" else 1) == "restored"
+    with pytest.raises(AssertionError, match="applied again"):
+        check(1.002 if device == "cuda" else 1 + 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ON_FLUX)
+def test_our_own_give_the_same_bits_when_applied_again(backend):
+    model, inputs = flux("cuda")
+    first = bb.optimize(model, backend, example=inputs)(**inputs)[0].clone()
+    again = bb.optimize(bb.restore(model), backend, example=inputs)(**inputs)[0]
+    assert torch.equal(again, first)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ BACKENDS = [
     "Traces",
     "SharesItsOutput",
     "PatchesTorch",
+    "Drifts",
     "FailsHalfWay",
 ]
 

@@ -279,6 +279,16 @@ class PatchesTorch(Backend):
         return target.forward
 
 
+class Drifts(Backend):
+    """Its output grows each time that it is applied."""
+
+    growth = scale = 1
+
+    def compile(self, target):
+        scale = Drifts.scale = Drifts.scale * Drifts.growth
+        return lambda **kwargs: target.forward(**kwargs) * scale
+
+
 class FailsHalfWay(Backend):
     def compile(self, target):
         target.module.proj_out.forward = torch.zeros_like
