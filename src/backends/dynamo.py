@@ -1,6 +1,7 @@
 """`torch.compile` with any backend that is registered with Dynamo."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -87,19 +88,36 @@ class Dynamo(Backend):
         compiled = self._tracer.compile_around_caches(
             target.module, target.forward, backend=name, options=config or None
         )
-        return with_lasting_outputs(compiled) if name == "cudagraphs" else compiled
+        return (
+            around_cuda_graph_trees(compiled, target.device) if name == "cudagraphs" else compiled
+        )
 
 
-def with_lasting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """For CUDA graph trees: a pipeline may call its denoiser twice before it reads a result."""
+def around_cuda_graph_trees(
+    compiled: Callable[..., Any], device: torch.device
+) -> Callable[..., Any]:
+    """Any thread may call it, and its outputs outlive the next call, as a pipeline expects."""
+    this_thread = threading.local()
 
     @functools.wraps(compiled, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        allow_cuda_graph_trees_in_this_thread()
+        if not hasattr(this_thread, "is_ready"):
+            allow_cuda_graph_trees_in_this_thread()
+            _create_library_handles(device)
+            this_thread.is_ready = True
         torch.compiler.cudagraph_mark_step_begin()
         return map_tensors(torch.clone, compiled(*args, **kwargs))
 
     return call
+
+
+def _create_library_handles(device: torch.device) -> None:
+    """A thread gets its handles of cuBLAS and cuDNN at their first use, which a capture forbids.
+
+    The trees warm up in one call and capture in a later one, which may come from another thread.
+    """
+    ones = torch.ones(2, 2, 2, 2, device=device)
+    torch.conv2d(ones @ ones, ones)
 
 
 def check(options: DynamoOptions) -> None:

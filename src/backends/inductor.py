@@ -11,7 +11,7 @@ from .. import Target
 from ..toolkit.blocks import Block
 from ..toolkit.cuda_graphs import require_no_cache
 from .compiler import Compiler
-from .dynamo import Tracer, with_lasting_outputs
+from .dynamo import Tracer, around_cuda_graph_trees
 from .inductor_cache import load_caches, save_caches, using_loaded_caches
 from .options import InductorOptions
 from .torch_private import is_compile_option, is_freezing, patch_settings
@@ -54,7 +54,7 @@ class Inductor(Compiler):
         if cuda_graphs:
             require_no_cache(target.name, target.module, target.is_cached)
         compiled = self._torch_compile(target.module, target.forward, cuda_graphs)
-        return with_lasting_outputs(compiled) if cuda_graphs else compiled
+        return around_cuda_graph_trees(compiled, target.device) if cuda_graphs else compiled
 
     def compile_blocks(self, target: Target, blocks: Sequence[Block]) -> None:
         for module in (block.module for block in blocks):

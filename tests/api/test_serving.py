@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +68,28 @@ def test_each_cache_is_restored_and_serves_threads(cache):
 def test_cuda_graphs_are_restored_and_serve_threads(backend):
     assert check_restore(backend, device="cuda", cuda_graphs=True) == "restored"
     check_threads(backend, device="cuda", cuda_graphs=True)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_trees_capture_in_a_thread_that_never_used_the_gpu():
+    """In a new process, since threads that have ended leave their handles to later ones."""
+    script = """if True:
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, bench_backends as bb
+
+        model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.Linear(6, 6)).cuda().eval()
+        x = torch.randn(2, 8, 8, 8, device="cuda")
+        call = torch.no_grad()(lambda: model(x))
+        expected = call()
+        bb.optimize(model, "inductor", cuda_graphs=True)
+        call()
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(3):
+                got = pool.submit(call).result()
+                torch.testing.assert_close(got, expected, atol=1e-2, rtol=0)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
 
 
 @pytest.mark.parametrize("backend", ["inductor", "inductor-regional"])
