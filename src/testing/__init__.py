@@ -94,6 +94,7 @@ def check_restore(
 ) -> str:
     """Assert that `restore` gives eager's output back to the bit, or refuses and changes nothing.
 
+    A second `optimize` must then give the first one's output, on a GPU to within rounding.
     It takes the arguments of `check_changes`, and returns "restored" or "refused".
     """
     __tracebackhide__ = True
