@@ -4,6 +4,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.utils.torch_utils import randn_tensor
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from bench_backends import ConfigError
@@ -215,6 +216,13 @@ def test_every_tensor_has_the_dtype_that_from_pretrained_gives(build, tmp_path, 
         built = dtypes(model)
         model.save_pretrained(tmp_path / component)
         assert built == dtypes(type(model).from_pretrained(tmp_path / component, torch_dtype=dtype))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_dynamo_can_trace_every_buffer_in_bfloat16(build, name):
+    for model in modules_of(build(name, torch.bfloat16).pipeline).values():
+        for buffer in model.buffers():
+            assert FakeTensorMode().from_tensor(buffer).dtype == buffer.dtype
 
 
 @pytest.mark.parametrize("name", NEWER)

@@ -175,6 +175,19 @@ def test_modules_kept_in_float32_are_those_of_from_pretrained(load, build, tmp_p
     assert set(loaded.values()) == {torch.float32, torch.bfloat16}
 
 
+def test_buffer_that_is_a_shared_view_is_cast_and_compiles(load):
+    def function():
+        pipeline, view = tiny_pipelines.sdxl(), torch.arange(4.0).unsqueeze(0)
+        for layer in (pipeline.unet.conv_in, pipeline.unet.conv_out):
+            layer.register_buffer("table", view, persistent=False)
+        return pipeline
+
+    unet = load(function, torch.bfloat16).pipeline.unet
+    total = torch.compile(lambda: unet.conv_in.table + unet.conv_out.table, backend="eager")()
+    assert (total.dtype, total.tolist()) == (torch.bfloat16, [[0, 2, 4, 6]])
+    assert "conv_in.table" not in unet.state_dict()
+
+
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [(tiny_pipelines.sdxl, torch.bfloat16), (lambda: quantised(), torch.float32)],

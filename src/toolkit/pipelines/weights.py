@@ -1,8 +1,7 @@
 """Move, cast and fingerprint a model's weights, however they are held."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,13 +29,10 @@ def freeze(module: nn.Module) -> nn.Module:
 
 def cast_as_loaded(model: nn.Module, dtype: torch.dtype) -> None:
     """Give a model that was built in `dtype` the dtypes that `from_pretrained` would."""
-    tensors = dict[str, torch.Tensor](model.named_parameters())
-    if _is_of_diffusers(model):  # it casts all that a checkpoint holds
-        saved = model.state_dict().keys()
-        tensors |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(_dtype_for(model, name, dtype))
+    saved = model.state_dict().keys() if _is_of_diffusers(model) else ()  # it casts buffers too
+    for key, tensor in _named_tensors(model):
+        if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or key in saved):
+            _cast_tensor(model, key, tensor, dtype)
 
 
 def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -108,7 +104,16 @@ def _cast(model: nn.Module, name: str, dtype: torch.dtype) -> None:
             )
     elif weights or not is_loaded_so:  # `from_pretrained` leaves some buffers in float32
         for key, tensor in wrong.items():
-            tensor.data = tensor.data.to(_dtype_for(model, key, dtype))
+            _cast_tensor(model, key, tensor, dtype)
+
+
+def _cast_tensor(model: nn.Module, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    cast = tensor.data.to(_dtype_for(model, key, dtype))
+    if isinstance(tensor, nn.Parameter):
+        tensor.data = cast
+    else:  # a buffer may be a view, and Dynamo fails on one whose base has another dtype
+        path, _, name = key.rpartition(".")
+        setattr(model.get_submodule(path), name, cast)
 
 
 def _dtype_for(model: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
@@ -144,5 +149,5 @@ def _offloaded(model: nn.Module, name: str) -> torch.Tensor:
     raise ConfigError(f"{name} of {type(model).__name__} is on the meta device, and has no values")
 
 
-def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return chain(model.named_parameters(), model.named_buffers())
+def _named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]
