@@ -35,6 +35,23 @@ def planted_environment(**variables):
     return {**os.environ, "PYTHONPATH": path, "COLUMNS": "80", **variables}
 
 
+def register(site, distribution, module, version="1", is_plugin=True):
+    """Make a module in the folder `site` look installed."""
+    (info := site / f"{distribution}.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
+    (info / "RECORD").write_text(f"{module}.py,,\n")
+    if is_plugin:
+        (info / "entry_points.txt").write_text(f"[bench_backends]\n{distribution} = {module}")
+
+
+def with_plugin(site, name):
+    """The folder `site`, in which one of `plugins/` now looks installed."""
+    module = f"bench_{name}"
+    (site / module).symlink_to(ROOT / "plugins" / name / module)
+    register(site, f"bench_backends_{name}", module)
+    return site
+
+
 @dataclass
 class Finished:
     status: int

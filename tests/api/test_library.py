@@ -9,7 +9,7 @@ import torch
 import bench_backends as bb
 from bench_backends import testing
 from bench_backends.core.models.evidence import LayerCounter
-from support import PLANTED
+from support import PLANTED, register
 
 TOY = {"device": "cpu", "samples": 2}
 
@@ -158,9 +158,7 @@ def test_conformance_check_wants_a_plugin_that_loads_without_torch(tmp_path, mon
     with pytest.raises(AssertionError, match="no installed distribution"):
         testing.check_plugin("absent")
     (tmp_path / "heavy.py").write_text("import torch")
-    (info := tmp_path / "heavy-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: heavy\nVersion: 1")
-    (info / "entry_points.txt").write_text("[bench_backends]\nheavy = heavy")
+    register(tmp_path, "heavy", "heavy")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(AssertionError, match="imports torch"):
         testing.check_plugin("heavy")

@@ -14,6 +14,7 @@ from support import (
     command,
     is_running,
     planted_environment,
+    register,
     wait_until,
 )
 
@@ -191,30 +192,26 @@ def bench_resolve_backend(name):
 """
 
 
-def install(site, distribution, version, module, code="", entry_points=""):
-    (info := site / f"{distribution}.dist-info").mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
-    (info / "RECORD").write_text(f"{module}.py,,\n")
-    (info / "entry_points.txt").write_text(entry_points)
+def install(site, distribution, version, module, code=""):
+    register(site, distribution, module, version, is_plugin=bool(code))
     (site / f"{module}.py").write_text(code)
 
 
 def test_resume_holds_a_plugin_and_the_library_that_it_wraps_to_their_versions(tmp_path):
     site = tmp_path / "site"
-    plugin = {"code": WRAPPER, "entry_points": "[bench_backends]\nwrapper = wrapper"}
 
     def resume():
         arguments = [*TOY, "--backends", "wrapped", "--budget", "0.1", "--resume"]
         return bench(tmp_path, *arguments, PYTHONPATH=f"{site}:{PLANTED}")
 
-    install(site, "wrapper", "1", "wrapper", **plugin)
+    install(site, "wrapper", "1", "wrapper", WRAPPER)
     assert "fast_gemms" not in resume().results["setup"]
     # Installing what a row lacked mixes no figures.
     install(site, "fast_gemms", "0.17", "gemms")
     run = resume()
     assert (run.status, run.results["setup"]["fast_gemms"]) == (0, "0.17")
 
-    install(site, "wrapper", "2", "wrapper", **plugin)
+    install(site, "wrapper", "2", "wrapper", WRAPPER)
     install(site, "fast_gemms", "0.18", "gemms")
     refused = resume()
     message = " ".join(refused.stderr.split())

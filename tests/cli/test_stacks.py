@@ -7,7 +7,7 @@ import torch
 
 import bench_backends as bb
 from bench_backends.reports.deploy import deploy_lines
-from support import PLANTED, ROOT, bench, command, pipeline_row, run_of
+from support import PLANTED, bench, command, pipeline_row, run_of, with_plugin
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stacks")]
 
@@ -23,12 +23,7 @@ CONFIG = f"""
 
 @pytest.fixture(scope="module")
 def example_plugin(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example")
-    (folder / "bench_example").symlink_to(ROOT / "plugins/example/bench_example")
-    (info := folder / "example-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: example\nVersion: 1")
-    (info / "entry_points.txt").write_text("[bench_backends]\nexample = bench_example")
-    return folder
+    return with_plugin(tmp_path_factory.mktemp("example"), "example")
 
 
 @pytest.fixture(scope="module")

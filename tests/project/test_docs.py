@@ -15,7 +15,7 @@ from bench_backends.core.config.settings import RunSettings, Variant, parse_conf
 from bench_backends.core.planning.planner import Planner
 from bench_backends.core.registry import Registry
 from bench_backends.workloads import options as workload_options
-from support import ROOT, command, doc_blocks, doc_commands
+from support import ROOT, command, doc_blocks, doc_commands, with_plugin
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_EXAMPLES = doc_blocks("docs/library.md", "python")
@@ -56,11 +56,14 @@ def test_configuration_example_is_valid(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("line", RUN_COMMANDS)
-def test_command_that_starts_a_run_is_valid(line):
+def test_command_that_starts_a_run_is_valid(line, tmp_path):
     line = line.replace("--device cuda", "--device cpu").replace("prompts.txt", "LICENSE")
-    arguments = shlex.split(line.replace("--weights pretrained", ""))[1:]
+    line = line.replace("torchao-fp8", "torchao-int8").replace("--weights pretrained", "")
+    arguments = shlex.split(line)[1:]
     # The fused backends need a GPU or that interpreter.
     variables = {"TRITON_INTERPRET": "1"} if re.search("fused|--config", line) else {}
+    if "torchao" in line:
+        variables["PYTHONPATH"] = str(with_plugin(tmp_path, "torchao"))
     done = command(*arguments, "--dry-run", cwd=ROOT, **variables)
     assert (done.returncode, "Nothing was run" in done.stdout) == (0, True), done.stderr
 

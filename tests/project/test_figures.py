@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from bench_backends import compare, load_results
-from support import ROOT, pipeline_row, run_of, timing
+from support import ROOT, pipeline_row, run_of, timing, with_plugin
 
 SCRIPT = runpy.run_path(ROOT / "benchmarks/figures.py")
 
@@ -44,7 +44,8 @@ def test_the_headline_takes_the_fastest_correct_row_of_each_class():
     [file.parent for file in sorted(ROOT.glob("docs/figures/**/results.json"))],
     ids=lambda each: f"{each.parent.name}/{each.name}",
 )
-def test_a_stored_runs_file_plans_its_rows(folder):
+def test_a_stored_runs_file_plans_its_rows(folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(with_plugin(tmp_path, "torchao"))
     planned = compare(config=folder / "repeat.toml", device="cpu", dry_run=True)
     stored = load_results(folder)
     assert [(r.backend, r.workload) for r in planned] == [(r.backend, folder.name) for r in stored]

@@ -12,7 +12,7 @@ from bench_backends import ConfigError, Unsupported, optimize
 from bench_backends.toolkit.fused import Kernels
 from bench_backends.toolkit.fused.stream import DeferredResidual, Stream
 from fused_checks import assert_fuses, error, flux_latents, seeded
-from support import doc_blocks
+from support import doc_blocks, register
 from tiny_pipelines import SMALL_FLUX, small_flux, small_flux_inputs
 
 pytestmark = pytest.mark.slow
@@ -173,9 +173,7 @@ def test_parts_that_it_has_no_code_for_stay_eager(flux, device):
 def test_a_plugins_family_as_the_manual_shows_it(device, tmp_path, monkeypatch):
     for block in doc_blocks("docs/families.md", "python"):
         (tmp_path / block.partition("\n")[0].removeprefix("# ")).write_text(block)
-    (info := tmp_path / "chroma-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: chroma\nVersion: 1")
-    (info / "entry_points.txt").write_text("[bench_backends]\nchroma = chroma_plugin")
+    register(tmp_path, "chroma", "chroma_plugin")
     monkeypatch.syspath_prepend(tmp_path)
     config = SMALL_FLUX | {"num_single_layers": 2, "approximator_hidden_dim": 16}
     del config["pooled_projection_dim"]
