@@ -185,7 +185,18 @@ def test_buffer_that_is_a_shared_view_is_cast_and_compiles(load):
     unet = load(function, torch.bfloat16).pipeline.unet
     total = torch.compile(lambda: unet.conv_in.table + unet.conv_out.table, backend="eager")()
     assert (total.dtype, total.tolist()) == (torch.bfloat16, [[0, 2, 4, 6]])
-    assert "conv_in.table" not in unet.state_dict()
+    assert unet.conv_in.table is unet.conv_out.table
+
+
+def test_attribute_that_is_a_view_of_a_cast_buffer_compiles(load):
+    def function():
+        pipeline = tiny_pipelines.sdxl()
+        pipeline.unet.register_buffer("table", torch.arange(4.0))
+        pipeline.unet.half_of_it = pipeline.unet.table[2:]
+        return pipeline
+
+    unet = load(function, torch.bfloat16).pipeline.unet
+    assert torch.compile(lambda: unet.half_of_it + 1, backend="eager")().tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Move, cast and fingerprint a model's weights, however they are held."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,10 +31,11 @@ def freeze(module: nn.Module) -> nn.Module:
 
 def cast_as_loaded(model: nn.Module, dtype: torch.dtype) -> None:
     """Give a model that was built in `dtype` the dtypes that `from_pretrained` would."""
-    saved = model.state_dict().keys() if _is_of_diffusers(model) else ()  # it casts buffers too
-    for key, tensor in _named_tensors(model):
-        if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or key in saved):
-            _cast_tensor(model, key, tensor, dtype)
+    tensors = dict[str, torch.Tensor](model.named_parameters())
+    if _is_of_diffusers(model):  # it casts all that a checkpoint holds
+        saved = model.state_dict().keys()
+        tensors |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    _cast_in_place(model, {k: t for k, t in tensors.items() if t.is_floating_point()}, dtype)
 
 
 def place(model: nn.Module, name: str, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -103,17 +106,22 @@ def _cast(model: nn.Module, name: str, dtype: torch.dtype) -> None:
                 f"dtype; pass --dtype {held}, or give your function a `dtype` parameter"
             )
     elif weights or not is_loaded_so:  # `from_pretrained` leaves some buffers in float32
-        for key, tensor in wrong.items():
-            _cast_tensor(model, key, tensor, dtype)
+        _cast_in_place(model, wrong, dtype)
 
 
-def _cast_tensor(model: nn.Module, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-    cast = tensor.data.to(_dtype_for(model, key, dtype))
-    if isinstance(tensor, nn.Parameter):
-        tensor.data = cast
-    else:  # a buffer may be a view, and Dynamo fails on one whose base has another dtype
-        path, _, name = key.rpartition(".")
-        setattr(model.get_submodule(path), name, cast)
+def _cast_in_place(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype
+) -> None:
+    """Unlike `Module.to`, which would untie a buffer that layers share."""
+    for name, tensor in tensors.items():
+        tensor.data = tensor.data.to(_dtype_for(model, name, dtype))
+    # A view still names its base, and Dynamo fails where their dtypes now differ.
+    for layer in model.modules():
+        held = (*layer._buffers.values(), *vars(layer).values())
+        for view in (each for each in held if isinstance(each, torch.Tensor)):
+            if view._base is not None and view._base.dtype != view.dtype:
+                with suppress(RuntimeError):  # TorchScript holds it, and Dynamo stays out of that
+                    torch.utils.swap_tensors(view, view.detach())
 
 
 def _dtype_for(model: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
@@ -149,5 +157,5 @@ def _offloaded(model: nn.Module, name: str) -> torch.Tensor:
     raise ConfigError(f"{name} of {type(model).__name__} is on the meta device, and has no values")
 
 
-def _named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return chain(model.named_parameters(), model.named_buffers())
