@@ -16,6 +16,7 @@ MOST_PROMPTS = 2_000  # PartiPrompts has 1,632
 
 # The field's names, singular or plural. `prompt` wins over the others.
 _NAMES = (("prompt",), ("text", "caption"))
+_TITLE = re.compile(r"(\w+[ _])?(prompt|text|caption|description)s?([ _]\w+)?", re.IGNORECASE)
 _NO_DELIMITER = "\0"
 _MOST_TITLE_ROWS = 5
 
@@ -37,7 +38,9 @@ def read_prompts(path: Path) -> list[str]:
 
 
 def _of_lines(text: str) -> Iterator[str]:
-    yield from text.split("\n")
+    lines = text.split("\n")
+    is_a_table = _prompt_names(lines[0].split("\t"))  # Excel saves one with tabs as .txt
+    return _of_table(text, "\t") if is_a_table else iter(lines)
 
 
 def _of_json(text: str) -> Iterator[str]:
@@ -124,9 +127,11 @@ def _require_bare_prompts(lines: Rows, tables: dict[str, Rows]) -> None:
                 raise ConfigError(f"line {number} looks like a header; {advice}")
         if 2 * sum(len(cells) > 1 for _, cells in rows) > len(rows):
             raise ConfigError(f"it seems to have columns, split by {delimiter!r}; {advice}")
-    words = [len(cell.split()) for _, [cell] in lines]
-    if len(words) > 1 and words[0] == 1 < min(words[1:]):
-        raise ConfigError(f"{lines[0][1][0]!r} may be a header or a prompt; {advice}")
+    if len(lines) > 1:
+        first, *others = (cell for _, [cell] in lines)
+        is_the_only_word = len(first.split()) == 1 < min(len(each.split()) for each in others)
+        if is_the_only_word or _TITLE.fullmatch(first.strip()):
+            raise ConfigError(f"{first!r} may be a header or a prompt; {advice}")
 
 
 def _checked_rows(text: str, delimiter: str) -> Rows:
@@ -151,6 +156,7 @@ def _rows(text: str, delimiter: str, **dialect: Any) -> Rows:
 _FORMATS: dict[str, Callable[[str], Iterator[str]]] = {
     ".json": _of_json,
     ".jsonl": _of_json_lines,
+    ".ndjson": _of_json_lines,
     ".csv": partial(_of_table, delimiters=",;\t"),
     ".tsv": partial(_of_table, delimiters="\t"),
 }

@@ -31,6 +31,9 @@ def read(tmp_path_factory):
     ("ending", "lines"),
     [
         ("txt", ["", *PROMPTS, " "]),
+        ("txt", ["Prompt", *PROMPTS]),
+        ("txt", ["id\tprompt", *(f"1\t{each}" for each in QUOTED)]),
+        ("ndjson", [*map(json.dumps, OBJECTS)]),
         ("json", [json.dumps(PROMPTS)]),
         ("JSON", [json.dumps(OBJECTS, indent=1)]),
         ("json", [json.dumps({"version": 1, "prompts": PROMPTS})]),
@@ -58,6 +61,7 @@ def test_forms_in_which_people_keep_prompts(read, ending, lines):
         ("csv", "id,description\n1,a cat", "seems to have columns, split by ','"),
         ("csv", "1;a cat\n2;a dog", "split by ';'"),
         ("csv", "description\na cat\na dog", "'description' may be a header or a prompt"),
+        ("csv", "Prompt Text\na cat\na dog", "'Prompt Text' may be a header or a prompt"),
         ("csv", "Our set\n\nid,prompt\n1,a cat", "line 3 looks like a header"),
         ("csv", "text,caption\na,b", "call only one of them prompt"),
         ("csv", "id,prompt\n1,a cat, asleep", "line 2 has more cells than the header"),
