@@ -55,6 +55,14 @@ def test_a_plain_module_is_told_by_its_class_and_size():
         apply(torch.nn.Linear(2, 3), text)
 
 
+@pytest.mark.parametrize("name", ["width", "d_model", "hidden_channels", "model_channels"])
+def test_a_width_is_told_by_its_usual_names(name):
+    narrow, wide = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    narrow.config, wide.config = ({"depth": 1, name: size} for size in (8, 512))
+    with pytest.raises(Unsupported, match=f"has {name} = 512, not 8"):
+        apply(wide, "run.backends = ['honest']\n" + tuned_on(narrow))
+
+
 def test_a_fine_tune_with_a_lora_takes_it_in_img2img_at_any_steps(build):
     tuned = build("flux-tiny", **SMALL).pipeline.transformer
     other = build("flux-tiny", seed=1, **SMALL).pipeline
@@ -97,6 +105,8 @@ def test_a_cache_refuses_other_steps_before_the_first_one(build, call, runs):
     ("config", "call", "words"),
     [
         ({"use_karras_sigmas": True}, {}, "use_karras_sigmas"),
+        ({"timestep_spacing": "trailing"}, {}, "timestep_spacing=trailing"),
+        ({"beta_end": 0.012, "steps_offset": 1}, {}, r"beta_end=0.012\. "),
         ({}, {"num_inference_steps": 4, "strength": 0.5}, "the end of 4 steps"),
     ],
 )
@@ -111,6 +121,18 @@ def test_a_cache_refuses_another_scheduler(config, call, words):
     pipeline.scheduler = diffusers.EulerDiscreteScheduler(**config)
     with pytest.raises(Unsupported, match=f"has EulerDiscreteScheduler, {words}"):
         draw(pipeline, **usual | call)
+
+
+def test_a_cache_refuses_another_shift(build):
+    text = IDLE + "tuned_on = { steps = 2, scheduler = 'FlowMatchEulerDiscreteScheduler, shift=3' }"
+    pipeline = apply(build("flux-tiny", **SMALL).pipeline, text)
+    call = {"num_inference_steps": 2, "max_sequence_length": 16, **SMALL}
+    for shift in (3, 3.0):
+        pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
+        draw(pipeline, **call)
+    pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0)
+    with pytest.raises(Unsupported, match=r"shift=3; this generation has \w+, shift=5"):
+        draw(pipeline, **call)
 
 
 def test_a_modular_pipeline_is_held_to_the_steps():

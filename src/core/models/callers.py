@@ -1,12 +1,17 @@
 """Find the pipeline that is calling a denoiser. It may be another that shares the denoiser."""
 
+import functools
+import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-_SAMPLING = re.compile(r"use_\w+_(sigmas|lambdas)|stochastic_sampling")
+_SAMPLING = re.compile(
+    r"use_\w+_(sigmas|lambdas)|stochastic_sampling|\w*shift\w*|\w*beta\w*|sigma_(min|max|schedule)"
+    r"|timestep_spacing|prediction_type|algorithm_type|solver_order"
+)
 
 
 class PipelineCall(NamedTuple):
@@ -47,11 +52,25 @@ def steps_under_way(optimized: Any) -> Steps | None:
     run = asked if isinstance(asked, int) else scheduled
     if not run:
         return None
-    config = getattr(scheduler, "config", {})
-    traits = sorted(k for k, on in config.items() if on is True and _SAMPLING.fullmatch(k))
-    traits += ["sde"] if str(config.get("algorithm_type")).startswith("sde") else []
+    traits = sorted(_settings_of(scheduler))
     traits += [f"the end of {scheduled} steps"] if scheduled and run < scheduled else []
     return Steps(run, scheduled or run, ", ".join([type(scheduler).__name__, *traits]), bool(call))
+
+
+def _settings_of(scheduler: Any) -> Iterator[str]:
+    """Only those that differ from the defaults, since releases of diffusers add settings."""
+    config = getattr(scheduler, "config", {})
+    for name, default in _sampling_defaults(scheduler.__class__).items():
+        value = config.get(name, default)
+        if isinstance(value, bool | int | float | str) and value != default:
+            text = f"{value:g}" if type(value) is float else value
+            yield name if value is True else f"{name}={text}"
+
+
+@functools.cache
+def _sampling_defaults(kind: Any) -> dict[str, Any]:
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    return {each.name: each.default for each in parameters if _SAMPLING.fullmatch(each.name)}
 
 
 def method_frames(frame: FrameType | None) -> Iterator[FrameType]:

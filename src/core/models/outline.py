@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 # Depths and widths. Fine-tunes change other entries, such as the picture's size or its channels.
-_SIZE = re.compile(r"layers|heads|(^|_)dim$|^(depth|hidden_size|block_out_channels)$")
+_SIZE = re.compile(
+    r"layers|heads|(^|_)dim$|^(depth|width|d_model|hidden_size|(block_out|hidden|model)_channels)$"
+)
 
 Sizes = dict[str, int | list[int]]
 
