@@ -80,6 +80,21 @@ def test_optimize_a_live_pipeline_without_leaking_settings(build):
         bb.optimize(workload.pipeline, "inductor")
 
 
+def test_torchscript_is_refused_in_a_denoiser_and_left_eager_in_a_decoder(build):
+    workload = build("flux-tiny", text_encoders=False, depth=1, steps=1, height=32, width=32)
+    denoiser, decoder = workload.pipeline.transformer, workload.pipeline.vae.decoder
+    last, decoder.conv_out = denoiser.proj_out, torch.jit.script(decoder.conv_out)
+    denoiser.proj_out = torch.jit.script(last)
+    assert LayerCounter(denoiser).count(workload.generate) > 0
+    with pytest.raises(bb.Unsupported, match="transformer has TorchScript in proj_out"):
+        bb.optimize(workload.pipeline, "honest")
+    denoiser.proj_out, expected = last, workload.generate().images[0]
+    with pytest.warns(UserWarning, match=r"has TorchScript in decoder\.conv_out"):
+        bb.optimize(workload.pipeline, "honest")
+    assert workload.generate().images[0].tobytes() == expected.tobytes()
+    bb.restore(workload.pipeline)
+
+
 def test_regional_inductor_needs_no_example(build):
     pipeline = build("hunyuan-dit-tiny", text_encoders=False).pipeline
     bb.optimize(pipeline, "inductor-regional")

@@ -20,8 +20,9 @@ class LayerCounter:
 
     def __init__(self, module: object) -> None:
         modules = module.modules() if isinstance(module, nn.Module) else ()
-        layers = (layer for layer in modules if next(layer.children(), None) is None)
-        forwards = {inspect.unwrap(type(layer).forward) for layer in layers}
+        kinds = {type(layer) for layer in modules if next(layer.children(), None) is None}
+        # A scripted layer's class raises when it is asked for its `forward`.
+        forwards = {inspect.unwrap(inspect.getattr_static(kind, "forward")) for kind in kinds}
         # A call that only passes through gives a compiler no graph, and so stays in Python.
         forwards.discard(nn.Identity.forward)
         self._code = {id(forward.__code__) for forward in forwards if inspect.isfunction(forward)}

@@ -26,6 +26,7 @@ from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ..errors import Unsupported
 from .tensors import weights_in
@@ -307,4 +308,6 @@ def _value(held: Any) -> Any:
 def _layers_of(pipeline: Any) -> Iterator[tuple[str, nn.Module]]:
     for name, component in vars(pipeline).items():
         if isinstance(component, nn.Module):
-            yield from component.named_modules(prefix=name)
+            layers = component.named_modules(prefix=name)
+            # TorchScript keeps a layer's tables in C++, and no stage is given one.
+            yield from (each for each in layers if not isinstance(each[1], ScriptModule))

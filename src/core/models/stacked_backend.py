@@ -197,6 +197,8 @@ class StackedBackend:
         implicit: Collection[str],
     ) -> dict[str, str]:
         def check(some: Sequence[Target]) -> None:
+            for target in some:
+                _refuse_torchscript(target)
             for stage in self.stages.values():
                 stage.check(pipeline, [each for each in some if self._gets(stage, each.name)])
 
@@ -250,6 +252,15 @@ class StackedBackend:
                 return compiled(*args, **kwargs)
 
         return call
+
+
+def _refuse_torchscript(target: Target) -> None:
+    for path, layer in target.module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise Unsupported(
+                f"{target.name} has TorchScript{f' in {path}' if path else ''}, which hides its "
+                "layers from every backend; build it without torch.jit"
+            )
 
 
 def _as_it_is_now(pipeline: Any, part: Part, original: Target) -> Target:

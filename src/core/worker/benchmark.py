@@ -163,7 +163,7 @@ def _measure_backend(
     if compilation.skipped_share == 0:
         is_cache = "cache" in compilation.backend.stages
         outcome.warnings.append(
-            "its cache skipped nothing; try more steps, or a higher threshold"
+            "its cache skipped nothing; try more steps, or options that skip more"
             if is_cache
             else "it skipped nothing; its options may keep every step or layer whole"
         )
