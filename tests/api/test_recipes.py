@@ -123,6 +123,20 @@ def test_a_cache_refuses_another_scheduler(config, call, words):
         draw(pipeline, **usual | call)
 
 
+def test_a_scheduler_that_passes_its_settings_to_its_parent_is_held_to_them():
+    class Mine(diffusers.EulerDiscreteScheduler):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+
+    pipeline = apply(tiny_pipelines.sdxl(), IDLE + "tuned_on = { steps = 2, scheduler = 'Mine' }")
+    call = {"num_inference_steps": 2, "height": 16, "width": 16}
+    pipeline.scheduler = Mine()
+    draw(pipeline, **call)
+    pipeline.scheduler = Mine(use_karras_sigmas=True)
+    with pytest.raises(Unsupported, match="has Mine, use_karras_sigmas"):
+        draw(pipeline, **call)
+
+
 def test_a_cache_refuses_another_shift(build):
     text = IDLE + "tuned_on = { steps = 2, scheduler = 'FlowMatchEulerDiscreteScheduler, shift=3' }"
     pipeline = apply(build("flux-tiny", **SMALL).pipeline, text)

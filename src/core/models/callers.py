@@ -69,7 +69,9 @@ def _settings_of(scheduler: Any) -> Iterator[str]:
 
 @functools.cache
 def _sampling_defaults(kind: Any) -> dict[str, Any]:
-    parameters = inspect.signature(kind.__init__).parameters.values()
+    """Its parents' too, since a subclass may pass them on as `**kwargs`."""
+    signatures = (inspect.signature(each.__init__) for each in reversed(kind.__mro__))
+    parameters = (each for signature in signatures for each in signature.parameters.values())
     return {each.name: each.default for each in parameters if _SAMPLING.fullmatch(each.name)}
 
 
