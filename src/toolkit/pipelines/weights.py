@@ -17,7 +17,7 @@ from ...core.models.offloading import (
     offloading_device,
 )
 from ...core.models.outline import outline_of
-from ..models import plain_tensors
+from ..models import plain_tensors, weights_in
 
 _SAMPLED_PER_TENSOR = 256
 
@@ -117,7 +117,7 @@ def _cast_in_place(
         tensor.data = tensor.data.to(_dtype_for(model, name, dtype))
     # A view still names its base, and Dynamo fails where their dtypes now differ.
     for layer in model.modules():
-        held = (*layer._buffers.values(), *vars(layer).values())
+        held = (*weights_in(layer, recurse=False), *vars(layer).values())
         for view in (each for each in held if isinstance(each, torch.Tensor)):
             if view._base is not None and view._base.dtype != view.dtype:
                 with suppress(RuntimeError):  # TorchScript holds it, and Dynamo stays out of that
