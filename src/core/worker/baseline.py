@@ -101,12 +101,12 @@ class Baseline:
         if workload.device.type == "cuda":
             load_do_bench()  # it builds Triton's driver, which is no backend's compile time
 
-        def visit(call: TargetCall, _: RecordedCall) -> None:
-            if (call.name, call.index) == (workload.step, 0):
-                work = FreshCalls(call.function, call.inputs)
+        def visit(call: TargetCall, expected: RecordedCall) -> None:
+            if call.name == workload.step and self.main.is_timed(call):
+                work = FreshCalls(call, expected)
                 paces.append(Stopwatch(workload.device, prepare=work.prepare).pace_ms(work))
 
-        if not self.main.skips_work(workload.step):
+        if self.main.can_repeat(workload.step):
             self.main.replay(visit)
         return paces[0] if paces else None
 
@@ -182,7 +182,7 @@ class Baseline:
         record, pipeline = self.main.record, self.workload.pipeline
         wanted = {
             name: {call.index for call in record.first_of_each_shape(name)}
-            | (set() if record.skips_work(name) else {len(calls) - 1})
+            | (set() if record.needs_earlier_calls(name) else {len(calls) - 1})
             for name, calls in record.calls.items()
         }
 

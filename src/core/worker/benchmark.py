@@ -29,7 +29,6 @@ from .new_shapes import NewShapes
 from .phases import Phases
 from .profiling import take_profile
 from .quality import QualityCheck
-from .record import RecordedCall
 from .saving import Saver
 from .surroundings import SurroundingsCheck
 from .telemetry import Telemetry
@@ -149,11 +148,9 @@ def _measure_backend(
     compiled = [part.name for part in compilation.compiled]
     result = meter.measure(main, {workload.step, *compiled}, baseline.requests, media)
 
-    def is_familiar(name: str, call: RecordedCall) -> bool:
-        """A new shape would cost a recompile that the timed generation never pays."""
-        return bool(main.record.like(name, call))
-
     meter.phases.begin("checks")
+    # A new shape would cost a recompile that the timed generation never pays.
+    is_familiar = main.record.has_signature
     after = follow(baseline.other, baseline.limits(baseline.other, tolerance), is_familiar)
     outcome.reject("inaccurate", after.fault and f"{after.fault}, on other inputs after timing")
 
@@ -210,12 +207,12 @@ def _diagnosing(compilation: Compilation, job: Job, outcome: Outcome) -> Iterato
 def _describe_targets(baseline: Baseline, figures: Figures) -> None:
     record = baseline.main.record
     for name, target in figures.targets.items():
-        first = record.calls[name][0]
+        timed = record.timed_call(name)
         target.flops = (
-            None if name in baseline.main.skipping_targets else record.flops_of(name, first)
+            None if name in baseline.main.skipping_targets else record.flops_of(name, timed)
         )
         target.calls_per_generation = len(record.calls[name])
-        target.inputs = first.arguments
+        target.inputs = timed.arguments
 
 
 def _add_eager_errors(baseline: Baseline, figures: Figures) -> None:

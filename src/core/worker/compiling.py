@@ -109,10 +109,10 @@ class Compilation:
             followed, target = self._followed.laps[name], figures.targets[name]
             steady_s = self._steady_s(name, measurement)
             in_generation_s = sum(start_up_s([lap], steady_s(i)) for i, lap in followed.items())
-            later_s = start_up_s(measurement.warm_up_laps.get(name, ()), steady_s(0))
+            timed = self._generation.record.timed_call(name)
+            later_s = start_up_s(measurement.warm_up_laps.get(name, ()), steady_s(timed.index))
             later_s += sum(start_up_s(v, steady_s(i)) for i, v in self._first_calls[name].items())
-            is_nested = self._generation.record.calls[name][0].within
-            total_s += later_s + (0 if is_nested else in_generation_s)
+            total_s += later_s + (0 if timed.within else in_generation_s)
             if name in compiled and followed:
                 target.compile_s = self._in_compile_s[name] + in_generation_s + later_s
                 target.first_call_s = followed[0].seconds
@@ -194,7 +194,7 @@ class Compilation:
         """The attempt is no part of the compile time, since the deploy lines leave it out."""
         self.backend.patches.split_off(original).undoing()()
         self._applying_s -= self._in_compile_s[name]
-        self.left_eager[name] = RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
+        self.left_eager[name] = reason_of(error)
 
     def _settle(self, call: TargetCall, expected: RecordedCall) -> None:
         name, record = call.name, self._generation.record
@@ -205,9 +205,9 @@ class Compilation:
             part.name for part in self.compiled
         }:
             return
-        work = FreshCalls(call.function, call.inputs)
+        work = FreshCalls(call, expected)
         stopwatch = Stopwatch(self._workload.device, prepare=work.prepare)
-        can_repeat = not self._generation.skips_work(name)
+        can_repeat = self._generation.can_repeat(name)
         laps = stopwatch.call_until_compiled(work) if can_repeat else []
         self._first_calls[name][call.index] = laps
         if call.index == telling:
@@ -255,6 +255,10 @@ class _WatchedCalls(list[Call]):
 
 def hit_recompile_limit(error: BaseException) -> bool:
     return type(error).__name__ == "FailOnRecompileLimitHit"
+
+
+def reason_of(error: Exception) -> str:
+    return RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
 
 
 def _output_survives(work: FreshCalls) -> bool:

@@ -44,9 +44,13 @@ class Generation:
         """The targets in which a stage skips work."""
         return {*self.under_cache, *self.skipped_flops}
 
-    def skips_work(self, name: str) -> bool:
-        """Under the workload's own cache or a stage's. A repeated call would only hit it."""
-        return name in self.skipping_targets or self.record.skips_work(name)
+    def can_repeat(self, name: str) -> bool:
+        """Not under the workload's own cache or a stage's, which a repeated call would only hit."""
+        return not (name in self.skipping_targets or self.record.needs_earlier_calls(name))
+
+    def is_timed(self, call: TargetCall) -> bool:
+        """Whether it is the call that stands for its target."""
+        return call.index == self.record.timed_call(call.name).index
 
     def run(self, handler: Handler) -> Any:
         with intercepting(self.workload.pipeline, self.parts, handler):

@@ -86,22 +86,28 @@ class Meter:
     def time_targets(
         self, generation: Generation, names: Collection[str], has_phases: bool = False
     ) -> Measurement:
-        """Each at its first call, where the pipeline has set up whatever that call needs."""
+        """Each in a generation, where the pipeline has set up whatever that call needs."""
         result = Measurement(Figures(targets={p.name: TargetFigures() for p in generation.parts}))
-        timed = [name for name in names if not generation.skips_work(name)]
+        timed = [name for name in names if generation.can_repeat(name)]
 
-        def visit(call: TargetCall, _: RecordedCall) -> None:
-            if call.index == 0 and call.name in timed:
-                self._time_target(generation, call, has_phases, result)
+        def visit(call: TargetCall, expected: RecordedCall) -> None:
+            if call.name in timed and generation.is_timed(call):
+                work = FreshCalls(call, expected)
+                self._time_target(generation, call, work, has_phases, result)
 
         generation.replay(visit)
         result.figures.step = result.figures.targets[generation.workload.step].time
         return result
 
     def _time_target(
-        self, generation: Generation, call: TargetCall, has_phases: bool, result: Measurement
+        self,
+        generation: Generation,
+        call: TargetCall,
+        work: FreshCalls,
+        has_phases: bool,
+        result: Measurement,
     ) -> None:
-        name, figures, work = call.name, result.figures, FreshCalls(call.function, call.inputs)
+        name, figures = call.name, result.figures
         workload, is_step = generation.workload, name == generation.workload.step
         device = workload.device
         budget_s = SAMPLING_BUDGET_S
@@ -174,8 +180,8 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
     """A target's time alone is believed only if the same calls take that long in a generation."""
     record, figures = generation.record, result.figures.targets[name]
     figures.in_generation = timing_of([*map(sum, result.calls_ms[name])], "generation")
-    alike = {call.index for call in record.like(name, record.calls[name][0])}
-    typical = fmean if generation.skips_work(name) else median
+    alike = {call.index for call in record.like(name, record.timed_call(name))}
+    typical = median if generation.can_repeat(name) else fmean
     samples = [
         typical(ms for index, ms in enumerate(calls) if index in alike)
         for calls in result.calls_ms[name]

@@ -10,6 +10,7 @@ from ..protocol import Outcome
 from ..results.figures import Figures, NewShape, Resize, Timing, named_shapes
 from .accuracy import follow
 from .baseline import Baseline
+from .compiling import reason_of
 from .free_run import run_free
 from .fresh import FreshCalls
 from .generation import Generation
@@ -91,7 +92,7 @@ def _longer_prompt(baseline: Baseline) -> "_Trial | None":
 def _blame(shape: NewShape, error: Exception) -> NewShape:
     """It costs this shape, not the row."""
     shape.status = "refused" if isinstance(error, Unsupported) else "failed"
-    shape.reason = summarise(error)
+    shape.reason = reason_of(error)
     return shape
 
 
@@ -118,9 +119,9 @@ class _Trial:
         findings = follow(generation, baseline.limits(generation, baseline.meter.job.tolerance))
         laps = {name: list(each.values()) for name, each in findings.laps.items()}
 
-        def settle(call: TargetCall, _: RecordedCall) -> None:
-            if call.index == 0 and not generation.skips_work(call.name):
-                work = FreshCalls(call.function, call.inputs)
+        def settle(call: TargetCall, expected: RecordedCall) -> None:
+            if generation.is_timed(call) and generation.can_repeat(call.name):
+                work = FreshCalls(call, expected)
                 stopwatch = Stopwatch(baseline.workload.device, prepare=work.prepare)
                 laps[call.name] += stopwatch.call_until_compiled(work)
 

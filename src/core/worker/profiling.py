@@ -32,9 +32,9 @@ def take_profile(generation: Generation, count: int, folder: Path) -> Profile:
     workload, on_gpu = generation.workload, generation.workload.device.type == "cuda"
     runs = [f"generation {number + 1}" for number in range(count)]
 
-    def trace_steps(call: TargetCall, _: RecordedCall) -> None:
-        if (call.name, call.index) == (workload.step, 0):
-            step = FreshCalls(call.function, call.inputs)
+    def trace_steps(call: TargetCall, expected: RecordedCall) -> None:
+        if call.name == workload.step and generation.is_timed(call):
+            step = FreshCalls(call, expected)
             step.prepare(1 + _STEPS)
             step()  # the profiler's own start-up
             with _label(_STEPS_LABEL, workload.device):

@@ -10,9 +10,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..contract.backend import Call
-from ..models.tensors import describe, named_leaves, named_tensors
+from ..models.tensors import copied, describe, named_leaves, named_tensors
 from .distance import Distance, is_inexact, sketch
 from .media import Media
+from .state import copied_with_state
 
 CHANGED_INPUT = "input "
 """Before the name of an input that a call wrote to, which then counts among its outputs."""
@@ -21,6 +22,7 @@ _OUTPUT_SKETCH = 2**18
 _INPUT_SKETCH = 2**12
 _LARGEST_INPUT = 1e15
 _SKIPS_WORK_BELOW = 0.9
+_SAME_FLOPS_ABOVE = 0.98
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,10 @@ class RecordedCall:
     """The dtype and shape of each input, by name."""
     arguments: dict[str, str]
     """The same for a reader, by the parameters' names."""
+    held: dict[str, str]
+    """The same of every tensor that its inputs hold, as in a KV cache."""
+    leaves_state: bool
+    """Whether it changed its inputs or what they hold, which later calls may build on."""
     inputs: dict[str, Tensor]
     """Sketches."""
     layout: dict[str, str]
@@ -44,6 +50,14 @@ class RecordedCall:
     """The outputs in float32, for a few calls."""
     eager_errors: dict[str, Distance] = field(default_factory=dict)
     flops: int | None = None
+
+    @property
+    def shape(self) -> str:
+        """Calls of one shape do the same work."""
+        return repr((self.signature, self.held))
+
+    def copy_inputs(self, inputs: Call) -> Call:
+        return copied_with_state(inputs) if self.leaves_state else copied(inputs)
 
     def as_stored(self, output: Tensor) -> Tensor:
         is_sketched = is_inexact(output) and not self.is_whole
@@ -69,16 +83,25 @@ class Record:
     """Sketches of what the generation returned."""
     warnings: dict[str, str] = field(default_factory=dict)
     """Each problem, with its first cause."""
+    stateful: set[str] = field(default_factory=set)
+    """The targets that carry something from one call to the next in themselves."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
-        firsts = {repr(call.signature): call for call in reversed(self.calls[name])}
+        firsts = {call.shape: call for call in reversed(self.calls[name])}
         return sorted(firsts.values(), key=lambda call: call.index)
 
     def like(self, name: str, call: RecordedCall) -> list[RecordedCall]:
-        return [other for other in self.calls.get(name, ()) if other.signature == call.signature]
+        return [other for other in self.calls[name] if other.shape == call.shape]
+
+    def timed_call(self, name: str) -> RecordedCall:
+        """The first that leaves no state: filling a KV cache is not what most steps do."""
+        return min(self.calls[name], key=lambda call: call.leaves_state)
+
+    def has_signature(self, name: str, call: RecordedCall) -> bool:
+        return any(own.signature == call.signature for own in self.calls.get(name, ()))
 
     def has_other_shapes_than(self, other: "Record") -> bool:
-        return any(not other.like(name, call) for name in self.calls for call in self.calls[name])
+        return not all(other.has_signature(k, call) for k in self.calls for call in self.calls[k])
 
     def skips_work(self, name: str) -> bool:
         """Whether some calls run fewer layers than others of their shape, as under a step cache."""
@@ -88,9 +111,16 @@ class Record:
                 return True
         return False
 
+    def needs_earlier_calls(self, name: str) -> bool:
+        """If so, only its first call can be made on its own, and none can be repeated."""
+        return name in self.stateful or self.skips_work(name)
+
     def flops_of(self, name: str, call: RecordedCall) -> int | None:
-        """Counted on the first call of its shape."""
-        return None if self.skips_work(name) else self.like(name, call)[0].flops
+        """Counted on the first call of its shape, unless a later count shows that they differ."""
+        alike = self.like(name, call)
+        counts = [each.flops for each in alike if each.flops is not None] or [0]
+        is_steady = min(counts) >= _SAME_FLOPS_ABOVE * max(counts)
+        return alike[0].flops if is_steady and not self.needs_earlier_calls(name) else None
 
     def total_flops(self) -> int | None:
         counts = [

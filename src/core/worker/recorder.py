@@ -1,15 +1,18 @@
 """Make eager's record of a generation, with float32 references and FLOPs for a few calls."""
 
 import inspect
+import math
 import traceback
 from types import NoneType
 from typing import Any
 
 from torch import Tensor
 
+from ..contract.backend import Call
 from ..errors import BenchError, summarise
 from ..models.evidence import LayerCounter
 from ..models.tensors import copied, describe, named_leaves, named_tensors, tensors_in
+from .accuracy import ERROR_FLOOR
 from .distance import distance, is_inexact
 from .flops import count_flops
 from .generation import Generation
@@ -24,13 +27,17 @@ from .record import (
     output_leaves,
     outputs_of,
     result_of,
+    same,
     signature_of,
     sketches_of,
 )
 from .reference import float32_arithmetic, in_float32
+from .state import held_in
 
 _WHOLE_BELOW_BYTES = 2**25
 _MOST_EAGER_ERROR = 0.5
+_STATE_OVER_NOISE = 3
+_IF_STATEFUL = "fewer of them have a float32 reference, and it may have no FLOP count"
 
 
 def make_record(generation: Generation) -> None:
@@ -44,23 +51,27 @@ def make_record(generation: Generation) -> None:
         earlier, before, results = record.calls.setdefault(call.name, []), copied(call.inputs), []
         record.order += [] if call.within else [call.name]
         callers.add(call.within)
+        held = copied(held_in(call.inputs))
         layer_runs = layers[call.name].count(lambda: results.append(call.proceed()))
         [output] = results
         leaves = outputs_of(output, before, call.inputs)
         layout, tensors = layout_of(leaves), named_tensors(leaves)
         size = sum(tensor.nbytes for tensor in tensors.values())
         is_whole = size < _WHOLE_BELOW_BYTES or all(each.layout != layout for each in earlier)
-        is_alone = not call.within and call.name not in callers
+        leaves_state = not _still_holds(call.inputs, held)
+        is_alone = not (call.within or call.name in callers or leaves_state)
         recorded = RecordedCall(
             index=call.index,
             within=call.within,
             signature=signature_of(before),
             arguments=_arguments(call, methods[call.name]),
+            held={path: describe(v) for path, v in sorted(held.items()) if isinstance(v, Tensor)},
+            leaves_state=leaves_state,
             inputs=_on_host(sketches_of(input_leaves(before))),
             layout=layout,
             outputs={},
             is_whole=is_whole,
-            can_be_skipped=is_whole and is_alone and _is_plain_result(output, leaves),
+            can_be_skipped=is_whole and is_alone and _is_plain_result(output),
             layer_runs=layer_runs,
         )
         recorded.outputs = _on_host({k: recorded.as_stored(v) for k, v in tensors.items()})
@@ -78,7 +89,7 @@ def add_references(generation: Generation, spread: bool) -> None:
     record = generation.record
 
     def indices(name: str) -> set[int]:
-        if record.skips_work(name):  # later calls depend on the state that earlier ones leave
+        if record.needs_earlier_calls(name):
             return {0}
         # Zeros, as from a ControlNet outside its window, say nothing of eager's error.
         calls = record.calls[name]
@@ -86,6 +97,10 @@ def add_references(generation: Generation, spread: bool) -> None:
         others = (telling[len(telling) // 2], *record.first_of_each_shape(name)) if spread else ()
         return {call.index for call in (telling[-1], *others)}
 
+    for name in record.calls:
+        if _is_stateful(generation, name, indices(name)):
+            record.stateful.add(name)
+            record.warnings[f"{name} keeps state between its calls"] = _IF_STATEFUL
     wanted = {name: indices(name) for name in record.calls}
 
     def visit(call: TargetCall, expected: RecordedCall) -> None:
@@ -99,11 +114,44 @@ def add_references(generation: Generation, spread: bool) -> None:
             raise BenchError(f"the workload's accuracy cannot be checked: {name} {problem}")
 
 
+def _is_stateful(generation: Generation, name: str, indices: set[int]) -> bool:
+    """Whether eager misses its own record when these calls are made as a reference's are.
+
+    A reference would then miss it too, and that distance would pass for eager's rounding.
+    """
+    if indices == {0}:
+        return False
+    error = _error_of_extra_calls(generation, name, indices)
+    if error <= ERROR_FLOOR[generation.workload.dtype]:
+        return False
+    return error > _STATE_OVER_NOISE * _error_of_extra_calls(generation, name, {0})
+
+
+def _error_of_extra_calls(generation: Generation, name: str, indices: set[int]) -> float:
+    errors = [0.0]
+
+    def visit(call: TargetCall, expected: RecordedCall) -> None:
+        if call.name == name and call.index in indices:
+            args, kwargs = expected.copy_inputs(call.inputs)
+            outputs = named_tensors(output_leaves(call.function(*args, **kwargs)))
+            errors.extend(
+                distance(expected.as_stored(output), expected.outputs[key]).overall
+                for key, output in outputs.items()
+                if is_inexact(output)
+            )
+
+    try:
+        generation.replay(visit)
+    except Exception:  # as from a cache that was never filled
+        return math.inf
+    return max(errors)
+
+
 def _add_reference(generation: Generation, call: TargetCall, expected: RecordedCall) -> None:
     workload, outputs = generation.workload, {}
 
     def compute() -> None:
-        inputs = in_float32(copied(call.inputs))
+        inputs = in_float32(expected.copy_inputs(call.inputs))
         with workload.reference_settings(), float32_arithmetic(workload.device):
             outputs.update(output_leaves(call.function(*inputs.args, **inputs.kwargs)))
         outputs.update({CHANGED_INPUT + k: leaf for k, leaf in input_leaves(inputs).items()})
@@ -163,12 +211,18 @@ def _arguments(call: TargetCall, method: Any) -> dict[str, str]:
     }
 
 
-def _is_plain_result(output: Any, leaves: dict[str, Any]) -> bool:
-    """Whether the record holds all that the call leaves behind."""
-    is_plain = all(
-        isinstance(v, Tensor | int | str | NoneType) for v in named_leaves(output).values()
-    )
-    return is_plain and not any(name.startswith(CHANGED_INPUT) for name in leaves)
+def _still_holds(inputs: Call, before: dict[str, Any]) -> bool:
+    def is_unchanged(old: Any, new: Any) -> bool:
+        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+        return same(old, new) if are_tensors else old is new
+
+    now = held_in(inputs)
+    return now.keys() == before.keys() and all(is_unchanged(before[k], now[k]) for k in now)
+
+
+def _is_plain_result(output: Any) -> bool:
+    """Whether the record holds all of it."""
+    return all(isinstance(v, Tensor | int | str | NoneType) for v in named_leaves(output).values())
 
 
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
