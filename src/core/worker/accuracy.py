@@ -59,7 +59,7 @@ class Limits:
         for name, calls in (item for record in records for item in record.calls.items()):
             for output, error in (item for call in calls for item in call.eager_errors.items()):
                 self._eager[name][output].append(error)
-        self._cached = {name for name in self._record.calls if self._record.skips_work(name)}
+        self._cached = {name for name in self._record.calls if self._record.has_step_cache(name)}
 
     def of(self, name: str, call: RecordedCall, output: str) -> Distance:
         """From the call's float32 reference if it has one, and otherwise from eager's output."""
@@ -168,7 +168,7 @@ class _Follower:
         where = f"in call {call.index + 1} of {len(generation.record.calls[name])}"
         input_error = self._check_inputs(call, expected, where)
         is_wanted = self._wanted(name, expected) and name not in self.findings.raised
-        if not is_wanted and generation.can_skip(call):
+        if not (is_wanted or expected.leaves_state) and generation.can_skip(call):
             return generation.answer(call)
         before, results = copied(call.inputs), []
         skipped_flops = generation.skipped_flops.get(name, float)

@@ -28,6 +28,7 @@ from .requests import Request, RequestPlan, Requests, plan_requests
 from .timing import Stopwatch
 
 _MOST_VETTED = 30
+_RESET_IT = "; the model keeps state between calls, so reset that as each generation begins"
 
 
 class Baseline:
@@ -58,8 +59,10 @@ class Baseline:
             fault = self._prepare()
             self.warnings.append("its eager differs from an earlier worker's; is the model seeded?")
         if fault:
+            shutil.rmtree(self.folder)  # a later worker would blame its backend for missing it
             raise BenchError(
                 f"the workload's accuracy cannot be checked: when eager runs again, {fault}"
+                + _RESET_IT * bool(self.main.record.stateful)
             )
         problems = self.other.record.warnings | self.main.record.warnings
         self.warnings += [f"{problem}: {cause}" for problem, cause in problems.items()]
@@ -76,7 +79,7 @@ class Baseline:
         generation = self.main.variant(generate)
         if not generation.load(self.folder / name):
             make_record(generation)
-            add_references(generation, spread)
+            add_references(generation, spread, self.main.record)
             generation.save(self.folder / name)
         return generation
 
@@ -101,13 +104,12 @@ class Baseline:
         if workload.device.type == "cuda":
             load_do_bench()  # it builds Triton's driver, which is no backend's compile time
 
-        def visit(call: TargetCall, expected: RecordedCall) -> None:
-            if call.name == workload.step and self.main.is_timed(call):
-                work = FreshCalls(call, expected)
-                paces.append(Stopwatch(workload.device, prepare=work.prepare).pace_ms(work))
+        def visit(call: TargetCall, _: RecordedCall) -> None:
+            work = FreshCalls(call.function, call.inputs)
+            paces.append(Stopwatch(workload.device, prepare=work.prepare).pace_ms(work))
 
         if self.main.can_repeat(workload.step):
-            self.main.replay(visit)
+            self.main.replay(visit, self.main.timed_calls([workload.step]))
         return paces[0] if paces else None
 
     def _keep_media(self, file: Path, request: Request) -> None:
@@ -174,7 +176,7 @@ class Baseline:
         self.warnings += [
             f"{name} skips work in some calls, as under a step cache: it has no FLOP count, and "
             f"its calls after the first may be off eager's by a further {STEP_CACHE_TOLERANCE}"
-            for name in filter(record.skips_work, record.calls)
+            for name in filter(record.has_step_cache, record.calls)
         ]
 
     def _capture_examples(self) -> str | None:
@@ -182,7 +184,7 @@ class Baseline:
         record, pipeline = self.main.record, self.workload.pipeline
         wanted = {
             name: {call.index for call in record.first_of_each_shape(name)}
-            | (set() if record.needs_earlier_calls(name) else {len(calls) - 1})
+            | (set() if name in record.stateful else {len(calls) - 1})
             for name, calls in record.calls.items()
         }
 

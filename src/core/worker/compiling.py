@@ -99,7 +99,15 @@ class Compilation:
             before = compiler_activity()
             lap = stopwatch.lap(self._requests.next())
             self._generations.append((lap, compiler_activity() != before))
-        self._generation.replay(self._settle)
+        record = self._generation.record
+        wanted = {
+            name: {
+                call.index
+                for call in (*record.first_of_each_shape(name), _telling_call(record.calls[name]))
+            }
+            for name in (part.name for part in self.compiled)
+        }
+        self._generation.replay(self._settle, wanted)
 
     def total_s(self, measurement: Measurement) -> float:
         """Now that full speed is known, fill in each target's compile time and return the total."""
@@ -198,19 +206,12 @@ class Compilation:
 
     def _settle(self, call: TargetCall, expected: RecordedCall) -> None:
         name, record = call.name, self._generation.record
-        firsts = {each.index for each in record.first_of_each_shape(name)}
-        # A call may only pass its input through, and then proves nothing.
-        telling = next((each.index for each in record.calls[name] if each.layer_runs), 0)
-        if call.index not in {*firsts, telling} or name not in {
-            part.name for part in self.compiled
-        }:
-            return
-        work = FreshCalls(call, expected)
+        work = FreshCalls(call.function, call.inputs)
         stopwatch = Stopwatch(self._workload.device, prepare=work.prepare)
         can_repeat = self._generation.can_repeat(name)
         laps = stopwatch.call_until_compiled(work) if can_repeat else []
         self._first_calls[name][call.index] = laps
-        if call.index == telling:
+        if expected is _telling_call(record.calls[name]):
             work.prepare(3)
             self._prove_compiled(name, work, expected.layer_runs)
             if can_repeat and not _output_survives(work):
@@ -259,6 +260,11 @@ def hit_recompile_limit(error: BaseException) -> bool:
 
 def reason_of(error: Exception) -> str:
     return RECOMPILE_LIMIT if hit_recompile_limit(error) else summarise(error)
+
+
+def _telling_call(calls: list[RecordedCall]) -> RecordedCall:
+    """A call may only pass its input through, and then proves nothing."""
+    return min(calls, key=lambda call: (not call.layer_runs, call.leaves_state))
 
 
 def _output_survives(work: FreshCalls) -> bool:

@@ -1,16 +1,13 @@
 """Repeat a call on inputs that it has never seen, so that remembering them gains nothing."""
 
 from collections import deque
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..contract.backend import Call
-from ..models.tensors import tensors_in
-from .intercept import TargetCall
-from .record import RecordedCall
-from .state import held_in
+from ..models.tensors import copied, tensors_in
 
 _MOST_BYTES = 2**30
 _NUDGE = 0.03
@@ -19,10 +16,9 @@ _NUDGE = 0.03
 class FreshCalls:
     """Each call gets new tensors, and new values in the first that holds floats."""
 
-    def __init__(self, call: TargetCall, expected: RecordedCall) -> None:
-        self._function, self._copy = call.function, partial(expected.copy_inputs, call.inputs)
-        copies = tensors_in(held_in(call.inputs) if expected.leaves_state else call.inputs)
-        self._most = max(2, _MOST_BYTES // max(1, sum(tensor.nbytes for tensor in copies)))
+    def __init__(self, function: Callable[..., Any], inputs: Call) -> None:
+        self._function, self._inputs = function, inputs
+        self._most = max(2, _MOST_BYTES // max(1, sum(t.nbytes for t in tensors_in(inputs))))
         self._waiting: deque[Call] = deque()
         self._used: deque[Call] = deque()
         self._random = torch.Generator().manual_seed(0)
@@ -39,7 +35,7 @@ class FreshCalls:
         return self._function(*call.args, **call.kwargs)
 
     def _nudged(self) -> Call:
-        call = self._copy()
+        call = copied(self._inputs)
         for tensor in tensors_in(call):
             if tensor.is_floating_point() and tensor.numel() > 1 and 0 not in tensor.stride():
                 # Towards zero, so that values stay within their range.

@@ -1,7 +1,7 @@
 """Run a workload along eager's record, to reach any call in its context without computing all."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from ..contract.workload import Part, Workload
 from ..models.tensors import named_leaves, named_tensors
 from .intercept import Handler, TargetCall, intercepting
 from .record import Record, RecordedCall, layout_of
+
+Visitor = Callable[[TargetCall, RecordedCall], None]
 
 
 class Generation:
@@ -45,12 +47,12 @@ class Generation:
         return {*self.under_cache, *self.skipped_flops}
 
     def can_repeat(self, name: str) -> bool:
-        """Not under the workload's own cache or a stage's, which a repeated call would only hit."""
-        return not (name in self.skipping_targets or self.record.needs_earlier_calls(name))
+        """Not under a cache, the workload's or a stage's: a repeat would only hit it or grow it."""
+        grows = self.workload.is_pipeline and self.record.timed_call(name).leaves_state
+        return not (grows or name in self.skipping_targets or name in self.record.stateful)
 
-    def is_timed(self, call: TargetCall) -> bool:
-        """Whether it is the call that stands for its target."""
-        return call.index == self.record.timed_call(call.name).index
+    def timed_calls(self, names: Collection[str]) -> dict[str, set[int]]:
+        return {name: {self.record.timed_call(name).index} for name in names}
 
     def run(self, handler: Handler) -> Any:
         with intercepting(self.workload.pipeline, self.parts, handler):
@@ -60,15 +62,32 @@ class Generation:
         calls = self.record.calls.get(call.name, [])
         return calls[call.index] if call.index < len(calls) else None
 
-    def replay(self, visit: Callable[[TargetCall, RecordedCall], None]) -> Any:
-        """Show `visit` each call in its context, and answer it from the record where possible."""
+    def replay(self, visit: Visitor, wanted: Mapping[str, Collection[int]]) -> Any:
+        """Show `visit` those calls in their context. The record answers for as many as it can.
+
+        A call that leaves state has to run. A visit to one spoils that state, so any later visit
+        takes a new generation.
+        """
+        waiting = {(name, index) for name in wanted for index in wanted[name]}
+        is_spoilt = False
 
         def handle(call: TargetCall) -> Any:
-            if expected := self.expected(call):
+            nonlocal is_spoilt
+            if (expected := self.expected(call)) is None:
+                return call.proceed()
+            if (call.name, call.index) in waiting and not is_spoilt:
+                waiting.remove((call.name, call.index))
                 visit(call, expected)
+                is_spoilt = expected.leaves_state
+            if expected.leaves_state and not is_spoilt:
+                return self._compute(call, expected)
             return self.answer(call)
 
-        return self.run(handle)
+        output = self.run(handle)
+        while is_spoilt and waiting:
+            is_spoilt = False
+            output = self.run(handle)
+        return output
 
     def can_skip(self, call: TargetCall) -> bool:
         expected = self.expected(call)
@@ -88,6 +107,9 @@ class Generation:
                     expected.outputs[name]
                 ),
             )
+        return self._compute(call, expected)
+
+    def _compute(self, call: TargetCall, expected: RecordedCall) -> Any:
         output = call.proceed()
         self.learn_structure(call, expected, output)
         expected.hand_back(named_tensors(output))

@@ -86,28 +86,21 @@ class Meter:
     def time_targets(
         self, generation: Generation, names: Collection[str], has_phases: bool = False
     ) -> Measurement:
-        """Each in a generation, where the pipeline has set up whatever that call needs."""
+        """Each in a generation, where the pipeline has set up whatever its call needs."""
         result = Measurement(Figures(targets={p.name: TargetFigures() for p in generation.parts}))
         timed = [name for name in names if generation.can_repeat(name)]
 
-        def visit(call: TargetCall, expected: RecordedCall) -> None:
-            if call.name in timed and generation.is_timed(call):
-                work = FreshCalls(call, expected)
-                self._time_target(generation, call, work, has_phases, result)
+        def visit(call: TargetCall, _: RecordedCall) -> None:
+            self._time_target(generation, call, has_phases, result)
 
-        generation.replay(visit)
+        generation.replay(visit, generation.timed_calls(timed))
         result.figures.step = result.figures.targets[generation.workload.step].time
         return result
 
     def _time_target(
-        self,
-        generation: Generation,
-        call: TargetCall,
-        work: FreshCalls,
-        has_phases: bool,
-        result: Measurement,
+        self, generation: Generation, call: TargetCall, has_phases: bool, result: Measurement
     ) -> None:
-        name, figures = call.name, result.figures
+        name, figures, work = call.name, result.figures, FreshCalls(call.function, call.inputs)
         workload, is_step = generation.workload, name == generation.workload.step
         device = workload.device
         budget_s = SAMPLING_BUDGET_S

@@ -119,13 +119,12 @@ class _Trial:
         findings = follow(generation, baseline.limits(generation, baseline.meter.job.tolerance))
         laps = {name: list(each.values()) for name, each in findings.laps.items()}
 
-        def settle(call: TargetCall, expected: RecordedCall) -> None:
-            if generation.is_timed(call) and generation.can_repeat(call.name):
-                work = FreshCalls(call, expected)
-                stopwatch = Stopwatch(baseline.workload.device, prepare=work.prepare)
-                laps[call.name] += stopwatch.call_until_compiled(work)
+        def settle(call: TargetCall, _: RecordedCall) -> None:
+            work = FreshCalls(call.function, call.inputs)
+            stopwatch = Stopwatch(baseline.workload.device, prepare=work.prepare)
+            laps[call.name] += stopwatch.call_until_compiled(work)
 
-        generation.replay(settle)
+        generation.replay(settle, generation.timed_calls([*filter(generation.can_repeat, laps)]))
         recompiled = compiler_activity() != before
         outermost = (v for k, v in laps.items() if not generation.record.calls[k][0].within)
         cost_s = sum(start_up_s(each, min(lap.seconds for lap in each)) for each in outermost)

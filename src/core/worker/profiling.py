@@ -32,14 +32,13 @@ def take_profile(generation: Generation, count: int, folder: Path) -> Profile:
     workload, on_gpu = generation.workload, generation.workload.device.type == "cuda"
     runs = [f"generation {number + 1}" for number in range(count)]
 
-    def trace_steps(call: TargetCall, expected: RecordedCall) -> None:
-        if call.name == workload.step and generation.is_timed(call):
-            step = FreshCalls(call, expected)
-            step.prepare(1 + _STEPS)
-            step()  # the profiler's own start-up
-            with _label(_STEPS_LABEL, workload.device):
-                for _step in range(_STEPS):
-                    step()
+    def trace_steps(call: TargetCall, _: RecordedCall) -> None:
+        step = FreshCalls(call.function, call.inputs)
+        step.prepare(1 + _STEPS)
+        step()  # the profiler's own start-up
+        with _label(_STEPS_LABEL, workload.device):
+            for _step in range(_STEPS):
+                step()
 
     def labelled(call: TargetCall) -> Any:
         with record_function(call.name):
@@ -48,7 +47,7 @@ def take_profile(generation: Generation, count: int, folder: Path) -> Profile:
     with profile(
         activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     ) as profiler:
-        generation.replay(trace_steps)
+        generation.replay(trace_steps, generation.timed_calls([workload.step]))
         for run in runs:
             with _label(run, workload.device):
                 generation.run(labelled)

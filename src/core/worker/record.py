@@ -1,7 +1,8 @@
 """Eager's generation, call by call: made once, then read by every worker of its environment."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,9 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..contract.backend import Call
-from ..models.tensors import copied, describe, named_leaves, named_tensors
+from ..models.tensors import describe, named_leaves, named_tensors
 from .distance import Distance, is_inexact, sketch
 from .media import Media
-from .state import copied_with_state
 
 CHANGED_INPUT = "input "
 """Before the name of an input that a call wrote to, which then counts among its outputs."""
@@ -33,10 +33,6 @@ class RecordedCall:
     """The dtype and shape of each input, by name."""
     arguments: dict[str, str]
     """The same for a reader, by the parameters' names."""
-    held: dict[str, str]
-    """The same of every tensor that its inputs hold, as in a KV cache."""
-    leaves_state: bool
-    """Whether it changed its inputs or what they hold, which later calls may build on."""
     inputs: dict[str, Tensor]
     """Sketches."""
     layout: dict[str, str]
@@ -45,6 +41,8 @@ class RecordedCall:
     is_whole: bool
     """Whether `outputs` are the tensors themselves. Those of large repeated calls are sketches."""
     can_be_skipped: bool
+    leaves_state: bool
+    """Whether it changed what its arguments hold, as in filling a KV cache."""
     layer_runs: int
     reference: dict[str, Tensor] = field(default_factory=dict)
     """The outputs in float32, for a few calls."""
@@ -53,11 +51,12 @@ class RecordedCall:
 
     @property
     def shape(self) -> str:
-        """Calls of one shape do the same work."""
-        return repr((self.signature, self.held))
+        """Calls of one shape should do the same work."""
+        return repr((self.signature, self.leaves_state))
 
-    def copy_inputs(self, inputs: Call) -> Call:
-        return copied_with_state(inputs) if self.leaves_state else copied(inputs)
+    @property
+    def eager_error(self) -> float:
+        return max((error.overall for error in self.eager_errors.values()), default=0)
 
     def as_stored(self, output: Tensor) -> Tensor:
         is_sketched = is_inexact(output) and not self.is_whole
@@ -84,7 +83,8 @@ class Record:
     warnings: dict[str, str] = field(default_factory=dict)
     """Each problem, with its first cause."""
     stateful: set[str] = field(default_factory=set)
-    """The targets that carry something from one call to the next in themselves."""
+    """The targets that carry something from call to call in themselves. Only their first call can
+    be made without the others, and none can be repeated."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
         firsts = {call.shape: call for call in reversed(self.calls[name])}
@@ -94,7 +94,7 @@ class Record:
         return [other for other in self.calls[name] if other.shape == call.shape]
 
     def timed_call(self, name: str) -> RecordedCall:
-        """The first that leaves no state: filling a KV cache is not what most steps do."""
+        """The first that leaves no state, if any: most steps do not fill a KV cache."""
         return min(self.calls[name], key=lambda call: call.leaves_state)
 
     def has_signature(self, name: str, call: RecordedCall) -> bool:
@@ -104,23 +104,24 @@ class Record:
         return not all(other.has_signature(k, call) for k in self.calls for call in self.calls[k])
 
     def skips_work(self, name: str) -> bool:
-        """Whether some calls run fewer layers than others of their shape, as under a step cache."""
+        """Whether some calls run fewer layers than others of their shape."""
+        return any(any(short) for short in self._short_calls(name))
+
+    def has_step_cache(self, name: str) -> bool:
+        """A step cache returns to full calls, and a KV cache that is filled once does not."""
+        return any((True, False) in pairwise(short) for short in self._short_calls(name))
+
+    def _short_calls(self, name: str) -> Iterator[list[bool]]:
         for first in self.first_of_each_shape(name):
             runs = [call.layer_runs for call in self.like(name, first)]
-            if min(runs) < _SKIPS_WORK_BELOW * max(runs):
-                return True
-        return False
-
-    def needs_earlier_calls(self, name: str) -> bool:
-        """If so, only its first call can be made on its own, and none can be repeated."""
-        return name in self.stateful or self.skips_work(name)
+            yield [each < _SKIPS_WORK_BELOW * max(runs) for each in runs]
 
     def flops_of(self, name: str, call: RecordedCall) -> int | None:
         """Counted on the first call of its shape, unless a later count shows that they differ."""
         alike = self.like(name, call)
         counts = [each.flops for each in alike if each.flops is not None] or [0]
         is_steady = min(counts) >= _SAME_FLOPS_ABOVE * max(counts)
-        return alike[0].flops if is_steady and not self.needs_earlier_calls(name) else None
+        return alike[0].flops if is_steady and name not in self.stateful else None
 
     def total_flops(self) -> int | None:
         counts = [

@@ -1,14 +1,13 @@
 """Make eager's record of a generation, with float32 references and FLOPs for a few calls."""
 
 import inspect
-import math
 import traceback
+from functools import partial
 from types import NoneType
 from typing import Any
 
 from torch import Tensor
 
-from ..contract.backend import Call
 from ..errors import BenchError, summarise
 from ..models.evidence import LayerCounter
 from ..models.tensors import copied, describe, named_leaves, named_tensors, tensors_in
@@ -27,16 +26,15 @@ from .record import (
     output_leaves,
     outputs_of,
     result_of,
-    same,
     signature_of,
     sketches_of,
 )
 from .reference import float32_arithmetic, in_float32
-from .state import held_in
+from .state import ArgumentState
 
 _WHOLE_BELOW_BYTES = 2**25
 _MOST_EAGER_ERROR = 0.5
-_STATE_OVER_NOISE = 3
+_USUAL_ERROR_FACTOR = 1.5  # two runs of a noisy kernel differ by √2 times the error of each
 _IF_STATEFUL = "fewer of them have a float32 reference, and it may have no FLOP count"
 
 
@@ -51,27 +49,25 @@ def make_record(generation: Generation) -> None:
         earlier, before, results = record.calls.setdefault(call.name, []), copied(call.inputs), []
         record.order += [] if call.within else [call.name]
         callers.add(call.within)
-        held = copied(held_in(call.inputs))
+        state = ArgumentState(call.inputs)
         layer_runs = layers[call.name].count(lambda: results.append(call.proceed()))
         [output] = results
         leaves = outputs_of(output, before, call.inputs)
         layout, tensors = layout_of(leaves), named_tensors(leaves)
         size = sum(tensor.nbytes for tensor in tensors.values())
         is_whole = size < _WHOLE_BELOW_BYTES or all(each.layout != layout for each in earlier)
-        leaves_state = not _still_holds(call.inputs, held)
-        is_alone = not (call.within or call.name in callers or leaves_state)
+        is_alone = not call.within and call.name not in callers
         recorded = RecordedCall(
             index=call.index,
             within=call.within,
             signature=signature_of(before),
             arguments=_arguments(call, methods[call.name]),
-            held={path: describe(v) for path, v in sorted(held.items()) if isinstance(v, Tensor)},
-            leaves_state=leaves_state,
             inputs=_on_host(sketches_of(input_leaves(before))),
             layout=layout,
             outputs={},
             is_whole=is_whole,
-            can_be_skipped=is_whole and is_alone and _is_plain_result(output),
+            can_be_skipped=is_whole and is_alone and _is_plain_result(output, leaves),
+            leaves_state=state.has_changed(),
             layer_runs=layer_runs,
         )
         recorded.outputs = _on_host({k: recorded.as_stored(v) for k, v in tensors.items()})
@@ -81,15 +77,21 @@ def make_record(generation: Generation) -> None:
 
     output = generation.run(handle)
     record.result = _on_host(result_of(output, Media.of(workload, output)))
+    record.stateful = set(filter(record.skips_work, record.calls))
     generation.record = record
 
 
-def add_references(generation: Generation, spread: bool) -> None:
-    """For each target's last call; with `spread`, also its middle one and each shape's first."""
+def add_references(generation: Generation, spread: bool, main: Record | None = None) -> None:
+    """For each target's last call; with `spread`, also its middle one and each shape's first.
+
+    `main` is the record of the workload's first generation, if this is another.
+    """
     record = generation.record
+    main = main or record
+    record.stateful |= main.stateful & record.calls.keys()
 
     def indices(name: str) -> set[int]:
-        if record.needs_earlier_calls(name):
+        if name in record.stateful:
             return {0}
         # Zeros, as from a ControlNet outside its window, say nothing of eager's error.
         calls = record.calls[name]
@@ -97,61 +99,49 @@ def add_references(generation: Generation, spread: bool) -> None:
         others = (telling[len(telling) // 2], *record.first_of_each_shape(name)) if spread else ()
         return {call.index for call in (telling[-1], *others)}
 
-    for name in record.calls:
-        if _is_stateful(generation, name, indices(name)):
-            record.stateful.add(name)
-            record.warnings[f"{name} keeps state between its calls"] = _IF_STATEFUL
     wanted = {name: indices(name) for name in record.calls}
-
-    def visit(call: TargetCall, expected: RecordedCall) -> None:
-        if call.index in wanted[call.name]:
-            _add_reference(generation, call, expected)
-
-    generation.replay(visit)
+    generation.replay(partial(_add_reference, generation), wanted)
     for name, calls in record.calls.items():
+        if _has_lost_state(generation, name, wanted[name], main.calls.get(name, calls)[0]):
+            record.stateful.add(name)
+            for call in calls[1:]:
+                call.reference, call.eager_errors = {}, {}
+        if name in record.stateful and not record.has_step_cache(name):
+            record.warnings[f"{name} keeps state between its calls"] = _IF_STATEFUL
         dtype = str(generation.workload.dtype).removeprefix("torch.")
         if problem := _why_meaningless(calls, dtype, name == generation.workload.step):
             raise BenchError(f"the workload's accuracy cannot be checked: {name} {problem}")
 
 
-def _is_stateful(generation: Generation, name: str, indices: set[int]) -> bool:
-    """Whether eager misses its own record when these calls are made as a reference's are.
+def _has_lost_state(
+    generation: Generation, name: str, indices: set[int], first: RecordedCall
+) -> bool:
+    """Whether later references ran without what the calls before them leave in the model.
 
-    A reference would then miss it too, and that distance would pass for eager's rounding.
+    Their distance would pass for eager's rounding, and widen the limit. So where it is well above
+    that of the `first` call, eager has to meet its own record when it is called in the same way.
     """
-    if indices == {0}:
-        return False
-    error = _error_of_extra_calls(generation, name, indices)
-    if error <= ERROR_FLOOR[generation.workload.dtype]:
-        return False
-    return error > _STATE_OVER_NOISE * _error_of_extra_calls(generation, name, {0})
+    calls, errors = generation.record.calls[name], [0.0]
+    usual = max(_USUAL_ERROR_FACTOR * first.eager_error, ERROR_FLOOR[generation.workload.dtype])
 
+    def repeat(call: TargetCall, expected: RecordedCall) -> None:
+        args, kwargs = copied(call.inputs)
+        outputs = named_tensors(output_leaves(call.function(*args, **kwargs)))
+        errors.extend(
+            distance(expected.as_stored(outputs[key]), expected.outputs[key]).overall
+            for key in outputs.keys() & expected.eager_errors.keys()
+        )
 
-def _error_of_extra_calls(generation: Generation, name: str, indices: set[int]) -> float:
-    errors = [0.0]
-
-    def visit(call: TargetCall, expected: RecordedCall) -> None:
-        if call.name == name and call.index in indices:
-            args, kwargs = expected.copy_inputs(call.inputs)
-            outputs = named_tensors(output_leaves(call.function(*args, **kwargs)))
-            errors.extend(
-                distance(expected.as_stored(output), expected.outputs[key]).overall
-                for key, output in outputs.items()
-                if is_inexact(output)
-            )
-
-    try:
-        generation.replay(visit)
-    except Exception:  # as from a cache that was never filled
-        return math.inf
-    return max(errors)
+    if any(call.eager_error > usual for call in calls[1:]):
+        generation.replay(repeat, {name: indices})
+    return max(errors) > usual
 
 
 def _add_reference(generation: Generation, call: TargetCall, expected: RecordedCall) -> None:
     workload, outputs = generation.workload, {}
 
     def compute() -> None:
-        inputs = in_float32(expected.copy_inputs(call.inputs))
+        inputs = in_float32(copied(call.inputs))
         with workload.reference_settings(), float32_arithmetic(workload.device):
             outputs.update(output_leaves(call.function(*inputs.args, **inputs.kwargs)))
         outputs.update({CHANGED_INPUT + k: leaf for k, leaf in input_leaves(inputs).items()})
@@ -181,7 +171,7 @@ def _add_reference(generation: Generation, call: TargetCall, expected: RecordedC
 def _why_meaningless(calls: list[RecordedCall], dtype: str, must_be_nonzero: bool) -> str | None:
     """Against such a record any backend would pass, or none."""
     outputs = [tensor for call in calls for tensor in call.outputs.values()]
-    error = max((each.overall for call in calls for each in call.eager_errors.values()), default=0)
+    error = max(call.eager_error for call in calls)
     if must_be_nonzero and not any(tensor.any() for tensor in outputs):
         return "returns no tensor, or only zeros"
     # Eager goes first: the reference gets its inputs, and so inherits an earlier step's overflow.
@@ -211,18 +201,12 @@ def _arguments(call: TargetCall, method: Any) -> dict[str, str]:
     }
 
 
-def _still_holds(inputs: Call, before: dict[str, Any]) -> bool:
-    def is_unchanged(old: Any, new: Any) -> bool:
-        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-        return same(old, new) if are_tensors else old is new
-
-    now = held_in(inputs)
-    return now.keys() == before.keys() and all(is_unchanged(before[k], now[k]) for k in now)
-
-
-def _is_plain_result(output: Any) -> bool:
-    """Whether the record holds all of it."""
-    return all(isinstance(v, Tensor | int | str | NoneType) for v in named_leaves(output).values())
+def _is_plain_result(output: Any, leaves: dict[str, Any]) -> bool:
+    """Whether the record holds all that the call leaves behind."""
+    is_plain = all(
+        isinstance(v, Tensor | int | str | NoneType) for v in named_leaves(output).values()
+    )
+    return is_plain and not any(name.startswith(CHANGED_INPUT) for name in leaves)
 
 
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

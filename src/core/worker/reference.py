@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ..models.precision import without_tf32
+from ..models.tensors import map_tensors
 from ..models.torch_private import tree_map
 
 T = TypeVar("T")
@@ -21,6 +23,8 @@ _NO_ARITHMETIC = {
     *("size", "dim", "numel", "data_ptr", "is_floating_point", "is_complex", "is_pinned"),
     "_has_compatible_shallow_copy_type",
 }
+# These insist on the dtype that they write to, as in a static KV cache.
+_STORES = {"index_copy_", "index_put_", "index_add_", "scatter_", "scatter_add_", "masked_scatter_"}
 
 
 def in_float32(tree: T) -> T:
@@ -50,6 +54,9 @@ class _WidenOperands(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("half", "bfloat16"):
             return args[0].float()
+        if name in _STORES and _is_narrow(args[0]):
+            args, kwargs = map_tensors(partial(_as_stored_in, args[0]), (args, kwargs))
+            return func(*args, **kwargs)
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         written = args[:1] if is_in_place else ()
         read, kwargs = in_float32((args[len(written) :], kwargs))
@@ -61,6 +68,10 @@ class _WidenOperands(TorchFunctionMode):
 
 def _is_narrow(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() < 4
+
+
+def _as_stored_in(store: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(store.dtype) if tensor.is_floating_point() else tensor
 
 
 def _widened(value: Any) -> Any:

@@ -1,45 +1,63 @@
-"""What a pipeline keeps between calls in the arguments that it passes, such as a KV cache."""
+"""Whether a call leaves something in its arguments for later calls, as in a KV cache."""
 
-import copy
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..contract.backend import Call
-from ..models.tensors import copied
+from ..models.torch_private import write_counts
+from .distance import sketch
+from .record import same
+
+_SKETCH = 2**8
 
 
-def held_in(inputs: Call) -> dict[str, Any]:
-    """The leaves of the arguments by their paths, down through the attributes of any object."""
-    leaves: dict[str, Any] = {}
-    waiting: list[tuple[str, Any]] = [("", {**dict(enumerate(inputs.args)), **inputs.kwargs})]
+class ArgumentState:
+    """Create it before the call. It copies nothing, since a cache may fill the card."""
+
+    def __init__(self, inputs: Call) -> None:
+        self._inputs = inputs
+        self._leaves = [(leaf, _mark(leaf)) for leaf in _leaves_in(inputs)]
+
+    def has_changed(self) -> bool:
+        now = list(_leaves_in(self._inputs))
+        return len(now) != len(self._leaves) or not all(
+            new is old and (mark is None or same(mark, _mark(new)))
+            for new, (old, mark) in zip(now, self._leaves, strict=True)
+        )
+
+
+def _leaves_in(tree: Any) -> Iterator[Any]:
+    """Down through the attributes of any object but a model."""
+    waiting = [tree]
     opened: dict[int, Any] = {}  # holds each, so that no other gets its id
     while waiting:
-        path, value = waiting.pop()
-        if (contents := _contents(value)) is None:
-            leaves[path] = value
+        if (contents := _contents(value := waiting.pop())) is None:
+            yield value
         elif id(value) not in opened:
             opened[id(value)] = value
-            waiting += ((f"{path}.{key}", each) for key, each in contents.items())
-    return leaves
+            waiting += contents
 
 
-def copied_with_state(inputs: Call) -> Call:
-    """For an extra call, which must leave nothing behind for the pipeline's own."""
-    leaves = list(held_in(inputs).values())
-    return copy.deepcopy(inputs, dict(zip(map(id, leaves), copied(leaves), strict=True)))
-
-
-def _contents(value: Any) -> Mapping[Any, Any] | None:
+def _contents(value: Any) -> Iterable[Any] | None:
     if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, tuple | list | set | deque):
         return value
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
     if isinstance(value, Tensor | ModuleType) or callable(value):
         return None
-    attributes = object.__getstate__(value)  # with those in slots, as a second table
-    if attributes is None:
-        return {} if hasattr(value, "__dict__") or hasattr(value, "__slots__") else None
-    return _contents(attributes)
+    attributes = object.__getstate__(value)  # unlike `vars`, with those in slots
+    return None if attributes is None else _contents(attributes)
+
+
+def _mark(leaf: Any) -> Any:
+    """What a write in place changes."""
+    if not isinstance(leaf, Tensor):
+        return None
+    if leaf.is_inference() and leaf.layout is torch.strided:
+        return sketch(leaf, _SKETCH)
+    return torch.tensor(write_counts([leaf]))

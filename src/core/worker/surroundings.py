@@ -16,7 +16,7 @@ class SurroundingsCheck:
         workload, inner = baseline.workload, baseline.other
         self._baseline, file = baseline, baseline.folder / "surroundings"
         # The record answers for the targets, so what follows them gets eager's very outputs.
-        around_targets = partial(inner.replay, lambda *_: None)
+        around_targets = partial(inner.replay, lambda *_: None, {})
         generation = self._generation = Generation(workload, around_targets, [])
         last = inner.record.calls[inner.record.order[-1]]
         if workload.surroundings and all(call.can_be_skipped for call in last):

@@ -15,7 +15,6 @@ from bench_backends.core.worker import recorder
 from bench_backends.core.worker.accuracy import follow
 from bench_backends.core.worker.compiling import Compilation
 from bench_backends.core.worker.fresh import FreshCalls
-from bench_backends.core.worker.intercept import TargetCall
 from bench_backends.toolkit.pipelines.parts import find_parts
 from support import ROOT
 
@@ -88,12 +87,10 @@ def test_flop_count_that_fails_costs_only_that_figure(build, baseline_of, monkey
     assert "the FLOPs of transformer could not be counted" in baseline.warnings[0]
 
 
-def test_timed_calls_get_new_tensors_with_new_values_and_the_same_layout(build, baseline_of):
+def test_timed_calls_get_new_tensors_with_new_values_and_the_same_layout():
     with torch.inference_mode():
         sliced = torch.randn(2, 8, 16, dtype=torch.bfloat16)[:, 2:]
-    inputs = Call((sliced, sliced, torch.arange(3)), {})
-    call = TargetCall("model", 0, inputs, None, lambda *args: args, list)
-    work = FreshCalls(call, baseline_of(build("flux-tiny")).main.record.timed_call("transformer"))
+    work = FreshCalls(lambda *args: args, Call((sliced, sliced, torch.arange(3)), {}))
     work.prepare(50)
     calls = [work() for _ in range(50)]
     assert len({str(first.tolist()) for first, _, _ in calls}) == 50

@@ -1,13 +1,15 @@
 """Models whose calls leave something for later ones, as in a KV cache."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from bench_backends import Part, Workload, WorkloadOptions
+from bench_backends import BenchError, Part, Workload, WorkloadOptions
 from bench_backends.core.worker.accuracy import follow
+from support import says
 
 WIDTH, TEXT, TOKENS, STEPS = 64, 96, 32, 5
 TEXT_FLOPS, STEP_FLOPS = (2 * rows * WIDTH**2 for rows in (TEXT, TOKENS))
@@ -45,6 +47,37 @@ class AddsInPlace(FillsOnce):
         kept[0].add_(x[0])
 
 
+class WritesThroughAView(FillsOnce):
+    def forward(self, x, text, cache):
+        cache.buffer.index_copy_(0, torch.tensor([0]), x[:1] + cache.buffer[:1])
+        return self.image(x) + 0.1 * cache.row
+
+
+class SkipsALayer(FillsOnce):
+    def fill(self, kept, x, text):
+        if not kept:
+            kept.append(self.text(text).mean(0) + x[0])
+
+
+class CountsItsSteps(FillsOnce):
+    """It knows that a generation has ended only by counting, as TeaCache does."""
+
+    count = 0
+
+    def forward(self, x, text, cache):
+        self.count = (self.count + 1) % STEPS
+        return self.image(x) * (1 + 0.05 * self.count)
+
+
+def with_a_view():
+    buffer = torch.zeros(2, WIDTH, dtype=torch.bfloat16)
+    return SimpleNamespace(buffer=buffer, row=buffer[0])
+
+
+def with_what_cannot_be_copied():
+    return SimpleNamespace(kept=[], log=sys.__stdout__, mask=torch.eye(2).to_sparse())
+
+
 def slotted():
     cache = Slotted()
     cache.kept, cache.owner = [], [cache]
@@ -80,8 +113,7 @@ def in_an_object():
 
 
 def zeros():
-    with torch.inference_mode():
-        return SimpleNamespace(kept=[torch.zeros(WIDTH, dtype=torch.bfloat16)])
+    return SimpleNamespace(kept=[torch.zeros(WIDTH, dtype=torch.bfloat16)])
 
 
 CASES = {
@@ -92,12 +124,17 @@ CASES = {
     "growing in the model": (Appends, lambda: None),
     "growing": (Appends, in_an_object),
     "in place": (AddsInPlace, zeros),
+    "static": (WritesThroughAView, with_a_view),
+    "a file and a sparse tensor": (FillsOnce, with_what_cannot_be_copied),
+    "skips a layer": (SkipsALayer, in_an_object),
+    "skips a layer, in the model": (SkipsALayer, lambda: None),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_state_does_not_widen_the_limit(baseline_of, case):
-    with torch.inference_mode():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_state_does_not_widen_the_limit(baseline_of, case, mode):
+    with mode():
         workload = Loop(*CASES[case])
         baseline = baseline_of(workload)
         limits = baseline.limits(baseline.main, None)
@@ -105,10 +142,18 @@ def test_state_does_not_widen_the_limit(baseline_of, case):
         for generation in (baseline.main, baseline.other):
             calls = generation.record.calls["model"]
             assert calls[-1].reference or "model" in case
-            assert max(e.overall for call in calls for e in call.eager_errors.values()) < 0.005
+            assert max(call.eager_error for call in calls) < 0.005
         assert follow(baseline.main, limits).fault is None
-        workload.pipeline.model.register_forward_hook(lambda _, __, output: 1.02 * output)
-        assert "has error 0.02" in follow(baseline.main, limits).fault
+        factors = iter([1, *[1.02] * STEPS])
+        workload.pipeline.model.register_forward_hook(lambda _, __, out: next(factors) * out)
+        assert says(follow(baseline.main, limits).fault, "above the limit", "in call 2 of 5")
+
+
+def test_state_that_no_generation_resets_is_refused(baseline_of):
+    for _worker in range(2):
+        torch.manual_seed(0)
+        with pytest.raises(BenchError, match="reset that as each generation begins"):
+            baseline_of(Loop(CountsItsSteps, list))
 
 
 @pytest.mark.parametrize("case", ["object", "slots and a cycle", "list"])
@@ -137,12 +182,12 @@ def test_noise_in_eager_is_not_taken_for_state(baseline_of):
     assert baseline_of(workload).warnings == []
 
 
-def test_repeated_calls_do_not_grow_a_cache(baseline_of):
+def test_growing_cache_is_timed_only_in_generations(baseline_of):
     baseline = baseline_of(workload := Loop(*CASES["growing"]))
-    sizes = []
-    workload.pipeline.model.register_forward_pre_hook(lambda _, a: sizes.append(len(a[2].kept)))
-    baseline.meter.time_targets(baseline.main, ["model"])
-    assert (set(sizes[:-STEPS]), sizes[-STEPS:]) == ({0}, [*range(STEPS)])
+    sizes = set()
+    workload.pipeline.model.register_forward_pre_hook(lambda _, a: sizes.add(len(a[2].kept)))
+    result = baseline.meter.measure(baseline.main, ["model"], baseline.requests, baseline.own_media)
+    assert (result.figures.step.timer, sizes) == ("generation", {*range(STEPS)})
 
 
 @pytest.mark.slow
@@ -152,4 +197,4 @@ def test_qwen_images_kv_cache(build, baseline_of):
     assert baseline.warnings == []
     assert baseline.other.record.calls["transformer"][-1].reference
     assert first.flops > later[0].flops
-    assert [call.can_be_skipped for call in (first, *later)] == [False, True, True, True]
+    assert [call.leaves_state for call in (first, *later)] == [True, False, False, False]
