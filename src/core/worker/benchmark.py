@@ -219,8 +219,7 @@ def _add_eager_errors(baseline: Baseline, figures: Figures) -> None:
     records = (baseline.main.record, baseline.other.record)
     for name, target in figures.targets.items():
         calls = [call for record in records for call in record.calls.get(name, ())]
-        errors = [error.overall for call in calls for error in call.eager_errors.values()]
-        target.error = max(errors, default=None)
+        target.error = max((call.eager_error for call in calls if call.eager_errors), default=None)
         target.inputs_checked = sum(bool(call.reference) for call in calls)
 
 

@@ -106,8 +106,7 @@ class _Trial:
             return NewShape(status="failed", reason="the step has the shapes it already had")
         if baseline.meter.job.is_baseline:
             steps = record.calls[baseline.workload.step]
-            errors = [each.overall for call in steps for each in call.eager_errors.values()]
-            error = max(errors, default=None)
+            error = max((call.eager_error for call in steps if call.eager_errors), default=None)
             return NewShape(cost_s=0.0, recompiled=False, step=self._time_step(), error=error)
         try:
             return self._as_compiled()

@@ -50,9 +50,9 @@ class RecordedCall:
     flops: int | None = None
 
     @property
-    def shape(self) -> str:
+    def shape(self) -> tuple[dict[str, str], bool]:
         """Calls of one shape should do the same work."""
-        return repr((self.signature, self.leaves_state))
+        return self.signature, self.leaves_state
 
     @property
     def eager_error(self) -> float:
@@ -87,7 +87,7 @@ class Record:
     be made without the others, and none can be repeated."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
-        firsts = {call.shape: call for call in reversed(self.calls[name])}
+        firsts = {repr(call.shape): call for call in reversed(self.calls[name])}
         return sorted(firsts.values(), key=lambda call: call.index)
 
     def like(self, name: str, call: RecordedCall) -> list[RecordedCall]:
