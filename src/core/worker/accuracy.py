@@ -59,7 +59,6 @@ class Limits:
         for name, calls in (item for record in records for item in record.calls.items()):
             for output, error in (item for call in calls for item in call.eager_errors.items()):
                 self._eager[name][output].append(error)
-        self._cached = {name for name in self._record.calls if self._record.has_step_cache(name)}
 
     def of(self, name: str, call: RecordedCall, output: str) -> Distance:
         """From the call's float32 reference if it has one, and otherwise from eager's output."""
@@ -71,9 +70,11 @@ class Limits:
         peak = max(_LOCAL_EAGER_FACTOR * eager.peak, _PEAK_FACTOR * overall)
         if call.reference:
             return Distance(overall, local, peak)
-        if name in self._cached:
+        if name in self._record.tippable:
             return Distance(overall + STEP_CACHE_TOLERANCE, math.inf, math.inf)
-        return Distance(overall + eager.overall, local + eager.local, peak + eager.peak)
+        usual = overall + eager.overall, local + eager.local, peak + eager.peak
+        moved = call.moved_by_rounding.get(output, Distance(0, 0, 0))
+        return Distance(*map(max, usual, (EAGER_ERROR_FACTOR * each for each in moved)))
 
     def is_free(self, name: str, call: RecordedCall) -> bool:
         """A cache stage may skip any call but the first, and is judged by its final pictures."""

@@ -15,7 +15,7 @@ from ..models.architecture import digest
 from ..models.capture import Recording, recording
 from ..models.offloading import anchor_forwards
 from ..models.targets import choose_parts, with_loop_as_default
-from .accuracy import STEP_CACHE_TOLERANCE, Limits, follow
+from .accuracy import Limits, follow
 from .do_bench import load_do_bench
 from .free_run import run_free
 from .fresh import FreshCalls
@@ -132,6 +132,10 @@ class Baseline:
             add_references(self.main, spread=True)
             self.main.save(self.folder / "main")
         self.other = self.recorded("other", workload.generate_other, spread=False)
+        # Only a lone last call, as in the other generation, misses what the first one leaves.
+        if self.other.record.stateful - self.main.record.stateful:
+            self.main.record.take_state_from(self.other.record)
+            self.main.save(self.folder / "main")
         phases.begin("capture")
         return self._capture_examples()
 
@@ -172,11 +176,6 @@ class Baseline:
             f"{part.name} is never called, so it is no target"
             for part in asked
             if part.default and part.name not in record.calls
-        ]
-        self.warnings += [
-            f"{name} skips work in some calls, as under a step cache: it has no FLOP count, and "
-            f"its calls after the first may be off eager's by a further {STEP_CACHE_TOLERANCE}"
-            for name in filter(record.has_step_cache, record.calls)
         ]
 
     def _capture_examples(self) -> str | None:

@@ -207,12 +207,9 @@ def _diagnosing(compilation: Compilation, job: Job, outcome: Outcome) -> Iterato
 def _describe_targets(baseline: Baseline, figures: Figures) -> None:
     record = baseline.main.record
     for name, target in figures.targets.items():
-        timed = record.timed_call(name)
-        target.flops = (
-            None if name in baseline.main.skipping_targets else record.flops_of(name, timed)
-        )
+        target.flops = None if name in baseline.main.skipping_targets else record.timed_flops(name)
         target.calls_per_generation = len(record.calls[name])
-        target.inputs = timed.arguments
+        target.inputs = record.timed_call(name).arguments
 
 
 def _add_eager_errors(baseline: Baseline, figures: Figures) -> None:

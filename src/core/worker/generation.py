@@ -48,8 +48,8 @@ class Generation:
 
     def can_repeat(self, name: str) -> bool:
         """Not under a cache, the workload's or a stage's: a repeat would only hit it or grow it."""
-        grows = self.workload.is_pipeline and self.record.timed_call(name).leaves_state
-        return not (grows or name in self.skipping_targets or name in self.record.stateful)
+        varies = self.workload.is_pipeline and not self.record.has_usual_call(name)
+        return not (varies or name in self.skipping_targets or name in self.record.stateful)
 
     def timed_calls(self, names: Collection[str]) -> dict[str, set[int]]:
         return {name: {self.record.timed_call(name).index} for name in names}

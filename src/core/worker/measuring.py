@@ -173,7 +173,7 @@ def _reconcile(generation: Generation, name: str, result: Measurement) -> None:
     """A target's time alone is believed only if the same calls take that long in a generation."""
     record, figures = generation.record, result.figures.targets[name]
     figures.in_generation = timing_of([*map(sum, result.calls_ms[name])], "generation")
-    alike = {call.index for call in record.like(name, record.timed_call(name))}
+    alike = {call.index for call in record.timed_with(name)}
     typical = median if generation.can_repeat(name) else fmean
     samples = [
         typical(ms for index, ms in enumerate(calls) if index in alike)

@@ -1,8 +1,8 @@
 """Eager's generation, call by call: made once, then read by every worker of its environment."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _INPUT_SKETCH = 2**12
 _LARGEST_INPUT = 1e15
 _SKIPS_WORK_BELOW = 0.9
 _SAME_FLOPS_ABOVE = 0.98
+_GUIDED_STEP = 2
+"""So many calls, each of its own shape, may be a single step."""
 
 
 @dataclass(kw_only=True)
@@ -47,6 +49,8 @@ class RecordedCall:
     reference: dict[str, Tensor] = field(default_factory=dict)
     """The outputs in float32, for a few calls."""
     eager_errors: dict[str, Distance] = field(default_factory=dict)
+    moved_by_rounding: dict[str, Distance] = field(default_factory=dict)
+    """Under a cache of the workload's own, how far rounding in all the inputs moves each output."""
     flops: int | None = None
 
     @property
@@ -57,6 +61,9 @@ class RecordedCall:
     @property
     def eager_error(self) -> float:
         return max((error.overall for error in self.eager_errors.values()), default=0)
+
+    def runs_fewer_layers_than(self, layer_runs: int) -> bool:
+        return self.layer_runs < _SKIPS_WORK_BELOW * layer_runs
 
     def as_stored(self, output: Tensor) -> Tensor:
         is_sketched = is_inexact(output) and not self.is_whole
@@ -85,6 +92,8 @@ class Record:
     stateful: set[str] = field(default_factory=set)
     """The targets that carry something from call to call in themselves. Only their first call can
     be made without the others, and none can be repeated."""
+    tippable: set[str] = field(default_factory=set)
+    """Those of them that skip work by their inputs' values, so that rounding can tip the choice."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
         firsts = {repr(call.shape): call for call in reversed(self.calls[name])}
@@ -94,8 +103,21 @@ class Record:
         return [other for other in self.calls[name] if other.shape == call.shape]
 
     def timed_call(self, name: str) -> RecordedCall:
-        """The first that leaves no state, if any: most steps do not fill a KV cache."""
-        return min(self.calls[name], key=lambda call: call.leaves_state)
+        """The first of the commonest shape: most steps do not fill a KV cache."""
+        calls = self.calls[name][:1] if name in self.stateful else self.calls[name]
+        counts = Counter(repr(call.shape) for call in calls)
+        return min(calls, key=lambda call: (call.leaves_state, -counts[repr(call.shape)]))
+
+    def has_usual_call(self, name: str) -> bool:
+        """Whether the timed call can stand for others. It cannot where a cache grows."""
+        timed = self.timed_call(name)
+        is_unique = len(self.like(name, timed)) == 1 and len(self.calls[name]) > _GUIDED_STEP
+        return not (is_unique or timed.leaves_state or name in self.stateful)
+
+    def timed_with(self, name: str) -> list[RecordedCall]:
+        """The calls that a target's time stands for."""
+        is_usual = self.has_usual_call(name)
+        return self.like(name, self.timed_call(name)) if is_usual else self.calls[name]
 
     def has_signature(self, name: str, call: RecordedCall) -> bool:
         return any(own.signature == call.signature for own in self.calls.get(name, ()))
@@ -105,16 +127,13 @@ class Record:
 
     def skips_work(self, name: str) -> bool:
         """Whether some calls run fewer layers than others of their shape."""
-        return any(any(short) for short in self._short_calls(name))
-
-    def has_step_cache(self, name: str) -> bool:
-        """A step cache returns to full calls, and a KV cache that is filled once does not."""
-        return any((True, False) in pairwise(short) for short in self._short_calls(name))
-
-    def _short_calls(self, name: str) -> Iterator[list[bool]]:
-        for first in self.first_of_each_shape(name):
-            runs = [call.layer_runs for call in self.like(name, first)]
-            yield [each < _SKIPS_WORK_BELOW * max(runs) for each in runs]
+        groups = (self.like(name, first) for first in self.first_of_each_shape(name))
+        return any(
+            call.runs_fewer_layers_than(most)
+            for calls in groups
+            for most in [max(call.layer_runs for call in calls)]
+            for call in calls
+        )
 
     def flops_of(self, name: str, call: RecordedCall) -> int | None:
         """Counted on the first call of its shape, unless a later count shows that they differ."""
@@ -122,6 +141,12 @@ class Record:
         counts = [each.flops for each in alike if each.flops is not None] or [0]
         is_steady = min(counts) >= _SAME_FLOPS_ABOVE * max(counts)
         return alike[0].flops if is_steady and name not in self.stateful else None
+
+    def timed_flops(self, name: str) -> int | None:
+        firsts = self.first_of_each_shape(name)
+        calls = [self.timed_call(name)] if self.has_usual_call(name) else firsts
+        counts = {self.flops_of(name, call) for call in calls}
+        return counts.pop() if len(counts) == 1 else None
 
     def total_flops(self) -> int | None:
         counts = [
@@ -132,6 +157,11 @@ class Record:
         ]
         known = [flops * calls for flops, calls in counts if flops is not None]
         return sum(known) if len(known) == len(counts) else None
+
+    def take_state_from(self, other: "Record") -> None:
+        """A model's state is the same in every generation, though not each one shows it."""
+        self.stateful |= other.stateful & self.calls.keys()
+        self.tippable |= other.tippable & self.calls.keys()
 
     def keep_only(self, names: Collection[str]) -> None:
         self.calls = {name: calls for name, calls in self.calls.items() if name in names}

@@ -1,6 +1,7 @@
 """Make eager's record of a generation, with float32 references and FLOPs for a few calls."""
 
 import inspect
+import math
 import traceback
 from functools import partial
 from types import NoneType
@@ -11,12 +12,13 @@ from torch import Tensor
 from ..errors import BenchError, summarise
 from ..models.evidence import LayerCounter
 from ..models.tensors import copied, describe, named_leaves, named_tensors, tensors_in
-from .accuracy import ERROR_FLOOR
+from .accuracy import ERROR_FLOOR, STEP_CACHE_TOLERANCE
 from .distance import distance, is_inexact
 from .flops import count_flops
 from .generation import Generation
 from .intercept import TargetCall
 from .media import Media
+from .own_caches import probe_cache
 from .record import (
     CHANGED_INPUT,
     Record,
@@ -35,6 +37,11 @@ from .state import ArgumentState
 _WHOLE_BELOW_BYTES = 2**25
 _MOST_EAGER_ERROR = 0.5
 _USUAL_ERROR_FACTOR = 1.5  # two runs of a noisy kernel differ by √2 times the error of each
+_NO_FLOAT32 = "{} cannot run in float32, so it is held to eager alone"
+_IF_TIPPABLE = (
+    "it has no FLOP count, and its calls after the first may be off eager's by a further "
+    f"{STEP_CACHE_TOLERANCE}"
+)
 _IF_STATEFUL = "fewer of them have a float32 reference, and it may have no FLOP count"
 
 
@@ -79,6 +86,8 @@ def make_record(generation: Generation) -> None:
     record.result = _on_host(result_of(output, Media.of(workload, output)))
     record.stateful = set(filter(record.skips_work, record.calls))
     generation.record = record
+    for name in record.stateful:
+        probe_cache(generation, name, layers[name])
 
 
 def add_references(generation: Generation, spread: bool, main: Record | None = None) -> None:
@@ -88,7 +97,7 @@ def add_references(generation: Generation, spread: bool, main: Record | None = N
     """
     record = generation.record
     main = main or record
-    record.stateful |= main.stateful & record.calls.keys()
+    record.take_state_from(main)
 
     def indices(name: str) -> set[int]:
         if name in record.stateful:
@@ -102,11 +111,18 @@ def add_references(generation: Generation, spread: bool, main: Record | None = N
     wanted = {name: indices(name) for name in record.calls}
     generation.replay(partial(_add_reference, generation), wanted)
     for name, calls in record.calls.items():
-        if _has_lost_state(generation, name, wanted[name], main.calls.get(name, calls)[0]):
+        first = main.calls.get(name, calls)[0]
+        if _has_lost_state(generation, name, wanted[name], first):
             record.stateful.add(name)
+            if first.reference:
+                record.warnings.pop(_NO_FLOAT32.format(name), None)  # the state was the cause
             for call in calls[1:]:
                 call.reference, call.eager_errors = {}, {}
-        if name in record.stateful and not record.has_step_cache(name):
+        if name in record.tippable:
+            record.warnings[f"{name} skips work in some calls, as under a step cache"] = (
+                _IF_TIPPABLE
+            )
+        elif name in record.stateful:
             record.warnings[f"{name} keeps state between its calls"] = _IF_STATEFUL
         dtype = str(generation.workload.dtype).removeprefix("torch.")
         if problem := _why_meaningless(calls, dtype, name == generation.workload.step):
@@ -119,20 +135,26 @@ def _has_lost_state(
     """Whether later references ran without what the calls before them leave in the model.
 
     Their distance would pass for eager's rounding, and widen the limit. So where it is well above
-    that of the `first` call, eager has to meet its own record when it is called in the same way.
+    that of the `first` call, or they raised, eager has to meet its own record in the same way.
     """
     calls, errors = generation.record.calls[name], [0.0]
     usual = max(_USUAL_ERROR_FACTOR * first.eager_error, ERROR_FLOOR[generation.workload.dtype])
 
     def repeat(call: TargetCall, expected: RecordedCall) -> None:
         args, kwargs = copied(call.inputs)
-        outputs = named_tensors(output_leaves(call.function(*args, **kwargs)))
+        try:
+            outputs = named_tensors(output_leaves(call.function(*args, **kwargs)))
+        except Exception:  # it ran while it was recorded
+            traceback.print_exc()
+            errors.append(math.inf)
+            return
         errors.extend(
             distance(expected.as_stored(outputs[key]), expected.outputs[key]).overall
             for key in outputs.keys() & expected.eager_errors.keys()
         )
 
-    if any(call.eager_error > usual for call in calls[1:]):
+    later = (calls[index] for index in indices - {0})
+    if any(call.eager_error > usual or not call.reference for call in later):
         generation.replay(repeat, {name: indices})
     return max(errors) > usual
 
@@ -158,7 +180,7 @@ def _add_reference(generation: Generation, call: TargetCall, expected: RecordedC
             warn(f"the FLOPs of {call.name} could not be counted", error)
         reference = {name: expected.as_stored(outputs[name]) for name in expected.outputs}
     except Exception as error:
-        warn(f"{call.name} cannot run in float32, so it is held to eager alone", error)
+        warn(_NO_FLOAT32.format(call.name), error)
         return
     expected.reference = _on_host(reference)
     expected.eager_errors = {

@@ -1,11 +1,14 @@
 """Models whose calls leave something for later ones, as in a KV cache."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
+import diffusers
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from bench_backends import BenchError, Part, Workload, WorkloadOptions
 from bench_backends.core.worker.accuracy import follow
@@ -59,6 +62,40 @@ class SkipsALayer(FillsOnce):
             kept.append(self.text(text).mean(0) + x[0])
 
 
+class Refills(SkipsALayer):
+    """For each chunk of three steps, as a causal video model does."""
+
+    def fill(self, kept, x, text):
+        if len(kept) > 3:
+            kept.clear()
+        super().fill(kept, x, text)
+        kept.append(0)
+
+
+class Prefills(FillsOnce):
+    """Only its first call is given the text."""
+
+    def fill(self, kept, x, text):
+        if text is not None:
+            super().fill(kept, x, text)
+
+
+class NeedsItsPrefill(Prefills):
+    def forward(self, x, text, cache):
+        return super().forward(x, text, cache) + 0 * self.kept[0]
+
+
+class ReturnsItsCache(FillsOnce):
+    def forward(self, x, text, cache):
+        kept = list(cache)
+        self.fill(kept, x, text)
+        return self.image(x) + 0.1 * sum(kept), kept
+
+
+class ReturnsAGrowingCache(ReturnsItsCache, Appends):
+    pass
+
+
 class CountsItsSteps(FillsOnce):
     """It knows that a generation has ended only by counting, as TeaCache does."""
 
@@ -102,9 +139,13 @@ class Loop(Workload):
     def generate_with_seed(self, seed):
         random, cache = torch.Generator().manual_seed(seed), self._new_cache()
         x, text = (torch.randn(n, WIDTH, generator=random).to(self.dtype) for n in (TOKENS, TEXT))
-        self.pipeline.model.kept.clear()
-        for _ in range(STEPS):
-            x = x.roll(1, 0) - 0.1 * self.pipeline.model(x, text, cache)
+        model = self.pipeline.model
+        model.kept.clear()
+        for step in range(STEPS):
+            output = model(x, None if step and isinstance(model, Prefills) else text, cache)
+            if isinstance(model, ReturnsItsCache):
+                output, cache = output
+            x = x.roll(1, 0) - 0.1 * output
         return x
 
 
@@ -128,6 +169,9 @@ CASES = {
     "a file and a sparse tensor": (FillsOnce, with_what_cannot_be_copied),
     "skips a layer": (SkipsALayer, in_an_object),
     "skips a layer, in the model": (SkipsALayer, lambda: None),
+    "refilled in the model": (Refills, lambda: None),
+    "prefilled in the model": (Prefills, lambda: None),
+    "needed in the model": (NeedsItsPrefill, lambda: None),
 }
 
 
@@ -139,6 +183,7 @@ def test_state_does_not_widen_the_limit(baseline_of, case, mode):
         baseline = baseline_of(workload)
         limits = baseline.limits(baseline.main, None)
         assert ("keeps state" in str(baseline.warnings)) == ("model" in case)
+        assert len(baseline.warnings) <= 1
         for generation in (baseline.main, baseline.other):
             calls = generation.record.calls["model"]
             assert calls[-1].reference or "model" in case
@@ -161,7 +206,7 @@ def test_filling_a_cache_counts_once_and_is_not_the_step(baseline_of, case):
     baseline = baseline_of(workload := Loop(*CASES[case]))
     record, fills = baseline.main.record, []
     assert record.total_flops() == TEXT_FLOPS + STEPS * STEP_FLOPS
-    assert record.flops_of("model", record.timed_call("model")) == STEP_FLOPS
+    assert record.timed_flops("model") == STEP_FLOPS
     workload.pipeline.model.register_forward_pre_hook(
         lambda _, args: fills.append(not getattr(args[2], "kept", args[2]))
     )
@@ -188,6 +233,53 @@ def test_growing_cache_is_timed_only_in_generations(baseline_of):
     workload.pipeline.model.register_forward_pre_hook(lambda _, a: sizes.add(len(a[2].kept)))
     result = baseline.meter.measure(baseline.main, ["model"], baseline.requests, baseline.own_media)
     assert (result.figures.step.timer, sizes) == ("generation", {*range(STEPS)})
+
+
+@pytest.mark.parametrize(
+    ("model", "new_cache"),
+    [(Appends, list), (ReturnsAGrowingCache, list), (Prefills, lambda: None)],
+)
+def test_with_no_usual_call_the_step_is_the_mean_of_all(baseline_of, model, new_cache):
+    baseline = baseline_of(Loop(model, new_cache))
+    result = baseline.meter.measure(baseline.main, ["model"], baseline.requests, baseline.own_media)
+    in_generation = result.figures.targets["model"].in_generation
+    assert result.figures.step.median_ms == pytest.approx(in_generation.median_ms / STEPS)
+
+
+def test_the_call_that_returns_a_cache_is_not_the_step(baseline_of):
+    baseline = baseline_of(Loop(ReturnsItsCache, list))
+    record = baseline.main.record
+    assert [call.index for call in record.timed_with("model")] == [*range(1, STEPS)]
+    assert record.timed_flops("model") == STEP_FLOPS
+    assert baseline.meter.time_targets(baseline.main, ["model"]).figures.step
+
+
+def round_otherwise(model):
+    def scaled(layer, x):
+        return (functional.linear(1.3 * x.float(), layer.weight.float()) / 1.3 + layer.bias).to(
+            x.dtype
+        )
+
+    for layer in model.transformer_blocks.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = partial(scaled, layer)
+
+
+@pytest.mark.slow
+def test_a_cache_on_a_schedule_is_allowed_the_rounding_that_it_magnifies(build, baseline_of):
+    workload = build("flux-tiny", torch.bfloat16, steps=10)
+    model = workload.pipeline.transformer
+    model.enable_cache(diffusers.TaylorSeerCacheConfig(6, 3, max_order=2))
+    baseline = baseline_of(workload)
+    limits = baseline.limits(baseline.main, None)
+    calls = baseline.main.record.calls["transformer"]
+    full, furthest = (limits.of("transformer", calls[index], "0").overall for index in (4, 9))
+    assert 2 * full < furthest < 0.15
+    round_otherwise(model)
+    assert follow(baseline.main, limits).fault is None
+    factors = iter([1, 1, 1, 1.05, *[1] * 6])
+    model.register_forward_hook(lambda _, __, out: (next(factors) * out[0],))
+    assert says(follow(baseline.main, limits).fault, "above the limit", "in call 4 of 10")
 
 
 @pytest.mark.slow
