@@ -70,7 +70,7 @@ class Limits:
         peak = max(_LOCAL_EAGER_FACTOR * eager.peak, _PEAK_FACTOR * overall)
         if call.reference:
             return Distance(overall, local, peak)
-        if name in self._record.tippable:
+        if name in self._record.step_cached:
             return Distance(overall + STEP_CACHE_TOLERANCE, math.inf, math.inf)
         usual = overall + eager.overall, local + eager.local, peak + eager.peak
         moved = call.moved_by_rounding.get(output, Distance(0, 0, 0))

@@ -1,19 +1,27 @@
 """Find out in eager what rounding can do to a target that skips work in some of its calls."""
 
+import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from ..models.evidence import LayerCounter
 from ..models.tensors import describe, map_tensors, named_tensors
-from .accuracy import ERROR_FLOOR, STEP_CACHE_TOLERANCE
+from .accuracy import EAGER_ERROR_FACTOR, ERROR_FLOOR, STEP_CACHE_TOLERANCE
 from .distance import distance, is_inexact
 from .generation import Generation
 from .intercept import TargetCall
-from .record import RecordedCall, output_leaves
+from .record import RecordedCall, differ_in_work, output_leaves
+
+_MAGNIFIES_ABOVE = 2
+
+_Outputs = dict[str, Tensor]
 
 
 def probe_cache(generation: Generation, name: str, layers: LayerCounter) -> None:
@@ -21,31 +29,59 @@ def probe_cache(generation: Generation, name: str, layers: LayerCounter) -> None
 
     A KV cache does neither, and so keeps the usual limit.
     """
-    random, floor = torch.Generator().manual_seed(0), ERROR_FLOOR[generation.workload.dtype]
+    record = generation.record
+    if _decides_by_values(generation, name, layers):
+        record.step_cached.add(name)
+        return
+    first, *later = _measure_rounding(generation, name, layers)
+    allowed = EAGER_ERROR_FACTOR * max(later, default=0)
+    if allowed > STEP_CACHE_TOLERANCE:
+        record.step_cached.add(name)
+    elif allowed > EAGER_ERROR_FACTOR * _MAGNIFIES_ABOVE * first:
+        problem = f"{name} has a cache that magnifies rounding"
+        record.warnings[problem] = f"a later call may be off eager's by {allowed:.2g}"
 
-    def shuffled(tensor: Tensor) -> Tensor:
-        return tensor.flatten()[torch.randperm(tensor.numel(), generator=random)].view_as(tensor)
 
-    def note_tipping(expected: RecordedCall, layer_runs: int, _: dict[str, Tensor]) -> None:
-        if expected.runs_fewer_layers_than(layer_runs):
-            generation.record.tippable.add(name)
+def _decides_by_values(generation: Generation, name: str, layers: LayerCounter) -> bool:
+    """Whether it skips other work when the sample and what its layers compute are scrambled."""
+    offsets, pairs = random.Random(0), []
+
+    def scrambled(tensor: Tensor) -> Tensor:
+        return tensor.roll(offsets.randint(0, tensor.numel()))
+
+    def scramble_layer(layer: nn.Module, _: Any, output: Any) -> Any:
+        return map_tensors(scrambled, output) if isinstance(layer, nn.Linear) else None
+
+    def note(expected: RecordedCall, layer_runs: int, _: _Outputs) -> None:
+        pairs.append((expected.layer_runs, layer_runs))
+
+    hooked = partial(register_module_forward_hook, scramble_layer)
+    _run_changed(generation, name, layers, scrambled, note, hooked)
+    return any(map(differ_in_work, pairs))
+
+
+def _measure_rounding(generation: Generation, name: str, layers: LayerCounter) -> list[float]:
+    """Fills in each call's `moved_by_rounding`, and returns the furthest of each."""
+    noise, floor = torch.Generator().manual_seed(0), ERROR_FLOOR[generation.workload.dtype]
 
     def rounded(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        noise = torch.randn(tensor.shape, generator=random).to(tensor.device)
-        return (tensor * (1 + floor * noise)).to(tensor.dtype)
+        factors = 1 + floor * torch.randn(tensor.shape, generator=noise).to(tensor.device)
+        return (tensor * factors).to(tensor.dtype)
 
-    def note_distance(expected: RecordedCall, _: int, outputs: dict[str, Tensor]) -> None:
-        for key, output in outputs.items():
-            if is_inexact(output) and describe(output) == expected.layout.get(key):
-                moved = distance(expected.as_stored(output), expected.outputs[key])
-                if moved.overall < STEP_CACHE_TOLERANCE:  # or any output would pass
-                    expected.moved_by_rounding[key] = moved
+    def note(expected: RecordedCall, _: int, outputs: _Outputs) -> None:
+        expected.moved_by_rounding = {
+            key: distance(expected.as_stored(output), expected.outputs[key])
+            for key, output in outputs.items()
+            if is_inexact(output) and describe(output) == expected.layout.get(key)
+        }
 
-    _run_changed(generation, name, layers, shuffled, note_tipping)
-    if name not in generation.record.tippable:
-        _run_changed(generation, name, layers, rounded, note_distance)
+    _run_changed(generation, name, layers, rounded, note)
+    return [
+        max((moved.overall for moved in call.moved_by_rounding.values()), default=0)
+        for call in generation.record.calls[name]
+    ]
 
 
 def _run_changed(
@@ -53,7 +89,8 @@ def _run_changed(
     name: str,
     layers: LayerCounter,
     change: Callable[[Tensor], Tensor],
-    note: Callable[[RecordedCall, int, dict[str, Tensor]], None],
+    note: Callable[[RecordedCall, int, _Outputs], None],
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> None:
     """With each call's first argument changed. That is the sample, and the others may be caches."""
 
@@ -64,7 +101,8 @@ def _run_changed(
         if not first:
             kwargs = {**kwargs, **map_tensors(change, dict(islice(kwargs.items(), 1)))}
         args, results = (*map_tensors(change, first), *rest), []
-        layer_runs = layers.count(lambda: results.append(call.function(*args, **kwargs)))
+        with context():
+            layer_runs = layers.count(lambda: results.append(call.function(*args, **kwargs)))
         [output] = results
         note(expected, layer_runs, named_tensors(output_leaves(output)))
         expected.hand_back(named_tensors(output))

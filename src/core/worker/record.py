@@ -62,9 +62,6 @@ class RecordedCall:
     def eager_error(self) -> float:
         return max((error.overall for error in self.eager_errors.values()), default=0)
 
-    def runs_fewer_layers_than(self, layer_runs: int) -> bool:
-        return self.layer_runs < _SKIPS_WORK_BELOW * layer_runs
-
     def as_stored(self, output: Tensor) -> Tensor:
         is_sketched = is_inexact(output) and not self.is_whole
         return sketch(output, _OUTPUT_SKETCH) if is_sketched else output
@@ -92,8 +89,8 @@ class Record:
     stateful: set[str] = field(default_factory=set)
     """The targets that carry something from call to call in themselves. Only their first call can
     be made without the others, and none can be repeated."""
-    tippable: set[str] = field(default_factory=set)
-    """Those of them that skip work by their inputs' values, so that rounding can tip the choice."""
+    step_cached: set[str] = field(default_factory=set)
+    """Those of them under a step cache that rounding can tip, or move as far."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
         firsts = {repr(call.shape): call for call in reversed(self.calls[name])}
@@ -128,12 +125,7 @@ class Record:
     def skips_work(self, name: str) -> bool:
         """Whether some calls run fewer layers than others of their shape."""
         groups = (self.like(name, first) for first in self.first_of_each_shape(name))
-        return any(
-            call.runs_fewer_layers_than(most)
-            for calls in groups
-            for most in [max(call.layer_runs for call in calls)]
-            for call in calls
-        )
+        return any(differ_in_work([call.layer_runs for call in calls]) for calls in groups)
 
     def flops_of(self, name: str, call: RecordedCall) -> int | None:
         """Counted on the first call of its shape, unless a later count shows that they differ."""
@@ -161,12 +153,16 @@ class Record:
     def take_state_from(self, other: "Record") -> None:
         """A model's state is the same in every generation, though not each one shows it."""
         self.stateful |= other.stateful & self.calls.keys()
-        self.tippable |= other.tippable & self.calls.keys()
+        self.step_cached |= other.step_cached & self.calls.keys()
 
     def keep_only(self, names: Collection[str]) -> None:
         self.calls = {name: calls for name, calls in self.calls.items() if name in names}
         for call in (call for calls in self.calls.values() for call in calls):
             call.within = call.within if call.within in names else None
+
+
+def differ_in_work(layer_runs: Collection[int]) -> bool:
+    return min(layer_runs) < _SKIPS_WORK_BELOW * max(layer_runs)
 
 
 def input_leaves(inputs: Call) -> dict[str, Any]:

@@ -38,7 +38,7 @@ _WHOLE_BELOW_BYTES = 2**25
 _MOST_EAGER_ERROR = 0.5
 _USUAL_ERROR_FACTOR = 1.5  # two runs of a noisy kernel differ by √2 times the error of each
 _NO_FLOAT32 = "{} cannot run in float32, so it is held to eager alone"
-_IF_TIPPABLE = (
+_IF_STEP_CACHED = (
     "it has no FLOP count, and its calls after the first may be off eager's by a further "
     f"{STEP_CACHE_TOLERANCE}"
 )
@@ -118,9 +118,9 @@ def add_references(generation: Generation, spread: bool, main: Record | None = N
                 record.warnings.pop(_NO_FLOAT32.format(name), None)  # the state was the cause
             for call in calls[1:]:
                 call.reference, call.eager_errors = {}, {}
-        if name in record.tippable:
+        if name in record.step_cached:
             record.warnings[f"{name} skips work in some calls, as under a step cache"] = (
-                _IF_TIPPABLE
+                _IF_STEP_CACHED
             )
         elif name in record.stateful:
             record.warnings[f"{name} keeps state between its calls"] = _IF_STATEFUL

@@ -96,6 +96,27 @@ class ReturnsAGrowingCache(ReturnsItsCache, Appends):
     pass
 
 
+class SkipsByItsEmbedding(FillsOnce):
+    """As TeaCache does, by what a layer makes of something other than the sample."""
+
+    def forward(self, x, text, cache):
+        embedding = self.text(text[0] + 0.01 * len(self.kept))
+        if not self.kept or self.is_far(embedding, self.kept[0]):
+            self.output = self.image(x)
+        self.kept.append(embedding)
+        return self.output.clone()
+
+    def is_far(self, embedding, first):
+        return (embedding - first).norm() > 0.5 * first.norm()
+
+
+class SkipsWhatIsFar(SkipsByItsEmbedding):
+    """A polynomial that was fitted to small distances can turn negative beyond them."""
+
+    def is_far(self, embedding, first):
+        return len(self.kept) == 3 and not super().is_far(embedding, first)
+
+
 class CountsItsSteps(FillsOnce):
     """It knows that a generation has ended only by counting, as TeaCache does."""
 
@@ -194,6 +215,12 @@ def test_state_does_not_widen_the_limit(baseline_of, case, mode):
         assert says(follow(baseline.main, limits).fault, "above the limit", "in call 2 of 5")
 
 
+@pytest.mark.parametrize("model", [SkipsByItsEmbedding, SkipsWhatIsFar])
+def test_a_cache_with_a_threshold_may_be_tipped(baseline_of, model):
+    [warning] = baseline_of(Loop(model, list)).warnings
+    assert says(warning, "step cache", "a further 0.25")
+
+
 def test_state_that_no_generation_resets_is_refused(baseline_of):
     for _worker in range(2):
         torch.manual_seed(0)
@@ -275,11 +302,22 @@ def test_a_cache_on_a_schedule_is_allowed_the_rounding_that_it_magnifies(build, 
     calls = baseline.main.record.calls["transformer"]
     full, furthest = (limits.of("transformer", calls[index], "0").overall for index in (4, 9))
     assert 2 * full < furthest < 0.15
+    assert "magnifies rounding" in str(baseline.warnings)
     round_otherwise(model)
     assert follow(baseline.main, limits).fault is None
     factors = iter([1, 1, 1, 1.05, *[1] * 6])
     model.register_forward_hook(lambda _, __, out: (next(factors) * out[0],))
     assert says(follow(baseline.main, limits).fault, "above the limit", "in call 4 of 10")
+
+
+@pytest.mark.slow
+def test_a_cache_that_magnifies_rounding_without_end_gets_the_step_caches_limit(build, baseline_of):
+    workload = build("flux-tiny", torch.bfloat16, steps=16)
+    workload.pipeline.transformer.enable_cache(diffusers.TaylorSeerCacheConfig(8, 4, max_order=3))
+    baseline = baseline_of(workload)
+    limits = baseline.limits(baseline.main, None)
+    for call in baseline.main.record.calls["transformer"][1:]:
+        assert 0.25 < limits.of("transformer", call, "0").overall < 0.3
 
 
 @pytest.mark.slow
