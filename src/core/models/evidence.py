@@ -4,9 +4,11 @@ import cProfile
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from torch import nn
+
+T = TypeVar("T")
 
 
 class LayerCounter:
@@ -38,6 +40,12 @@ class LayerCounter:
         finally:
             LayerCounter._profile = None
         return self._runs(profile)
+
+    def run(self, work: Callable[[], T]) -> tuple[T, int]:
+        """What it returns, and its count."""
+        results: list[T] = []
+        runs = self.count(lambda: results.append(work()))
+        return results[0], runs
 
     @classmethod
     @contextmanager

@@ -29,6 +29,7 @@ from .new_shapes import NewShapes
 from .phases import Phases
 from .profiling import take_profile
 from .quality import QualityCheck
+from .record import worst_eager_error
 from .saving import Saver
 from .surroundings import SurroundingsCheck
 from .telemetry import Telemetry
@@ -216,7 +217,7 @@ def _add_eager_errors(baseline: Baseline, figures: Figures) -> None:
     records = (baseline.main.record, baseline.other.record)
     for name, target in figures.targets.items():
         calls = [call for record in records for call in record.calls.get(name, ())]
-        target.error = max((call.eager_error for call in calls if call.eager_errors), default=None)
+        target.error = worst_eager_error(calls)
         target.inputs_checked = sum(bool(call.reference) for call in calls)
 
 

@@ -16,7 +16,7 @@ from .fresh import FreshCalls
 from .generation import Generation
 from .intercept import TargetCall
 from .media import NOT_FINITE
-from .record import RecordedCall
+from .record import RecordedCall, worst_eager_error
 from .timing import Stopwatch, start_up_s, time_generations
 
 
@@ -105,8 +105,7 @@ class _Trial:
         if not record.has_other_shapes_than(baseline.main.record):
             return NewShape(status="failed", reason="the step has the shapes it already had")
         if baseline.meter.job.is_baseline:
-            steps = record.calls[baseline.workload.step]
-            error = max((call.eager_error for call in steps if call.eager_errors), default=None)
+            error = worst_eager_error(record.calls[baseline.workload.step])
             return NewShape(cost_s=0.0, recompiled=False, step=self._time_step(), error=error)
         try:
             return self._as_compiled()

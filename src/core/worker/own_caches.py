@@ -24,16 +24,16 @@ _MAGNIFIES_ABOVE = 2
 _Outputs = dict[str, Tensor]
 
 
-def probe_cache(generation: Generation, name: str, layers: LayerCounter) -> None:
+def probe_cache(generation: Generation, name: str) -> None:
     """Rounding can tip a cache that has a threshold, and one that extrapolates magnifies it.
 
     A KV cache does neither, and so keeps the usual limit.
     """
     record = generation.record
-    if _decides_by_values(generation, name, layers):
+    if _decides_by_values(generation, name):
         record.step_cached.add(name)
         return
-    first, *later = _measure_rounding(generation, name, layers)
+    first, *later = _measure_rounding(generation, name)
     allowed = EAGER_ERROR_FACTOR * max(later, default=0)
     if allowed > STEP_CACHE_TOLERANCE:
         record.step_cached.add(name)
@@ -42,7 +42,7 @@ def probe_cache(generation: Generation, name: str, layers: LayerCounter) -> None
         record.warnings[problem] = f"a later call may be off eager's by {allowed:.2g}"
 
 
-def _decides_by_values(generation: Generation, name: str, layers: LayerCounter) -> bool:
+def _decides_by_values(generation: Generation, name: str) -> bool:
     """Whether it skips other work when the sample and what its layers compute are scrambled."""
     offsets, pairs = random.Random(0), []
 
@@ -56,11 +56,11 @@ def _decides_by_values(generation: Generation, name: str, layers: LayerCounter) 
         pairs.append((expected.layer_runs, layer_runs))
 
     hooked = partial(register_module_forward_hook, scramble_layer)
-    _run_changed(generation, name, layers, scrambled, note, hooked)
+    _run_changed(generation, name, scrambled, note, hooked)
     return any(map(differ_in_work, pairs))
 
 
-def _measure_rounding(generation: Generation, name: str, layers: LayerCounter) -> list[float]:
+def _measure_rounding(generation: Generation, name: str) -> list[float]:
     """Fills in each call's `moved_by_rounding`, and returns the furthest of each."""
     noise, floor = torch.Generator().manual_seed(0), ERROR_FLOOR[generation.workload.dtype]
 
@@ -77,7 +77,7 @@ def _measure_rounding(generation: Generation, name: str, layers: LayerCounter) -
             if is_inexact(output) and describe(output) == expected.layout.get(key)
         }
 
-    _run_changed(generation, name, layers, rounded, note)
+    _run_changed(generation, name, rounded, note)
     return [
         max((moved.overall for moved in call.moved_by_rounding.values()), default=0)
         for call in generation.record.calls[name]
@@ -87,12 +87,13 @@ def _measure_rounding(generation: Generation, name: str, layers: LayerCounter) -
 def _run_changed(
     generation: Generation,
     name: str,
-    layers: LayerCounter,
     change: Callable[[Tensor], Tensor],
     note: Callable[[RecordedCall, int, _Outputs], None],
     context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> None:
     """With each call's first argument changed. That is the sample, and the others may be caches."""
+    [part] = (part for part in generation.parts if part.name == name)
+    layers = LayerCounter(part.module(generation.workload.pipeline))
 
     def handle(call: TargetCall) -> Any:
         if call.name != name or (expected := generation.expected(call)) is None:
@@ -100,10 +101,9 @@ def _run_changed(
         first, rest, kwargs = call.inputs.args[:1], call.inputs.args[1:], call.inputs.kwargs
         if not first:
             kwargs = {**kwargs, **map_tensors(change, dict(islice(kwargs.items(), 1)))}
-        args, results = (*map_tensors(change, first), *rest), []
+        args = (*map_tensors(change, first), *rest)
         with context():
-            layer_runs = layers.count(lambda: results.append(call.function(*args, **kwargs)))
-        [output] = results
+            output, layer_runs = layers.run(partial(call.function, *args, **kwargs))
         note(expected, layer_runs, named_tensors(output_leaves(output)))
         expected.hand_back(named_tensors(output))
         return output

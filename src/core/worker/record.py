@@ -50,7 +50,7 @@ class RecordedCall:
     """The outputs in float32, for a few calls."""
     eager_errors: dict[str, Distance] = field(default_factory=dict)
     moved_by_rounding: dict[str, Distance] = field(default_factory=dict)
-    """Under a cache of the workload's own, how far rounding in all the inputs moves each output."""
+    """Under a cache of the workload's own, how far rounding the samples moves each output."""
     flops: int | None = None
 
     @property
@@ -90,7 +90,7 @@ class Record:
     """The targets that carry something from call to call in themselves. Only their first call can
     be made without the others, and none can be repeated."""
     step_cached: set[str] = field(default_factory=set)
-    """Those of them under a step cache that rounding can tip, or move as far."""
+    """Those of them whose own cache skips by a threshold, or magnifies rounding as much."""
 
     def first_of_each_shape(self, name: str) -> list[RecordedCall]:
         firsts = {repr(call.shape): call for call in reversed(self.calls[name])}
@@ -159,6 +159,10 @@ class Record:
         self.calls = {name: calls for name, calls in self.calls.items() if name in names}
         for call in (call for calls in self.calls.values() for call in calls):
             call.within = call.within if call.within in names else None
+
+
+def worst_eager_error(calls: Collection[RecordedCall]) -> float | None:
+    return max((call.eager_error for call in calls if call.eager_errors), default=None)
 
 
 def differ_in_work(layer_runs: Collection[int]) -> bool:

@@ -53,12 +53,11 @@ def make_record(generation: Generation) -> None:
     callers: set[str | None] = set()
 
     def handle(call: TargetCall) -> Any:
-        earlier, before, results = record.calls.setdefault(call.name, []), copied(call.inputs), []
+        earlier, before = record.calls.setdefault(call.name, []), copied(call.inputs)
         record.order += [] if call.within else [call.name]
         callers.add(call.within)
         state = ArgumentState(call.inputs)
-        layer_runs = layers[call.name].count(lambda: results.append(call.proceed()))
-        [output] = results
+        output, layer_runs = layers[call.name].run(call.proceed)
         leaves = outputs_of(output, before, call.inputs)
         layout, tensors = layout_of(leaves), named_tensors(leaves)
         size = sum(tensor.nbytes for tensor in tensors.values())
@@ -86,8 +85,6 @@ def make_record(generation: Generation) -> None:
     record.result = _on_host(result_of(output, Media.of(workload, output)))
     record.stateful = set(filter(record.skips_work, record.calls))
     generation.record = record
-    for name in record.stateful:
-        probe_cache(generation, name, layers[name])
 
 
 def add_references(generation: Generation, spread: bool, main: Record | None = None) -> None:
@@ -98,6 +95,9 @@ def add_references(generation: Generation, spread: bool, main: Record | None = N
     record = generation.record
     main = main or record
     record.take_state_from(main)
+    for name in filter(record.skips_work, record.calls):
+        if name not in record.step_cached:
+            probe_cache(generation, name)
 
     def indices(name: str) -> set[int]:
         if name in record.stateful:

@@ -24,9 +24,10 @@ def skipped_share(generation: Generation) -> float:
     def handle(call: TargetCall) -> Any:
         if call.name not in counters:
             return call.proceed()
-        shape, outputs = (call.name, str(signature_of(call.inputs))), []
-        runs[shape].append(counters[call.name].count(lambda: outputs.append(call.proceed())))
-        return outputs[0]
+        shape = call.name, str(signature_of(call.inputs))
+        output, layer_runs = counters[call.name].run(call.proceed)
+        runs[shape].append(layer_runs)
+        return output
 
     generation.run(handle)
     full = sum(max(each) * len(each) for each in runs.values())
