@@ -147,8 +147,10 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
         yield printable(f"{_names(rows)} ({status}): {reason}"), rows[0]
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
-    for warning, rows in warned.items():
-        yield printable(f"Warning ({_names(rows)}): {warning}"), None
+    # The terminal shows only the first few, and no column says that a part was left eager.
+    causes = {each.left_eager for row in run.results for each in row.targets.values()}
+    for warning in sorted(warned, key=lambda text: text.partition(": ")[2] not in causes):
+        yield printable(f"Warning ({_names(warned[warning])}): {warning}"), None
 
 
 def counted(number: int, thing: str) -> str:

@@ -113,6 +113,13 @@ def test_a_name_wider_than_the_terminal_is_folded_between_its_stages(verbose):
     assert lines[first + 1] == " " + rows[1].label.rpartition("+")[2]
 
 
+def test_a_part_left_eager_is_not_among_the_warnings_that_the_terminal_leaves_out():
+    noisy, partly = pipeline_row("eager", 1000, warnings=[*"abcdefg"]), pipeline_row("aoti", 500)
+    partly.targets["vae.decode"] = TargetFigures(left_eager="no kernel: Resize")
+    partly.warnings.append("vae.decode is left eager: no kernel: Resize")
+    assert "vae.decode is left eager" in shown(run_of(noisy, partly), 80, verbose=False)
+
+
 def test_a_run_ends_with_one_table_the_verdict_and_one_line():
     memory = {"peak_memory_bytes": 34 * 2**30, "needs_example": False}
     rows = [
