@@ -135,6 +135,9 @@ class Backend:
     """It decides what of a denoiser is on the GPU. diffusers' group offloading is then removed from
     that after the checks and before the first stage, which leaves it on the host."""
 
+    has_own_allocator: bool = False
+    """It takes GPU memory that torch cannot see. Its peak then includes all that the card gains."""
+
     def __init__(self, options: Any) -> None:
         self.options = options
 

@@ -143,11 +143,13 @@ def _measure_backend(
                 f"the backend changed float32 matmul precision to {changed!r}, which eager did "
                 "not get; set run.matmul_precision instead"
             )
-    release_unused(workload.device)
+    has_own_allocator = any(each.has_own_allocator for each in compilation.backend.stages.values())
+    release_unused(workload.device, has_own_allocator)
     meter.phases.begin("warm-up")
     compilation.warm_up()
     compiled = [part.name for part in compilation.compiled]
-    result = meter.measure(main, {workload.step, *compiled}, baseline.requests, media)
+    names = {workload.step, *compiled}
+    result = meter.measure(main, names, baseline.requests, media, has_own_allocator)
 
     meter.phases.begin("checks")
     # A new shape would cost a recompile that the timed generation never pays.

@@ -55,7 +55,12 @@ class Meter:
     phases: Phases
 
     def measure(
-        self, generation: Generation, names: Collection[str], requests: Requests, media: Path
+        self,
+        generation: Generation,
+        names: Collection[str],
+        requests: Requests,
+        media: Path,
+        has_own_allocator: bool = False,
     ) -> Measurement:
         """The named targets alone, and then whole generations.
 
@@ -65,7 +70,7 @@ class Meter:
         self.phases.begin("timing")
         generation.release_record()
         with nothing_compiles("the generation"):
-            self._time_generations(generation, requests, media, result)
+            self._time_generations(generation, requests, media, has_own_allocator, result)
         if requests.has_repeated_prompt:
             result.warnings.append(
                 "its timed generations repeat a prompt, since the workload has too few of the same "
@@ -129,7 +134,12 @@ class Meter:
                 figures.energy_j = load.power_w * timing.wall_ms / 1000
 
     def _time_generations(
-        self, generation: Generation, requests: Requests, media: Path, result: Measurement
+        self,
+        generation: Generation,
+        requests: Requests,
+        media: Path,
+        has_own_allocator: bool,
+        result: Measurement,
     ) -> None:
         workload, figures = generation.workload, result.figures
         peaks: list[int | None] = []
@@ -138,7 +148,7 @@ class Meter:
 
         def generate_ms() -> float:
             request = requests.next() if peaks else workload.generate
-            memory = MemoryMeter(workload.device)
+            memory = MemoryMeter(workload.device, has_own_allocator)
             run = run_free(generation, request)
             peaks.append(memory.peak_bytes())
             figures.device_memory_bytes = memory.device_bytes()

@@ -16,22 +16,22 @@ _MAPPED_BY_A_CONTEXT = (b"/dev/nvidia-uvm", b"/dev/dxg")  # the second under WSL
 _COMPILE_WORKER = b"_inductor/compile_worker"
 
 _outside_torch_bytes: dict[torch.device, int] = {}
-"""What else a GPU held before any child used it: this process's context, and other users."""
+"""What else a GPU held before the backend took any: this process's context, and other users."""
 
 
-def release_unused(device: torch.device) -> None:
+def release_unused(device: torch.device, has_own_allocator: bool = False) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        if not _children_use_a_gpu():
+        if not (has_own_allocator or _children_use_a_gpu()):
             _outside_torch_bytes[device] = _used_outside_torch(device)
 
 
 class MemoryMeter:
     """Measures from its creation: tensors on a GPU, or whole processes on a Linux CPU."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, has_own_allocator: bool = False) -> None:
+        self._device, self._has_own_allocator = device, has_own_allocator
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             return
@@ -42,7 +42,7 @@ class MemoryMeter:
     def peak_bytes(self) -> int | None:
         if self._device.type == "cuda":
             own = torch.cuda.max_memory_allocated(self._device) + self._held_by_cuda_graphs()
-            return own + self._held_by_children()
+            return own + self._held_outside_torch()
         peak = _sizes(_PROCESS / "status")["VmHWM"]
         return peak + _peak_of_children() if self._was_reset and peak else None
 
@@ -61,9 +61,9 @@ class MemoryMeter:
             and tuple(segment["segment_pool_id"]) != _ORDINARY_POOL
         )
 
-    def _held_by_children(self) -> int:
+    def _held_outside_torch(self) -> int:
         """From the whole device's use, since a container may have no figures for each process."""
-        if not _children_use_a_gpu():
+        if not (self._has_own_allocator or _children_use_a_gpu()):
             return 0
         return max(0, _used_outside_torch(self._device) - _outside_torch_bytes.get(self._device, 0))
 

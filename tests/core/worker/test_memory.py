@@ -69,7 +69,7 @@ def test_each_page_of_a_child_counts_once(work, copies):
     assert int(added) / SIZE == pytest.approx(copies, abs=0.2)
 
 
-def test_gpu_memory_that_appears_with_a_childs_context_is_counted(tmp_path, monkeypatch):
+def test_gpu_memory_of_a_child_or_of_a_backends_own_allocator_is_counted(tmp_path, monkeypatch):
     gpu, free = torch.device("cuda", 0), [900]
     answers = {"max_memory_allocated": 30, "memory_reserved": 40, "memory_snapshot": []}
     for name, answer in (answers | {"reset_peak_memory_stats": 0, "empty_cache": 0}).items():
@@ -80,6 +80,8 @@ def test_gpu_memory_that_appears_with_a_childs_context_is_counted(tmp_path, monk
     memory.release_unused(gpu)
     free[0] -= 500
     assert memory.MemoryMeter(gpu).peak_bytes() == 30  # a stranger's
+    memory.release_unused(gpu, has_own_allocator=True)
+    assert memory.MemoryMeter(gpu, has_own_allocator=True).peak_bytes() == 530
     (tmp_path / "maps").write_text("205000000-205200000 rw-s 205000000 00:05 9 /dev/nvidia-uvm\n")
     memory.release_unused(gpu)
     assert memory.MemoryMeter(gpu).peak_bytes() == 530

@@ -39,7 +39,7 @@ def measured(planned, tmp_path, monkeypatch):
     """A worker's job, in this process."""
     monkeypatch.setattr("planted_bench.tuning.STROKE_S", 0.001)
     monkeypatch.setitem(timing._PACE_S, "cpu", 0)
-    monkeypatch.setattr("bench_backends.core.worker.benchmark.release_unused", id)
+    monkeypatch.setattr("bench_backends.core.worker.benchmark.release_unused", lambda *_: None)
     monkeypatch.setattr("bench_backends.core.worker.benchmark.forbid_dynamo_fallback", list)
 
     def measure(*arguments, cell=1, **keywords):
