@@ -17,6 +17,7 @@ from .session import Session, choose_providers
 
 class OnnxRuntime(Backend):
     must_compile = True
+    has_own_allocator = True
 
     def __init__(self, options: OnnxRuntimeOptions) -> None:
         super().__init__(options)
@@ -38,7 +39,9 @@ class OnnxRuntime(Backend):
 
     def compile(self, target: Target) -> Callable[..., Any]:
         graphs = self._loaded.get(target.name) or _exported(target)
-        providers = choose_providers(self.options, target.device)
+        # A module with no weights says nothing of where it runs.
+        on_a_gpu = (slot.device for slot in graphs[0].inputs.slots if slot.device.type != "cpu")
+        providers = choose_providers(self.options, next(on_a_gpu, target.device))
         weights = LiveWeights(target.module).current()
         sessions = {graph.inputs: Session(graph, weights, providers) for graph in graphs}
         self._in_use[target.name] = graphs

@@ -16,7 +16,7 @@ from bench_backends.toolkit.export import WeightsAsInputs, eager_output, separat
 from bench_backends.toolkit.options import summarise
 from bench_backends.toolkit.signature import Signature
 
-from .translations import TRANSLATIONS, propagate_nan
+from .translations import OPSET, TRANSLATIONS, mend_extremes, mend_types
 
 _INDEX_FILE = "graphs.json"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -40,7 +40,11 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
         traced = torch.export.export(flat, (*weights, *separate_copies(inputs)), strict=False)
         # The exporter's own rewrites take an epsilon of 1e-8 for zero, and delete it.
         program = torch.onnx.export(
-            traced, verbose=False, optimize=False, custom_translation_table=TRANSLATIONS
+            traced,
+            verbose=False,
+            opset_version=OPSET,
+            optimize=False,
+            custom_translation_table=TRANSLATIONS,
         )
     except (GuardOnDataDependentSymNode, torch.onnx.OnnxExporterError) as error:
         raise refusal(summarise(_first_cause(error))) from error
@@ -51,7 +55,8 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
     if any(each.shape is None or each.shape.is_dynamic() for each in program.model.graph.outputs):
         raise refusal("the shape of an output depends on values")
     optimizer.inline(program.model)
-    propagate_nan(program.model.graph)
+    mend_extremes(program.model.graph)
+    mend_types(program.model.graph)
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)
     _write_each_output(program.model.graph, output)

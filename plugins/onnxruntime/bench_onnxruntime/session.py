@@ -21,6 +21,7 @@ Providers = Mapping[str, Mapping[str, Any]]
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
+_REFUSALS = (errors.Fail, errors.InvalidGraph, errors.NotImplemented)
 
 
 def choose_providers(options: OnnxRuntimeOptions, device: torch.device) -> Providers:
@@ -32,6 +33,11 @@ def choose_providers(options: OnnxRuntimeOptions, device: torch.device) -> Provi
         )
     if unused := [name for name in options.provider_options if name not in names]:
         raise Unsupported(f"provider_options has {unused[0]}, which is not among the providers")
+    if device.type == "cuda" and not {_CUDA, _TENSORRT}.intersection(names):
+        raise Unsupported(
+            f"{' and '.join(names)} cannot read tensors on {device}; "
+            f"list {_CUDA}, or move the model to the CPU"
+        )
     card = {"device_id": device.index or 0}
     # ONNX Runtime would use TF32 where eager does not.
     as_torch = {
@@ -75,8 +81,9 @@ def _with_weights(model: ir.Model, weights: Sequence[torch.Tensor]) -> ir.Model:
     model = model.clone()
     for weight in weights:
         value = model.graph.inputs.pop(0)
-        value.const_value = TorchTensor(weight.detach(), name=value.name)
-        model.graph.register_initializer(value)
+        if value.uses():  # a decoder's module holds the encoder too
+            value.const_value = TorchTensor(weight.detach(), name=value.name)
+            model.graph.register_initializer(value)
     return model
 
 
@@ -87,14 +94,38 @@ def _start(file: Path, providers: Providers) -> Any:
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if _CPU not in providers:
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    listed = [(name, dict(options)) for name, options in providers.items()]
     try:
-        session = ort.InferenceSession(file, settings, listed, enable_fallback=False)
-    except (errors.Fail, errors.InvalidGraph, errors.NotImplemented) as error:
-        raise Unsupported(f"{' and '.join(providers)} cannot run this graph: {error}") from error
+        session = _open(file, settings, providers)
+    except _REFUSALS as error:
+        cause = _need_for_the_cpu(file, providers) or error
+        raise Unsupported(f"{' and '.join(providers)} cannot run this graph: {cause}") from error
     if missing := [name for name in providers if name not in session.get_providers()]:
         raise Unsupported(f"{missing[0]} did not start; ONNX Runtime's log says why")
     return session
+
+
+def _need_for_the_cpu(file: Path, providers: Providers) -> str | None:
+    """ONNX Runtime's own refusal names no operator."""
+    settings = ort.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        session = _open(file, settings, providers)
+    except _REFUSALS:
+        return None
+    parts = session.get_provider_graph_assignment_info()
+    operators = {
+        node.op_type for part in parts if part.ep_name == _CPU for node in part.get_nodes()
+    }
+    return (
+        f"it needs {_CPU} among the providers, for {', '.join(sorted(operators))}"
+        if operators
+        else None
+    )
+
+
+def _open(file: Path, settings: Any, providers: Providers) -> Any:
+    listed = [(name, dict(options)) for name, options in providers.items()]
+    return ort.InferenceSession(file, settings, listed, enable_fallback=False)
 
 
 def _described(tensor: torch.Tensor) -> tuple[str, int, int, tuple[int, ...], int]:

@@ -1,7 +1,15 @@
+import onnxruntime
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import max_pool1d, scaled_dot_product_attention
+from torch.nn.functional import (
+    conv3d,
+    group_norm,
+    interpolate,
+    max_pool1d,
+    rms_norm,
+    scaled_dot_product_attention,
+)
 
 import bench_backends as bb
 from bench_backends.testing import (
@@ -13,6 +21,23 @@ from bench_backends.testing import (
 )
 
 CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # which has no operators
+CUDA = "CUDAExecutionProvider"
+
+
+def gpu_marks():
+    has_both = torch.cuda.is_available() and CUDA in onnxruntime.get_available_providers()
+    return [pytest.mark.gpu, pytest.mark.skipif(not has_both, reason="needs onnxruntime-gpu")]
+
+
+def on_a_gpu(test):
+    for mark in gpu_marks():
+        test = mark(test)
+    return test
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=gpu_marks())])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -34,17 +59,19 @@ def optimized(function, *example):
     return bb.optimize(Function(function).eval(), "onnxruntime", example=example)
 
 
-def small():
-    return nn.Sequential(nn.Linear(8, 8), nn.SiLU()).eval(), torch.randn(3, 8)
+def small(device="cpu"):
+    model = nn.Sequential(nn.Linear(8, 8), nn.SiLU())
+    return model.to(device).eval(), torch.randn(3, 8, device=device)
 
 
 def test_plugin_loads():
     check_plugin("bench-backends-onnxruntime")
 
 
-def test_a_miniature_is_compiled_with_its_decoder():
-    row = check_backend("onnxruntime", "flux-tiny", device="cpu", workload_options={"depth": 1})
-    assert [each.notes["providers"] for each in row.targets.values()] == [[CPU], [CPU]]
+def test_a_miniature_is_compiled_with_its_decoder(device):
+    row = check_backend("onnxruntime", "flux-tiny", device=device, workload_options={"depth": 1})
+    provider = CUDA if device == "cuda" else CPU
+    assert [each.notes["providers"] for each in row.targets.values()] == [[provider]] * 2
 
 
 def test_an_export_of_a_trained_model_holds_no_weights_and_serves_others(tmp_path):
@@ -64,20 +91,69 @@ def test_an_export_of_a_trained_model_holds_no_weights_and_serves_others(tmp_pat
     torch.testing.assert_close(pipe.unet(*call).sample, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_changes_are_refused_and_it_restores_and_serves_threads():
-    assert check_changes("onnxruntime")["load_state_dict"] == "refused"
-    assert check_restore("onnxruntime") == "restored"
-    check_threads("onnxruntime")
+def test_changes_are_refused_and_it_restores_and_serves_threads(device):
+    assert check_changes("onnxruntime", device=device)["load_state_dict"] == "refused"
+    assert check_restore("onnxruntime", device=device) == "restored"
+    check_threads("onnxruntime", device=device)
 
 
-def test_another_layout_is_right_and_another_shape_is_refused():
-    model, x = small()
-    strided = torch.randn(8, 3).T
+def test_another_layout_is_right_and_another_shape_is_refused(device):
+    model, x = small(device)
+    strided = torch.randn(8, 3, device=device).T
     expected = model(strided)
     bb.optimize(model, "onnxruntime", example=x)
     torch.testing.assert_close(model(strided), expected)
     with pytest.raises(bb.Unsupported, match=r"argument 0 was float32\[3, 8\].*\[4, 8\]"):
-        model(torch.randn(4, 8))
+        model(torch.randn(4, 8, device=device))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("on_a_side_stream", [False, True])
+def test_it_waits_for_an_input_that_torch_is_still_writing(on_a_side_stream):
+    model, x = small("cuda")
+    expected = model(x + 1)
+    bb.optimize(model, "onnxruntime", example=x)(x)
+    with torch.cuda.stream(torch.cuda.Stream() if on_a_side_stream else None):
+        x.add_(0)  # loading a kernel would wait for the GPU
+        torch.cuda._sleep(500_000_000)
+        torch.testing.assert_close(model(x.add_(1)), expected)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("precision", "is_exact"), [("highest", True), ("high", False)])
+def test_it_uses_tf32_only_if_torch_may(precision, is_exact, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(precision)
+    x, identity = torch.randn(512, 512, device="cuda"), torch.eye(512, device="cuda")
+    assert torch.equal(optimized(torch.matmul, x, identity)(x, identity), x) == is_exact
+
+
+@on_a_gpu
+def test_each_output_is_on_the_device_that_eager_has_it_on():
+    def results(x, step):
+        return x * step, step + 1, x.sum().cpu(), step.cuda()
+
+    inputs = torch.ones(4, device="cuda"), torch.tensor(3.0)
+    torch.testing.assert_close(optimized(results, *inputs)(*inputs), results(*inputs))
+
+
+@on_a_gpu
+def test_the_peak_memory_includes_its_copy_of_the_weights(tmp_path):
+    """It goes by the whole card's use, so it needs the card alone."""
+    file = tmp_path / "large.py"
+    file.write_text(
+        "import torch\n"
+        "def build(): return torch.nn.Linear(2**14, 2**14), torch.randn(1, 2**14)  # 1 GiB"
+    )
+    row = check_backend("onnxruntime", f"{file}:build", device="cuda", dtype="float32")
+    assert 2 < row.peak_memory_bytes / 2**30 < 4
+
+
+@on_a_gpu
+def test_the_cpu_provider_alone_is_refused_a_model_on_a_gpu():
+    model, x = small("cuda")
+    with pytest.raises(bb.Unsupported, match="cannot read tensors on cuda:0"):
+        bb.optimize(model, "onnxruntime", example=x, providers=[CPU])
 
 
 def test_weights_above_2_gb():
@@ -91,7 +167,7 @@ def test_weights_above_2_gb():
     ("options", "cause"),
     [
         ({"providers": ["AbsentExecutionProvider", CPU]}, "has no AbsentExecutionProvider"),
-        ({"providers": [IDLE]}, "fallback to CPU EP has been explicitly disabled"),
+        ({"providers": [IDLE]}, f"needs {CPU} among the providers, for .*Gemm"),
         ({"provider_options": {IDLE: {}}}, "not among the providers"),
     ],
 )
@@ -132,18 +208,47 @@ SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
         (lambda x: ((x > 2).max(), (x > 0).max(1).values), [torch.eye(2)]),
         (lambda x: x.amax(1), [torch.eye(2).half()]),
         (lambda x: (x[:0] * 2, *[x + 1] * 2, x), [torch.eye(2)]),
+        (lambda x: (torch.cat([x.half(), x]), torch.stack([x, x.half()])), [torch.eye(2)]),
+        (lambda x: (x.amax(1), (-x).amin(1)), [SECOND_SEES_NOTHING.log()]),
+        (lambda x, w: conv3d(x, w, padding=1), [HEADS[None], torch.ones(3, 1, 3, 3, 3)]),
         (attend, [HEADS, SECOND_SEES_NOTHING]),
         (attend, [HEADS, SECOND_SEES_NOTHING.float().log()]),
     ],
-    ids=["squeeze", "epsilon", "booleans", "half", "odd outputs", "bool mask", "float mask"],
+    ids=[
+        "squeeze",
+        "epsilon",
+        "booleans",
+        "half",
+        "odd outputs",
+        "cat",
+        "infinity",
+        "no bias",
+        "bool mask",
+        "float mask",
+    ],
 )
-def test_it_computes_what_torch_does(function, inputs):
+def test_it_computes_what_torch_does(function, inputs, device):
+    inputs = [each.to(device) for each in inputs]
     torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
 
 
-def test_extremes_keep_nan_and_large_integers_divide_exactly():
+@on_a_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_layers_of_a_diffusion_model_run_in_each_dtype(dtype):
+    def layers(x, weight):
+        norms = group_norm(x, 2, weight, weight), rms_norm(x, [32], weight)
+        moved = interpolate(x, scale_factor=2.0), torch.einsum("nchw->nhwc", x)
+        return *norms, *moved, attend(x, None)
+
+    inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in ([2, 32, 4, 32], [32])]
+    within = max(1e-4, 4 * torch.finfo(dtype).eps)
+    got = optimized(layers, *inputs)(*inputs)
+    torch.testing.assert_close(got, layers(*inputs), atol=within, rtol=within)
+
+
+def test_extremes_keep_nan_and_large_integers_divide_exactly(device):
     def results(x, n):
-        extremes = x.max(), x.amin(1), *x.max(1), x.argmin(), n.max(), max_pool1d(x[None], 2)
+        extremes = x.max(), x.amin(1), *x.max(1), x.argmin(), n.max()
         in_a_branch = torch.cond(n[0] > 0, lambda x: x.amax(1), lambda x: x.amin(1), [x])
         return (
             in_a_branch,
@@ -152,12 +257,36 @@ def test_extremes_keep_nan_and_large_integers_divide_exactly():
         )
 
     inputs = torch.tensor([[1, torch.nan, 3, 0], [4, 2, 0, 1]]), torch.tensor([2**40 + 1, -(2**60)])
+    inputs = [each.to(device) for each in inputs]
     got = optimized(results, *inputs)(*inputs)
     torch.testing.assert_close(got, results(*inputs), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_weight_and_a_constant_can_be_outputs():
-    model, x = small()
+def pool(x):
+    return max_pool1d(x, 2)
+
+
+def test_pooling_keeps_nan_and_infinity():
+    x = torch.tensor([[1, torch.nan, -torch.inf, -torch.inf, -torch.inf, 2]])
+    torch.testing.assert_close(optimized(pool, x)(x), pool(x), equal_nan=True)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    "function",
+    [pool, lambda x: torch.cond(x.sum() > 0, pool, lambda x: -pool(x), [x])],
+    ids=["plain", "in a branch"],
+)
+def test_the_cpu_runs_an_operator_that_cuda_lacks_only_if_it_is_listed(function):
+    model, x = Function(function).eval(), torch.randn(2, 6, device="cuda")
+    with pytest.raises(bb.Unsupported, match=f"needs {CPU} among the providers, for .*MaxPool"):
+        bb.optimize(model, "onnxruntime", example=x)
+    bb.optimize(model, "onnxruntime", example=x, providers=[CUDA, CPU])
+    assert torch.equal(model(x), function(x))
+
+
+def test_a_weight_and_a_constant_can_be_outputs(device):
+    model, x = small(device)
     model.forward = lambda x: (model[0].bias, x + 1, torch.ones(2), model[0].bias)
     expected = model(x)
     torch.testing.assert_close(bb.optimize(model, "onnxruntime", example=x)(x), expected)
