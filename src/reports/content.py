@@ -148,8 +148,8 @@ def remarks(run: Run) -> Iterator[tuple[str, Row | None]]:
     for warning in run.warnings:
         yield printable(f"Warning: {warning}"), None
     # The terminal shows only the first few, and no column says that a part was left eager.
-    causes = {each.left_eager for row in run.results for each in row.targets.values()}
-    for warning in sorted(warned, key=lambda text: text.partition(": ")[2] not in causes):
+    causes = [t.left_eager for row in run.results for t in row.targets.values() if t.left_eager]
+    for warning in sorted(warned, key=lambda text: not any(cause in text for cause in causes)):
         yield printable(f"Warning ({_names(warned[warning])}): {warning}"), None
 
 

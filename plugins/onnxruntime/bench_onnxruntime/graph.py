@@ -16,7 +16,8 @@ from bench_backends.toolkit.export import WeightsAsInputs, eager_output, separat
 from bench_backends.toolkit.options import summarise
 from bench_backends.toolkit.signature import Signature
 
-from .translations import OPSET, TRANSLATIONS, mend_extremes, mend_types
+from .rewrites import mend_extremes, mend_types
+from .translations import OPSET, translations
 
 _INDEX_FILE = "graphs.json"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -44,7 +45,7 @@ def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor])
             verbose=False,
             opset_version=OPSET,
             optimize=False,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=translations(any(each.is_cuda for each in inputs)),
         )
     except (GuardOnDataDependentSymNode, torch.onnx.OnnxExporterError) as error:
         raise refusal(summarise(_first_cause(error))) from error

@@ -106,6 +106,8 @@ def _start(file: Path, providers: Providers) -> Any:
 
 def _need_for_the_cpu(file: Path, providers: Providers) -> str | None:
     """ONNX Runtime's own refusal names no operator."""
+    if _CPU in providers:
+        return None
     settings = ort.SessionOptions()
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:

@@ -4,9 +4,12 @@ import torch
 from torch import nn
 from torch.nn.functional import (
     conv3d,
+    conv_transpose2d,
     group_norm,
     interpolate,
     max_pool1d,
+    normalize,
+    pixel_shuffle,
     rms_norm,
     scaled_dot_product_attention,
 )
@@ -172,6 +175,8 @@ def test_weights_above_2_gb():
     ],
 )
 def test_the_cpu_never_stands_in_unasked(options, cause):
+    if options.get("providers") == [IDLE] and IDLE not in onnxruntime.get_available_providers():
+        pytest.skip("only the CPU's build has it")
     model, x = small()
     with pytest.raises(bb.Unsupported, match=cause):
         bb.optimize(model, "onnxruntime", example=x, **options)
@@ -232,18 +237,69 @@ def test_it_computes_what_torch_does(function, inputs, device):
     torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
 
 
-@on_a_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_the_layers_of_a_diffusion_model_run_in_each_dtype(dtype):
-    def layers(x, weight):
-        norms = group_norm(x, 2, weight, weight), rms_norm(x, [32], weight)
-        moved = interpolate(x, scale_factor=2.0), torch.einsum("nchw->nhwc", x)
-        return *norms, *moved, attend(x, None)
+@pytest.fixture(params=["float32", "float16", "bfloat16", "float64"])
+def randn(request, device):
+    if (device, request.param) in (("cpu", "bfloat16"), ("cuda", "float64")):
+        pytest.skip("the provider has few kernels for it")
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=device, dtype=getattr(torch, request.param))
 
-    inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in ([2, 32, 4, 32], [32])]
-    within = max(1e-4, 4 * torch.finfo(dtype).eps)
-    got = optimized(layers, *inputs)(*inputs)
-    torch.testing.assert_close(got, layers(*inputs), atol=within, rtol=within)
+
+def assert_as_in_float64(function, *inputs):
+    """Which kernel torch takes for 16 bits, and so its answer at the edges, depends on the card."""
+    got, dtype = optimized(function, *inputs)(*inputs), inputs[0].dtype
+    wide = [each.double() if each.is_floating_point() else each for each in inputs]
+    within = {torch.float64: 1e-7, torch.float32: 1e-4}.get(dtype, 4 * torch.finfo(dtype).eps)
+    expected = [each.to(dtype) for each in function(*wide)]
+    torch.testing.assert_close(list(got), expected, atol=within, rtol=within, equal_nan=True)
+
+
+def test_norms(randn):
+    def norms(x, weight, other):
+        return (
+            group_norm(x, 2, weight, weight),
+            group_norm(x / 64, 4, eps=1e-3),
+            rms_norm(x * 512, [8], weight, 1e-6),
+            rms_norm(x, [4, 8], eps=0.5),
+            rms_norm(x, [8], other, 1e-6),
+        )
+
+    x = randn(2, 8, 4, 8) + 3
+    assert_as_in_float64(norms, x, randn(8), randn(8).float())
+    small = x / 4096
+    by_default = optimized(lambda x: rms_norm(x, [8]), small)
+    torch.testing.assert_close(by_default(small), rms_norm(small, [8]))
+
+
+@pytest.mark.parametrize("width", [6, 64, 512])
+def test_attention(randn, width):
+    def kinds(q, k, large, spoilt, mask):
+        return (
+            scaled_dot_product_attention(q, k, k),
+            scaled_dot_product_attention(q, k, k, scale=1 / 64),
+            scaled_dot_product_attention(q, k, k, scale=0.0),
+            scaled_dot_product_attention(q, k, k, is_causal=True),
+            scaled_dot_product_attention(q, k[:1], k[:1]),
+            scaled_dot_product_attention(q, k[:, :2], k[:, :2], enable_gqa=True),
+            scaled_dot_product_attention(large, large, k),
+            scaled_dot_product_attention(q, spoilt, k),
+            scaled_dot_product_attention(q, spoilt, k, mask),
+        )
+
+    q, k = randn(2, 4, 3, width), randn(2, 4, 5, width)
+    spoilt, mask = k.clone(), torch.ones(3, 5, dtype=torch.bool, device=q.device)
+    spoilt[0, 0, 0, 0] = torch.nan
+    assert_as_in_float64(kinds, q, k, torch.full_like(k, 256), spoilt, mask)
+
+
+@on_a_gpu
+def test_operators_that_have_no_kernel_for_bfloat16():
+    def results(x, weight):
+        resized = interpolate(x, scale_factor=2.0), pixel_shuffle(x, 2), conv_transpose2d(x, weight)
+        return *resized, torch.einsum("nchw->nhwc", x), x.amax(1), normalize(x), x.reciprocal()
+
+    inputs = torch.randn(2, 4, 3, 3), torch.randn(4, 2, 1, 1)
+    assert_as_in_float64(results, *(each.to("cuda", torch.bfloat16) for each in inputs))
 
 
 def test_extremes_keep_nan_and_large_integers_divide_exactly(device):

@@ -136,7 +136,7 @@ class Backend:
     that after the checks and before the first stage, which leaves it on the host."""
 
     has_own_allocator: bool = False
-    """It takes GPU memory that torch cannot see. Its peak then includes all that the card gains."""
+    """It takes GPU memory that torch cannot see. Its peak then includes the card's other gains."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
