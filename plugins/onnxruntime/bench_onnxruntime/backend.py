@@ -41,7 +41,7 @@ class OnnxRuntime(Backend):
         graphs = self._loaded.get(target.name) or _exported(target)
         # A module with no weights says nothing of where it runs.
         on_a_gpu = (slot.device for slot in graphs[0].inputs.slots if slot.device.type != "cpu")
-        providers = choose_providers(self.options, next(on_a_gpu, target.device))
+        providers = choose_providers(self.options, next(on_a_gpu, target.device), graphs)
         weights = LiveWeights(target.module).current()
         sessions = {graph.inputs: Session(graph, weights, providers) for graph in graphs}
         self._in_use[target.name] = graphs

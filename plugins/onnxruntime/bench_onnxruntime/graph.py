@@ -21,6 +21,8 @@ from .translations import OPSET, translations
 
 _INDEX_FILE = "graphs.json"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_PRODUCTS = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_16_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Graph:
     model: ir.Model
     inputs: Signature
     output: Signature
+
+    @property
+    def multiplies_in_16_bits(self) -> bool:
+        products = (each for each in self.model.graph.all_nodes() if each.op_type in _PRODUCTS)
+        return all(any(v and v.dtype in _16_BITS for v in each.inputs[:2]) for each in products)
 
 
 def export(target: Target, signature: Signature, inputs: Sequence[torch.Tensor]) -> Graph:

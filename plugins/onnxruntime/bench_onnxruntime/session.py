@@ -24,7 +24,9 @@ _TENSORRT = "TensorrtExecutionProvider"
 _REFUSALS = (errors.Fail, errors.InvalidGraph, errors.NotImplemented)
 
 
-def choose_providers(options: OnnxRuntimeOptions, device: torch.device) -> Providers:
+def choose_providers(
+    options: OnnxRuntimeOptions, device: torch.device, graphs: Sequence[Graph] = ()
+) -> Providers:
     names = options.providers or [_CUDA if device.type == "cuda" else _CPU]
     available = ort.get_available_providers()
     if missing := [name for name in names if name not in available]:
@@ -39,11 +41,11 @@ def choose_providers(options: OnnxRuntimeOptions, device: torch.device) -> Provi
             f"list {_CUDA}, or move the model to the CPU"
         )
     card = {"device_id": device.index or 0}
-    # ONNX Runtime would use TF32 where eager does not.
-    as_torch = {
-        _CUDA: card | {"use_tf32": int(torch.get_float32_matmul_precision() != "highest")},
-        _TENSORRT: card,
-    }
+    # ONNX Runtime would use TF32 where eager does not. Yet without it, even a convolution in
+    # 16 bits gets no tensor cores, so it stays on where it has nothing to round.
+    may_round = torch.get_float32_matmul_precision() != "highest"
+    use_tf32 = may_round or all(graph.multiplies_in_16_bits for graph in graphs)
+    as_torch = {_CUDA: card | {"use_tf32": int(use_tf32)}, _TENSORRT: card}
     return {name: as_torch.get(name, {}) | options.provider_options.get(name, {}) for name in names}
 
 

@@ -100,8 +100,12 @@ def _attention(
         if attn_mask.dtype == ir.DataType.BOOL:
             attn_mask = op.Where(attn_mask, 0.0, -torch.inf)
         attn_mask = _widened(attn_mask, query)
+    scaled = query
+    if scale is not None and scale < 0:  # it takes the root
+        scaled, scale = op.Neg(query), -scale
+        scaled.dtype, scaled.shape = query.dtype, query.shape
     attended = aten_scaled_dot_product_attention(
-        *map(_widened, (query, key, value)), attn_mask, dropout_p, is_causal, scale, enable_gqa
+        *map(_widened, (scaled, key, value)), attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
     if attn_mask is not None:
         sees_nothing = op.Equal(op.ReduceMax(attn_mask, [-1]), op.CastLike(-torch.inf, attn_mask))

@@ -1,6 +1,9 @@
 import onnxruntime
 import pytest
 import torch
+from bench_onnxruntime import OnnxRuntimeOptions
+from bench_onnxruntime.graph import export
+from bench_onnxruntime.session import choose_providers
 from torch import nn
 from torch.nn.functional import (
     conv3d,
@@ -22,6 +25,7 @@ from bench_backends.testing import (
     check_restore,
     check_threads,
 )
+from bench_backends.toolkit.export import split_example
 
 CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # which has no operators
 CUDA = "CUDAExecutionProvider"
@@ -128,7 +132,19 @@ def test_it_uses_tf32_only_if_torch_may(precision, is_exact, request):
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision(precision)
     x, identity = torch.randn(512, 512, device="cuda"), torch.eye(512, device="cuda")
-    assert torch.equal(optimized(torch.matmul, x, identity)(x, identity), x) == is_exact
+    both = optimized(lambda a, b: (a @ b, a.half() @ b.half()), x, identity)
+    assert torch.equal(both(x, identity)[0], x) == is_exact
+
+
+@pytest.mark.parametrize(("dtype", "is_on"), [(torch.float16, 1), (torch.float32, 0)], ids=str)
+def test_tensor_cores_stay_on_for_a_graph_in_16_bits(dtype, is_on, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Linear(4, 4)).to(dtype).eval()
+    x = torch.ones(1, 2, 4, 4, dtype=dtype)
+    target = bb.Target("model", model, "forward", model.forward, [bb.Call((x,), {})], x.device)
+    graph = export(target, *split_example(target, target.calls[0]))
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA])
+    providers = choose_providers(OnnxRuntimeOptions(), torch.device("cuda"), [graph])
+    assert providers[CUDA]["use_tf32"] == is_on
 
 
 @on_a_gpu
@@ -278,6 +294,7 @@ def test_attention(randn, width):
             scaled_dot_product_attention(q, k, k),
             scaled_dot_product_attention(q, k, k, scale=1 / 64),
             scaled_dot_product_attention(q, k, k, scale=0.0),
+            scaled_dot_product_attention(q, k, k, scale=-1 / 64),
             scaled_dot_product_attention(q, k, k, is_causal=True),
             scaled_dot_product_attention(q, k[:1], k[:1]),
             scaled_dot_product_attention(q, k[:, :2], k[:, :2], enable_gqa=True),
