@@ -85,51 +85,48 @@ def _widened(tensor: Any, like: Any = None) -> Any:
     return result
 
 
-def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
+def _attention(is_on_cuda: bool) -> Callable[..., Any]:
     """The usual one rounds the scores to 16 bits, and hides NaN under a boolean mask."""
-    if attn_mask is not None:
-        if attn_mask.dtype == ir.DataType.BOOL:
-            attn_mask = op.Where(attn_mask, 0.0, -torch.inf)
-        attn_mask = _widened(attn_mask, query)
-    scaled = query
-    if scale is not None and scale < 0:  # it takes the root
-        scaled, scale = op.Neg(query), -scale
-        scaled.dtype, scaled.shape = query.dtype, query.shape
-    attended = aten_scaled_dot_product_attention(
-        *map(_widened, (scaled, key, value)), attn_mask, dropout_p, is_causal, scale, enable_gqa
-    )
-    if attn_mask is not None:
-        sees_nothing = op.Equal(op.ReduceMax(attn_mask, [-1]), op.CastLike(-torch.inf, attn_mask))
-        attended = op.Where(sees_nothing, op.CastLike(0.0, attended), attended)
-    return op.Cast(attended, to=query.dtype)
+
+    def attention(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        is_plain = attn_mask is None and not (dropout_p or is_causal)
+        if is_on_cuda and is_plain and _has_fused_kernel(query, key, value, scale):
+            return op.Attention(query, key, value, scale=scale)[0]
+        if attn_mask is not None:
+            if attn_mask.dtype == ir.DataType.BOOL:
+                attn_mask = op.Where(attn_mask, 0.0, -torch.inf)
+            attn_mask = _widened(attn_mask, query)
+        scaled = query
+        if scale is not None and scale < 0:  # it takes the root
+            scaled, scale = op.Neg(query), -scale
+            scaled.dtype, scaled.shape = query.dtype, query.shape
+        attended = aten_scaled_dot_product_attention(
+            *map(_widened, (scaled, key, value)), attn_mask, dropout_p, is_causal, scale, enable_gqa
+        )
+        if attn_mask is not None:
+            sees_nothing = op.Equal(
+                op.ReduceMax(attn_mask, [-1]), op.CastLike(-torch.inf, attn_mask)
+            )
+            attended = op.Where(sees_nothing, op.CastLike(0.0, attended), attended)
+        return op.Cast(attended, to=query.dtype)
+
+    return attention
 
 
-def _attention_on_cuda(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """`Attention`, where it has a flash or memory-efficient kernel, which stores no scores."""
-    is_plain = attn_mask is None and not (dropout_p or is_causal) and (scale is None or scale > 0)
+def _has_fused_kernel(query: Any, key: Any, value: Any, scale: float | None) -> bool:
+    """Whether CUDA's `Attention` has a flash or memory-efficient one, which stores no scores."""
     shapes = query.shape, key.shape, value.shape
     fits = all(len(s) == 4 and s[:2] == query.shape[:2] and s[2] and s[3] % 8 == 0 for s in shapes)
-    if is_plain and fits and query.dtype != _DOUBLE:
-        return op.Attention(query, key, value, scale=scale)[0]
-    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return fits and query.dtype != _DOUBLE and (scale is None or scale > 0)
 
 
 def translations(is_on_cuda: bool) -> dict[Any, Callable[..., Any]]:
@@ -141,5 +138,5 @@ def translations(is_on_cuda: bool) -> dict[Any, Callable[..., Any]]:
         aten.conv3d.default: _conv3d,
         aten.group_norm.default: _group_norm,
         aten.rms_norm.default: _rms_norm,
-        aten.scaled_dot_product_attention.default: _attention_on_cuda if is_on_cuda else _attention,
+        aten.scaled_dot_product_attention.default: _attention(is_on_cuda),
     }

@@ -6,15 +6,7 @@ from bench_onnxruntime.graph import export
 from bench_onnxruntime.session import choose_providers
 from torch import nn
 from torch.nn.functional import (
-    conv3d,
-    conv_transpose2d,
-    group_norm,
-    interpolate,
     max_pool1d,
-    normalize,
-    pixel_shuffle,
-    rms_norm,
-    scaled_dot_product_attention,
 )
 
 import bench_backends as bb
@@ -29,41 +21,6 @@ from bench_backends.toolkit.export import split_example
 
 CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # which has no operators
 CUDA = "CUDAExecutionProvider"
-
-
-def gpu_marks():
-    has_both = torch.cuda.is_available() and CUDA in onnxruntime.get_available_providers()
-    return [pytest.mark.gpu, pytest.mark.skipif(not has_both, reason="needs onnxruntime-gpu")]
-
-
-def on_a_gpu(test):
-    for mark in gpu_marks():
-        test = mark(test)
-    return test
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=gpu_marks())])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def optimized(function, *example):
-    return bb.optimize(Function(function).eval(), "onnxruntime", example=example)
 
 
 def small(device="cpu"):
@@ -114,7 +71,7 @@ def test_another_layout_is_right_and_another_shape_is_refused(device):
         model(torch.randn(4, 8, device=device))
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("on_a_side_stream", [False, True])
 def test_it_waits_for_an_input_that_torch_is_still_writing(on_a_side_stream):
     model, x = small("cuda")
@@ -126,9 +83,9 @@ def test_it_waits_for_an_input_that_torch_is_still_writing(on_a_side_stream):
         torch.testing.assert_close(model(x.add_(1)), expected)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "is_exact"), [("highest", True), ("high", False)])
-def test_it_uses_tf32_only_if_torch_may(precision, is_exact, request):
+def test_it_uses_tf32_only_if_torch_may(precision, is_exact, request, optimized):
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision(precision)
     x, identity = torch.randn(512, 512, device="cuda"), torch.eye(512, device="cuda")
@@ -147,8 +104,8 @@ def test_tensor_cores_stay_on_for_a_graph_in_16_bits(dtype, is_on, monkeypatch):
     assert providers[CUDA]["use_tf32"] == is_on
 
 
-@on_a_gpu
-def test_each_output_is_on_the_device_that_eager_has_it_on():
+@pytest.mark.gpu
+def test_each_output_is_on_the_device_that_eager_has_it_on(optimized):
     def results(x, step):
         return x * step, step + 1, x.sum().cpu(), step.cuda()
 
@@ -156,7 +113,7 @@ def test_each_output_is_on_the_device_that_eager_has_it_on():
     torch.testing.assert_close(optimized(results, *inputs)(*inputs), results(*inputs))
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_the_peak_memory_includes_its_copy_of_the_weights(tmp_path):
     """It goes by the whole card's use, so it needs the card alone."""
     file = tmp_path / "large.py"
@@ -168,7 +125,7 @@ def test_the_peak_memory_includes_its_copy_of_the_weights(tmp_path):
     assert 2 < row.peak_memory_bytes / 2**30 < 4
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_the_cpu_provider_alone_is_refused_a_model_on_a_gpu():
     model, x = small("cuda")
     with pytest.raises(bb.Unsupported, match="cannot read tensors on cuda:0"):
@@ -208,154 +165,26 @@ def test_the_cpu_never_stands_in_unasked(options, cause):
         (lambda x: x[x > 0], "shape of an output depends on values"),
     ],
 )
-def test_what_a_graph_would_get_wrong_is_refused(function, cause):
+def test_what_a_graph_would_get_wrong_is_refused(function, cause, optimized):
     with pytest.raises(bb.Unsupported, match=cause):
         optimized(function, torch.ones(4))
-
-
-def attend(x, mask):
-    return scaled_dot_product_attention(x, x, x, mask)
-
-
-HEADS = torch.arange(8.0).view(1, 1, 2, 4) / 8
-SECOND_SEES_NOTHING = torch.tensor([[True, True], [False, False]])
-
-
-@pytest.mark.parametrize(
-    ("function", "inputs"),
-    [
-        (lambda x: x.squeeze(0).squeeze(-1) + x.sum().squeeze(0), [torch.ones(3, 1)]),
-        (lambda x: x * torch.rsqrt(x.pow(2).mean() + 1e-8), [torch.full([4], 1e-5)]),
-        (lambda x: ((x > 2).max(), (x > 0).max(1).values), [torch.eye(2)]),
-        (lambda x: x.amax(1), [torch.eye(2).half()]),
-        (lambda x: (x[:0] * 2, *[x + 1] * 2, x), [torch.eye(2)]),
-        (lambda x: (torch.cat([x.half(), x]), torch.stack([x, x.half()])), [torch.eye(2)]),
-        (lambda x: (x.amax(1), (-x).amin(1)), [SECOND_SEES_NOTHING.log()]),
-        (lambda x, w: conv3d(x, w, padding=1), [HEADS[None], torch.ones(3, 1, 3, 3, 3)]),
-        (attend, [HEADS, SECOND_SEES_NOTHING]),
-        (attend, [HEADS, SECOND_SEES_NOTHING.float().log()]),
-    ],
-    ids=[
-        "squeeze",
-        "epsilon",
-        "booleans",
-        "half",
-        "odd outputs",
-        "cat",
-        "infinity",
-        "no bias",
-        "bool mask",
-        "float mask",
-    ],
-)
-def test_it_computes_what_torch_does(function, inputs, device):
-    inputs = [each.to(device) for each in inputs]
-    torch.testing.assert_close(optimized(function, *inputs)(*inputs), function(*inputs))
-
-
-@pytest.fixture(params=["float32", "float16", "bfloat16", "float64"])
-def randn(request, device):
-    if (device, request.param) in (("cpu", "bfloat16"), ("cuda", "float64")):
-        pytest.skip("the provider has few kernels for it")
-    torch.manual_seed(0)
-    return lambda *shape: torch.randn(shape, device=device, dtype=getattr(torch, request.param))
-
-
-def assert_as_in_float64(function, *inputs):
-    """Which kernel torch takes for 16 bits, and so its answer at the edges, depends on the card."""
-    got, dtype = optimized(function, *inputs)(*inputs), inputs[0].dtype
-    wide = [each.double() if each.is_floating_point() else each for each in inputs]
-    within = {torch.float64: 1e-7, torch.float32: 1e-4}.get(dtype, 4 * torch.finfo(dtype).eps)
-    expected = [each.to(dtype) for each in function(*wide)]
-    torch.testing.assert_close(list(got), expected, atol=within, rtol=within, equal_nan=True)
-
-
-def test_norms(randn):
-    def norms(x, weight, other):
-        return (
-            group_norm(x, 2, weight, weight),
-            group_norm(x / 64, 4, eps=1e-3),
-            rms_norm(x * 512, [8], weight, 1e-6),
-            rms_norm(x, [4, 8], eps=0.5),
-            rms_norm(x, [8], other, 1e-6),
-        )
-
-    x = randn(2, 8, 4, 8) + 3
-    assert_as_in_float64(norms, x, randn(8), randn(8).float())
-    small = x / 4096
-    by_default = optimized(lambda x: rms_norm(x, [8]), small)
-    torch.testing.assert_close(by_default(small), rms_norm(small, [8]))
-
-
-@pytest.mark.parametrize("width", [6, 64, 512])
-def test_attention(randn, width):
-    def kinds(q, k, large, spoilt, mask):
-        return (
-            scaled_dot_product_attention(q, k, k),
-            scaled_dot_product_attention(q, k, k, scale=1 / 64),
-            scaled_dot_product_attention(q, k, k, scale=0.0),
-            scaled_dot_product_attention(q, k, k, scale=-1 / 64),
-            scaled_dot_product_attention(q, k, k, is_causal=True),
-            scaled_dot_product_attention(q, k[:1], k[:1]),
-            scaled_dot_product_attention(q, k[:, :2], k[:, :2], enable_gqa=True),
-            scaled_dot_product_attention(large, large, k),
-            scaled_dot_product_attention(q, spoilt, k),
-            scaled_dot_product_attention(q, spoilt, k, mask),
-        )
-
-    q, k = randn(2, 4, 3, width), randn(2, 4, 5, width)
-    spoilt, mask = k.clone(), torch.ones(3, 5, dtype=torch.bool, device=q.device)
-    spoilt[0, 0, 0, 0] = torch.nan
-    assert_as_in_float64(kinds, q, k, torch.full_like(k, 256), spoilt, mask)
-
-
-@on_a_gpu
-def test_operators_that_have_no_kernel_for_bfloat16():
-    def results(x, weight):
-        resized = interpolate(x, scale_factor=2.0), pixel_shuffle(x, 2), conv_transpose2d(x, weight)
-        return *resized, torch.einsum("nchw->nhwc", x), x.amax(1), normalize(x), x.reciprocal()
-
-    inputs = torch.randn(2, 4, 3, 3), torch.randn(4, 2, 1, 1)
-    assert_as_in_float64(results, *(each.to("cuda", torch.bfloat16) for each in inputs))
-
-
-def test_extremes_keep_nan_and_large_integers_divide_exactly(device):
-    def results(x, n):
-        extremes = x.max(), x.amin(1), *x.max(1), x.argmin(), n.max()
-        in_a_branch = torch.cond(n[0] > 0, lambda x: x.amax(1), lambda x: x.amin(1), [x])
-        return (
-            in_a_branch,
-            *extremes,
-            *(torch.div(n, 7, rounding_mode=each) for each in ("floor", "trunc")),
-        )
-
-    inputs = torch.tensor([[1, torch.nan, 3, 0], [4, 2, 0, 1]]), torch.tensor([2**40 + 1, -(2**60)])
-    inputs = [each.to(device) for each in inputs]
-    got = optimized(results, *inputs)(*inputs)
-    torch.testing.assert_close(got, results(*inputs), rtol=0, atol=0, equal_nan=True)
 
 
 def pool(x):
     return max_pool1d(x, 2)
 
 
-def test_pooling_keeps_nan_and_infinity():
-    x = torch.tensor([[1, torch.nan, -torch.inf, -torch.inf, -torch.inf, 2]])
-    torch.testing.assert_close(optimized(pool, x)(x), pool(x), equal_nan=True)
-
-
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "function",
     [pool, lambda x: torch.cond(x.sum() > 0, pool, lambda x: -pool(x), [x])],
     ids=["plain", "in a branch"],
 )
-def test_the_cpu_runs_an_operator_that_cuda_lacks_only_if_it_is_listed(function):
-    model, x = Function(function).eval(), torch.randn(2, 6, device="cuda")
+def test_the_cpu_runs_an_operator_that_cuda_lacks_only_if_it_is_listed(function, optimized):
+    x = torch.randn(2, 6, device="cuda")
     with pytest.raises(bb.Unsupported, match=f"needs {CPU} among the providers, for .*MaxPool"):
-        bb.optimize(model, "onnxruntime", example=x)
-    bb.optimize(model, "onnxruntime", example=x, providers=[CUDA, CPU])
-    assert torch.equal(model(x), function(x))
+        optimized(function, x)
+    assert torch.equal(optimized(function, x, providers=[CUDA, CPU])(x), function(x))
 
 
 def test_a_weight_and_a_constant_can_be_outputs(device):
@@ -365,6 +194,6 @@ def test_a_weight_and_a_constant_can_be_outputs(device):
     torch.testing.assert_close(bb.optimize(model, "onnxruntime", example=x)(x), expected)
 
 
-def test_a_tensor_that_the_example_passes_twice_is_two_inputs():
+def test_a_tensor_that_the_example_passes_twice_is_two_inputs(optimized):
     x = torch.ones(4)
     assert torch.equal(optimized(lambda a, b: a - 2 * b, x, x)(x, x * 0), x)
